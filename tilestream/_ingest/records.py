@@ -1,0 +1,71 @@
+"""What sources and decoders hand to the writer."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+
+@dataclass
+class Record:
+    """One sample, before any pixel is decoded."""
+
+    name: str
+    """What messages call it: the first image's file, or "item 12"."""
+    images: dict[str, Any]
+    """For each image field, something picklable that `decode` takes. The first field is the one that boxes refer to."""
+    values: dict[str, Any]
+    """The other fields as Python or NumPy values. "labels" is a class name, a number, or a list of class names."""
+    weight: int
+    """Bytes that its images take in the source: the sizes of files, or of pixels that are already decoded."""
+    digest: bytes = b""
+    """Identifies its images' content. Needed only where the source has no fingerprint."""
+    problem: str | None = None
+    """Why it cannot be ingested, such as a missing file or partner. Raised or skipped as `on_error` says."""
+
+
+@dataclass
+class Source:
+    """The samples of an ingest, in order."""
+
+    records: Iterable[Record]
+    """Walked once."""
+    fingerprint: str | None
+    """Changes with any file's name, size or modification, and with any value. None if only a walk can tell."""
+    count: int | None = None
+    weight: int | None = None
+    """The sum of the records' weights, where known."""
+    classes: list[str] | None = None
+    """Class names that the source itself declares for whole-number labels, in the order of their ids."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences for the closing report."""
+
+
+class Raster(Protocol):
+    """Pixels of shape (height, width, channels) in native byte order, read as ``raster[y0:y1, x0:x1]``."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, window: tuple[slice, slice], /) -> np.ndarray: ...
+
+
+@dataclass
+class Picture:
+    """One opened image, in its stored orientation."""
+
+    name: str
+    pixels: Callable[[], Raster]
+    """Decodes it, or opens it for windowed reads. Not called if `jpeg` can be cut."""
+    orientation: int = 1
+    """The EXIF orientation, 1 to 8, that is still to be applied."""
+    jpeg: bytes | None = None
+    """The file, if it is an 8-bit grey or three-channel JPEG whose decode is exactly what should be stored."""
+    bands: bool = False
+    """Whether its channels are measurements that must be neither dropped nor repeated, and not grey, RGB or alpha."""
+    notes: list[str] = field(default_factory=list)
+    """What was done to it, as phrases that the report counts: "CMYK converted to RGB"."""

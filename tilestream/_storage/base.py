@@ -1,0 +1,62 @@
+"""What the layers above need from a place that holds bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+Range = tuple[str, int, int]
+"""Key, first byte and length."""
+
+
+class Store(ABC):
+    """Objects under one URL, named by keys with forward slashes.
+
+    A store is safe to use from several threads, after a fork and after pickling, and works inside a running event
+    loop. Transient faults are retried inside it; what it raises comes from `tilestream.errors` and names the object.
+    """
+
+    url: str
+    """The location for messages, with no secret in it."""
+
+    remote: bool
+    """Whether a read can take long enough that it has to be made ahead of need."""
+
+    def describe(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
+    @abstractmethod
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        """Read ranges of objects that never change, many at once. An object that ends early is a `CorruptError`."""
+
+    @abstractmethod
+    def read_objects(self, keys: Sequence[str]) -> list[bytes]:
+        """Read whole objects that never change, many at once."""
+
+    @abstractmethod
+    def read_versioned(self, key: str) -> tuple[bytes, str] | None:
+        """Read an object that may change, past any cache, with a token for `swap`. None if there is no such object."""
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None:
+        """Write an object so that it appears whole or not at all."""
+
+    @abstractmethod
+    def swap(self, key: str, data: bytes, version: str | None) -> None:
+        """Write an object only if it still has `version` (None: if it does not exist), else raise `ConflictError`."""
+
+    @abstractmethod
+    def children(self, prefix: str = "") -> list[str]:
+        """The names directly below a prefix, files and folders alike. Empty if there is nothing."""
+
+    @abstractmethod
+    def delete_tree(self, prefix: str) -> None:
+        """Delete everything below a prefix. What is already gone is no error."""
+
+    def room(self) -> int:
+        """The bytes that the caches can still take."""
+        return 0
+
+    def fill(self, ranges: Sequence[Range]) -> None:  # noqa: B027 - a store with no cache has nothing to fill
+        """Bring ranges into the caches as far as they fit, with large reads and bounded memory."""
+
+    def forget(self, key: str) -> None:  # noqa: B027 - nor anything to forget
+        """Drop what the caches hold of an object, because it failed its checksum."""

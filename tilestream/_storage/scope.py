@@ -1,0 +1,55 @@
+"""Who a read is for: where it is counted, and how it is called off.
+
+A loader enters one scope in each of its threads. Stores look the scope up in the thread that calls them.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Cancelled(BaseException):
+    """The scope was called off while a read was under way. Not an `Exception`, so that no retry catches it."""
+
+
+class Scope:
+    """Counters and a stop signal, shared by the threads of one pass over a dataset.
+
+    Stores count `requests` and `bytes` (those that reach the storage), `retries`, and `cache_hits` and
+    `cache_misses` (one for each range or object asked of a cache).
+    """
+
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, **amounts: float) -> None:
+        with self._lock:
+            self._counts.update(amounts)
+
+    def counts(self) -> dict[str, float]:
+        with self._lock:
+            return dict(self._counts)
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        outer = getattr(_current, "scope", None)
+        _current.scope = self
+        try:
+            yield
+        finally:
+            _current.scope = outer
+
+
+_current = threading.local()
+
+
+def current_scope() -> Scope:
+    """The calling thread's scope, or one that nobody reads."""
+    return getattr(_current, "scope", None) or Scope()
