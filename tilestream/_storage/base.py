@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from tilestream.errors import ConflictError, CorruptError
+
 Range = tuple[str, int, int]
 """Key, first byte and length."""
 
@@ -23,9 +25,17 @@ class Store(ABC):
     def describe(self, key: str) -> str:
         return f"{self.url}/{key}"
 
-    @abstractmethod
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         """Read ranges of objects that never change, many at once. An object that ends early is a `CorruptError`."""
+        found = self.read_up_to(ranges)
+        for (key, start, length), data in zip(ranges, found, strict=True):
+            if len(data) != length:
+                raise CorruptError(f"{self.describe(key)} is truncated: it should hold at least {start + length} bytes")
+        return found
+
+    @abstractmethod
+    def read_up_to(self, ranges: Sequence[Range]) -> list[bytes]:
+        """Like `read_ranges`, but a range that passes the end of its object comes back short, or empty."""
 
     @abstractmethod
     def read_objects(self, keys: Sequence[str]) -> list[bytes]:
@@ -60,3 +70,8 @@ class Store(ABC):
 
     def forget(self, key: str) -> None:  # noqa: B027 - nor anything to forget
         """Drop what the caches hold of an object, because it failed its checksum."""
+
+
+def conflict(name: str) -> ConflictError:
+    """The error of a `swap` that lost."""
+    return ConflictError(f"{name} was changed by another writer in the meantime")

@@ -1,0 +1,155 @@
+"""A store in a folder.
+
+Every write reaches the disk before it gets its name, and its name before `write` returns. So whatever a later `swap`
+refers to survives a power cut, whichever process wrote it, and a file that exists is whole.
+"""
+
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from tilestream._storage import files
+from tilestream._storage.base import Range, Store, conflict
+from tilestream._storage.retry import Transient, retrying
+from tilestream._storage.scope import current_scope
+from tilestream.errors import AccessError, ConflictError, MissingError, StorageError
+
+T = TypeVar("T")
+
+_PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNABORTED}
+
+
+class LocalStore(Store):
+    """Keeps no file open between calls."""
+
+    remote = False
+
+    def __init__(self, folder: str) -> None:
+        self.url = os.path.abspath(os.path.expanduser(folder))
+
+    def __repr__(self) -> str:
+        return f"LocalStore({self.url!r})"
+
+    def read_up_to(self, ranges: Sequence[Range]) -> list[bytes]:
+        found = [b""] * len(ranges)
+        by_key: dict[str, list[int]] = {}
+        for i, (key, _, _) in enumerate(ranges):
+            by_key.setdefault(key, []).append(i)
+        for key, positions in by_key.items():
+            try:
+                self._read_into(found, key, ranges, positions)
+            except OSError:  # only now pay for retries and messages
+                self._guarded(key, partial(self._read_into, found, key, ranges, positions))
+        current_scope().add(requests=len(found), bytes=sum(map(len, found)))
+        return found
+
+    def _read_into(self, found: list[bytes], key: str, ranges: Sequence[Range], positions: list[int]) -> None:
+        fd = os.open(f"{self.url}/{key}", os.O_RDONLY)
+        try:
+            for i in positions:
+                _, start, length = ranges[i]
+                found[i] = files.read_at(fd, start, length)
+        finally:
+            os.close(fd)
+
+    def read_objects(self, keys: Sequence[str]) -> list[bytes]:
+        found = [self._guarded(key, partial(_read, self.describe(key))) for key in keys]
+        current_scope().add(requests=len(found), bytes=sum(map(len, found)))
+        return found
+
+    def read_versioned(self, key: str) -> tuple[bytes, str] | None:
+        try:
+            (data,) = self.read_objects([key])
+        except MissingError:
+            return None
+        return data, hashlib.sha256(data).hexdigest()
+
+    def write(self, key: str, data: bytes) -> None:
+        path = self.describe(key)
+        folder = os.path.dirname(path)
+
+        def attempt() -> None:
+            files.make_folders(folder)
+            with files.staged(folder, data) as staged:
+                os.replace(staged, path)
+            files.sync_folder(folder)
+
+        self._guarded(key, attempt)
+
+    def swap(self, key: str, data: bytes, version: str | None) -> None:
+        path = self.describe(key)
+        folder = os.path.dirname(path)
+        may_have_landed = False
+
+        def attempt() -> None:
+            nonlocal may_have_landed
+            files.make_folders(folder)
+            # Staging first keeps the gap between check and rename short, which is all there is without locks.
+            with files.staged(folder, data) as staged, files.folder_lock(folder):
+                held, held_version = self.read_versioned(key) or (None, None)
+                if held_version != version and not (may_have_landed and held == data):
+                    raise conflict(path)
+                may_have_landed = True
+                os.replace(staged, path)
+            files.sync_folder(folder)
+
+        self._guarded(key, attempt)
+
+    def children(self, prefix: str = "") -> list[str]:
+        try:
+            names = self._guarded(prefix, partial(os.listdir, self.describe(prefix)))
+        except MissingError:
+            return []
+        return sorted(name for name in names if not name.startswith(files.HIDDEN))
+
+    def delete_tree(self, prefix: str) -> None:
+        path = self.describe(prefix).rstrip("/")
+
+        def attempt() -> None:
+            while os.path.isdir(path):
+                try:
+                    if os.path.islink(path):  # rmtree refuses links; what it points to may be someone else's
+                        os.unlink(path)
+                    else:
+                        shutil.rmtree(path)
+                except FileNotFoundError:  # someone else is deleting too
+                    continue
+
+        self._guarded(prefix, attempt)
+
+    def _guarded(self, key: str, operation: Callable[[], T]) -> T:
+        name = self.describe(key).rstrip("/")
+
+        def attempt() -> T:
+            try:
+                return operation()
+            except OSError as error:
+                if error.errno is None:  # already one of ours
+                    raise
+                raise _translate(error, name) from None
+
+        return retrying(name, attempt)
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def _translate(error: OSError, name: str) -> Exception:
+    reason = str(error.strerror)
+    if error.errno in (errno.ENOENT, errno.ENOTDIR):
+        return MissingError(f"{name} does not exist")
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return AccessError(f"{name}: access is forbidden ({reason})")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StorageError(f"{name}: the disk is full ({reason})")
+    if error.errno == errno.EEXIST:
+        return ConflictError(f"{name}: {error.filename} is a file, where a folder is needed")
+    if error.errno in _PASSING:
+        return Transient(reason, "the disk or mount is failing", attempts=10)
+    return StorageError(f"{name}: {reason}")

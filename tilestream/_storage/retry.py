@@ -1,0 +1,67 @@
+"""When to try a request again, and what to say on giving up. This is the only layer that retries."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from tilestream._storage.scope import Scope, current_scope
+from tilestream.errors import StorageError
+
+T = TypeVar("T")
+
+ATTEMPTS = 20
+"""With one request in three failing, a request is lost once in ten billion. The pauses add up to about 14 s."""
+
+FIRST_PAUSE = 0.02
+LONGEST_PAUSE = 2.0
+DEADLINE = 120.0
+"""Seconds after the first failure from which no attempt starts, for faults that are slow to show."""
+
+# The module's own generator is seeded for each sample, and drawing from it would change what transforms get.
+_jitter = random.SystemRandom()
+
+
+class Transient(Exception):
+    """An attempt failed in a way that may pass. The message holds no secret.
+
+    `verdict` is what a lasting fault of this kind means, and `attempts` a lower limit than the usual one.
+    """
+
+    def __init__(self, what: str, verdict: str = "", attempts: int = ATTEMPTS) -> None:
+        super().__init__(what)
+        self.verdict = verdict or "the storage service is failing; this says nothing about the data, so try again later"
+        self.attempts = attempts
+
+
+class Backoff:
+    """The failures of one request."""
+
+    def __init__(self, name: str, scope: Scope) -> None:
+        self._name = name
+        self._scope = scope
+        self._failures = 0
+        self._deadline = time.monotonic() + DEADLINE
+
+    def pause_after(self, fault: Transient) -> float:
+        """The seconds to wait before the next attempt. Raises `StorageError` if there is to be none."""
+        self._failures += 1
+        if self._failures >= fault.attempts or time.monotonic() > self._deadline:
+            raise StorageError(
+                f"{self._name}: {fault.verdict} ({self._failures} attempts, the last: {fault})"
+            ) from None
+        self._scope.add(retries=1)
+        return min(FIRST_PAUSE * 1.5 ** (self._failures - 1), LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+
+
+def retrying(name: str, attempt: Callable[[], T]) -> T:
+    """Call `attempt` until it raises no `Transient`."""
+    scope = current_scope()
+    backoff = None
+    while True:
+        scope.check()
+        try:
+            return attempt()
+        except Transient as fault:
+            backoff = backoff or Backoff(name, scope)
+            scope.cancelled.wait(backoff.pause_after(fault))
