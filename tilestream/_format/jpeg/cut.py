@@ -1,0 +1,135 @@
+"""Write an image's coefficients again, unchanged: as tiles, or as one ordinary JPEG."""
+
+import math
+import struct
+from dataclasses import replace
+
+import numpy as np
+import simplejpeg
+
+from . import huffman, splice
+from .entropy_encode import code_regions
+from .parse import APP14, DHT, DQT, DRI, SOF0, SOF1, SOS, Coefficients, Unsupported, parse
+from .tile import APP9, DIRECTORY, SEGMENT_WIDTH, SIGNATURE, SOI
+
+MAX_SIDE = 65_472
+"""libjpeg stops at 65,500 pixels, and a spliced width is rounded up to whole segments."""
+
+_UNINTERPOLATED = 4
+"""Up to this width libjpeg repeats chroma samples and does not interpolate them."""
+
+
+def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
+    """A JPEG's shape, and its tiles row by row. Raises `Unsupported` or `Truncated`."""
+    image = parse(data)
+    channels, mcu_width, mcu_height = len(image.sampling), image.mcu_width, image.mcu_height
+    if max(image.height, image.width) > MAX_SIDE or tile % mcu_width or tile % mcu_height:
+        raise Unsupported("too large, or MCUs that do not fit the tile")
+    if mcu_width * mcu_height > 64 and image.width <= _UNINTERPOLATED:
+        raise Unsupported("subsampled and very narrow")
+
+    segment = min(math.gcd(tile, SEGMENT_WIDTH) // mcu_width, image.mcu_columns)
+    segment_width = segment * mcu_width
+    padded_columns = -(-image.mcu_columns // segment) * segment
+    # The frame may state the true width only if that takes the same MCUs, and the last segment alone decodes alike.
+    true_width = padded_columns == image.mcu_columns and not 0 < image.width % segment_width <= _UNINTERPOLATED
+    coded_width = image.width if true_width else padded_columns * mcu_width
+    edge = _last_column(image) if coded_width > image.width else b""
+
+    down, across = tile // mcu_height, tile // mcu_width
+    regions = [
+        (y, min(y + down, image.mcu_rows), x, min(x + across, padded_columns))
+        for y in range(0, image.mcu_rows, down)
+        for x in range(0, padded_columns, across)
+    ]
+    tables, scans, ends = _encode(image, regions, segment)
+    lengths = np.diff(ends, prepend=0).astype(">u2")
+
+    tiles, done, start = [], 0, 0
+    for top, bottom, left, right in regions:
+        rows, columns = bottom - top, (right - left) // segment
+        y = top * mcu_height
+        height, width = min(tile, image.height - y), min(tile, coded_width - left * mcu_width)
+        markers = tables + _frame(image, height, width)
+        directory = (
+            DIRECTORY.pack(SIGNATURE, channels, mcu_height, segment_width, rows, columns, height, width, len(markers))
+            + lengths[done : done + rows * columns].tobytes()
+            + (edge[y * channels : (y + height) * channels] if right == padded_columns else b"")
+        )
+        done += rows * columns
+        tiles.append(b"".join([SOI, _marker(APP9[1], directory), markers, scans[start : ends[done - 1]].data]))
+        start = ends[done - 1]
+    try:
+        splice.read_window(tiles[:1], 1, tile, 0, 1, 0, 1)
+    except ValueError as error:
+        raise Unsupported("a sampling that the decoder refuses") from error
+    return (image.height, image.width, channels), tiles
+
+
+def join(tiles: list[bytes], across: int, tile: int, height: int, width: int) -> bytes:
+    """One JPEG with the same pixels as the one that these tiles were cut from."""
+    padded = parse(splice.splice(tiles, across, tile, 0, height, 0, width)[0])
+    return _strip(padded, 0, replace(padded, width=width).mcu_columns, width)
+
+
+def _last_column(image: Coefficients) -> bytes:
+    """The pixels of the last column, if padding to its right would change them; else nothing.
+
+    With chroma at half the width, an odd-numbered pixel is interpolated from the sample to its right.
+    """
+    if image.width % 2 or all(16 * h != image.mcu_width for h, _ in image.sampling):
+        return b""
+    left = image.mcu_columns - 2
+    strip = _strip(image, left, image.mcu_columns, image.width - left * image.mcu_width)
+    try:
+        return simplejpeg.decode_jpeg(strip)[:, -1].tobytes()
+    except ValueError as error:
+        raise Unsupported("a sampling that the decoder refuses") from error
+
+
+def _strip(image: Coefficients, left: int, right: int, width: int) -> bytes:
+    """Some columns of MCUs as a JPEG of their own."""
+    tables, scan, ends = _encode(image, [(0, image.mcu_rows, left, right)], right - left)
+    return b"".join([SOI, tables, _frame(image, image.height, width), scan[: ends[-1]].data])
+
+
+def _encode(
+    image: Coefficients, regions: list[tuple[int, int, int, int]], segment: int
+) -> tuple[bytes, np.ndarray, np.ndarray]:
+    """The markers that the regions share, their scans end to end, and where each segment ends.
+
+    Huffman tables are built for the image, since the standard ones would enlarge files that were optimised.
+    """
+    boxes = np.array(regions)
+    ends = np.empty(((boxes[:, 1] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 2])).sum() // segment, np.int64)
+    common = (image.blocks, image.nonzero, image.mcu_columns, image.components, boxes, segment)
+    counts, codes = np.zeros((2, 2 if len(image.sampling) == 1 else 4, 256), np.int64)
+    code_regions(*common, counts, np.empty(0, np.uint8), ends)
+    definitions = b"".join(
+        bytes([16 * (t % 2) + t // 2]) + huffman.fill_encoder(counts[t], codes[t]).tobytes() for t in range(len(codes))
+    )
+    bits = int((counts * ((codes & 31) + np.arange(256) % 16)).sum())
+    scans = np.empty(bits // 4 + 6 * len(ends), np.uint8)  # as if every byte needed stuffing
+    code_regions(*common, codes, scans, ends)
+
+    distinct = list(dict.fromkeys(image.quantisation))
+    steps = b"".join(bytes([16 * (len(table) > 64) + slot]) + table for slot, table in enumerate(distinct))
+    adobe = _marker(APP14, b"Adobe" + struct.pack(">HHHB", 100, 0, 0, 0)) if image.rgb else b""
+    markers = adobe + _marker(DQT, steps) + _marker(DHT, definitions) + _marker(DRI, struct.pack(">H", segment))
+    return markers, scans, ends
+
+
+def _frame(image: Coefficients, height: int, width: int) -> bytes:
+    """The SOF and SOS markers."""
+    distinct = list(dict.fromkeys(image.quantisation))
+    frame = struct.pack(">BHHB", 8, height, width, len(image.sampling))
+    scan = bytes([len(image.sampling)])
+    for c, (h, v) in enumerate(image.sampling):
+        frame += bytes([c + 1, 16 * h + v, distinct.index(image.quantisation[c])])
+        scan += bytes([c + 1, 0x11 if c else 0])
+    wide_steps = any(len(table) > 64 for table in distinct)
+    return _marker(SOF1 if wide_steps else SOF0, frame) + _marker(SOS, scan + bytes([0, 63, 0]))
+
+
+def _marker(code: int, body: bytes) -> bytes:
+    return struct.pack(">BBH", 0xFF, code, len(body) + 2) + body

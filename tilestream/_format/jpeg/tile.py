@@ -1,0 +1,26 @@
+"""The layout of one JPEG tile, which the cutter writes and the splicer reads.
+
+A tile is a baseline JPEG whose first marker is an APP9 that says where its segments lie. A segment is one restart
+interval: one MCU high, and decodable without its neighbours.
+"""
+
+import struct
+
+SOI, EOI = b"\xff\xd8", b"\xff\xd9"
+APP9 = b"\xff\xe9"
+SIGNATURE = b"TSEG"
+
+DIRECTORY = struct.Struct(">4sBBHHHHHH")
+"""Signature, channels, MCU height, segment width, segment rows, segment columns, coded height, coded width, and the
+length of the markers between this APP9 and the entropy-coded data. One 16-bit length a segment follows, the marker
+after it included, and then the image's last pixel column if the tile has to keep it."""
+
+DIRECTORY_START = len(SOI) + len(APP9) + 2
+
+SEGMENT_WIDTH = 64
+"""Narrower segments decode fewer spare pixels, but each costs about six bytes."""
+
+
+def frame_size_offset(channels: int) -> int:
+    """How far before the entropy-coded data the frame's height and width stand: SOF and SOS are the last markers."""
+    return (8 + 2 * channels) + (1 + 3 * channels) + 4
