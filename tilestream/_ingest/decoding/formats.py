@@ -1,0 +1,44 @@
+"""Which format a file has, by its first bytes, and which names promise an image."""
+
+import re
+
+HEAD = 64
+"""The bytes that `sniff` needs."""
+
+NAMES = "JPEG, PNG, TIFF, WebP, BMP, GIF, HEIC, AVIF, JPEG 2000 and PNM"
+
+EXTENSIONS = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".tif", ".tiff", ".btf", ".webp", ".bmp", ".gif"}
+    | {".heic", ".heif", ".hif", ".avif", ".jp2", ".j2k", ".j2c", ".jpx", ".jpf", ".pbm", ".pgm", ".ppm", ".pnm"}
+)
+
+# Only these reach a decoder. Pillow knows more, but some of its plugins, such as EPS, run other programs.
+_SIGNATURES = {
+    kind: re.compile(pattern, re.DOTALL)
+    for kind, pattern in {
+        "JPEG": rb"\xff\xd8\xff",
+        "PNG": rb"\x89PNG\r\n\x1a\n",
+        "TIFF": rb"II[*+]\x00|MM\x00[*+]",
+        "WEBP": rb"RIFF....WEBP",
+        "GIF": rb"GIF8[79]a",
+        "BMP": rb"BM.{13}\x00\x00\x00",
+        "JPEG2000": rb"\xff\x4f\xff\x51|\x00\x00\x00\x0cjP  \r\n\x87\n",
+        "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1(?:....)*?avi[fs])",
+        "HEIF": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
+        "PPM": rb"P[1-6]\s+[#\d]",
+    }.items()
+}
+
+
+def sniff(head: bytes) -> str | None:
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(head)), None)
+
+
+def extension(path: str) -> str:
+    """The last extension in lower case, with its dot, or ""."""
+    stem, dot, rest = path.rpartition("/")[2].rpartition(".")
+    return dot + rest.lower() if stem else ""
+
+
+def named_as_image(path: str) -> bool:
+    return extension(path) in EXTENSIONS

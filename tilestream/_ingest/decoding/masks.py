@@ -1,0 +1,86 @@
+"""Turn a picture into one channel of class ids."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilestream._ingest.decoding.rasters import converted
+from tilestream._ingest.records import Picture
+from tilestream.errors import SourceError
+
+Colours = dict[tuple[int, ...], int]
+
+
+def as_mask(picture: Picture, colours: Colours | None) -> Picture:
+    def ids(pixels: np.ndarray) -> np.ndarray:
+        if colours and pixels.shape[2] in (3, 4):
+            return _by_colour(pixels, colours, picture.name)
+        return _integers(_one_channel(pixels, picture.name), picture.name)
+
+    notes = picture.notes if picture.jpeg is None else [*picture.notes, "mask read from a JPEG, whose ids may be off"]
+    return replace(picture, pixels=lambda: converted(picture.pixels(), ids), jpeg=None, bands=False, notes=notes)
+
+
+def _one_channel(pixels: np.ndarray, name: str) -> np.ndarray:
+    count = pixels.shape[2]
+    if count > 4:
+        raise SourceError(f"mask {name} has {count} channels; a mask is one channel of class ids, (height, width)")
+    if count >= 3:
+        coloured = (pixels[:, :, 0] != pixels[:, :, 1]) | (pixels[:, :, 0] != pixels[:, :, 2])
+        if coloured.any():
+            raise SourceError(
+                f"mask {name} has colours, such as {_first(pixels[:, :, :3], coloured)}, and not class ids; "
+                "say which colour is which class with classes={(r, g, b): id, ...}"
+            )
+    if count in (2, 4):
+        # Where alpha hides a grey level, it is alpha that draws the shapes, and dropping it would lose them.
+        alpha = pixels[:, :, -1]
+        hidden = (alpha != alpha.max(initial=0)) & ((pixels[:, :, 0] != 0) | (not pixels[:, :, 0].any()))
+        if hidden.any():
+            raise SourceError(
+                f"mask {name} is drawn with transparency, as in {_first(pixels, hidden)}; save it as one channel of "
+                "class ids, or for RGBA pass classes={(r, g, b, a): id, ...}"
+            )
+    return pixels if count == 1 else pixels[:, :, :1].copy()
+
+
+def _integers(pixels: np.ndarray, name: str) -> np.ndarray:
+    if pixels.dtype.kind in "iu":
+        return pixels
+    if pixels.dtype.kind == "b":
+        return pixels.astype(np.uint8)
+    with np.errstate(invalid="ignore"):
+        ids = pixels.real.astype(np.int32)
+    wrong = ids != pixels
+    if wrong.any():
+        raise SourceError(
+            f"mask {name} holds {pixels[wrong][0]}, which is no class id; use whole numbers, or give the field a name "
+            "that does not end in 'masks'"
+        )
+    return ids
+
+
+def _by_colour(pixels: np.ndarray, colours: Colours, name: str) -> np.ndarray:
+    width = max(map(len, colours))
+    if pixels.dtype != np.uint8:
+        raise SourceError(f"mask {name} is {pixels.dtype}; the colours in `classes` need 8-bit masks")
+    codes = np.zeros(pixels.shape[:2], np.uint32)
+    for channel in range(width):
+        codes <<= 8
+        codes |= pixels[:, :, channel] if channel < pixels.shape[2] else np.uint8(255)
+    table = sorted((int.from_bytes(bytes([*colour, 255][:width])), id_) for colour, id_ in colours.items())
+    known = np.array([code for code, _ in table], np.uint32)
+    places = np.searchsorted(known[:-1], codes)
+    unlisted = known[places] != codes
+    if unlisted.any():
+        raise SourceError(
+            f"mask {name} has the colour {_first(pixels[:, :, :width], unlisted)}, which `classes` does not list; "
+            "add it to classes={(r, g, b): id, ...}"
+        )
+    ids = np.array([id_ for _, id_ in table])
+    dtype = np.int32 if ids.min() < 0 else np.min_scalar_type(ids.max())
+    return ids.astype(dtype)[places][:, :, None]
+
+
+def _first(pixels: np.ndarray, where: np.ndarray) -> tuple[int, ...]:
+    return tuple(pixels[np.unravel_index(where.argmax(), where.shape)].tolist())

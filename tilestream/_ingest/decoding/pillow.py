@@ -1,0 +1,126 @@
+"""The formats that Pillow reads, and PIL images. Nothing here changes Pillow's process-wide settings."""
+
+import io
+import threading
+import warnings
+
+import numpy as np
+from PIL import (
+    AvifImagePlugin,
+    BmpImagePlugin,
+    GifImagePlugin,
+    Image,
+    ImageFile,
+    Jpeg2KImagePlugin,
+    JpegImagePlugin,
+    PngImagePlugin,
+    PpmImagePlugin,
+    WebPImagePlugin,
+)
+
+from tilestream._ingest.decoding import deep, exif, limits, truncation
+from tilestream._ingest.decoding.faults import decoding
+from tilestream._ingest.decoding.rasters import FIRST_FRAME, normalised
+from tilestream._ingest.records import Picture
+
+
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    def getexif(self) -> Image.Exif:
+        # Opening a JPEG parses its EXIF, only for the resolution, and warns if any of it is odd.
+        return Image.Exif()
+
+
+# The plugins are called directly, because `Image.open` applies MAX_IMAGE_PIXELS, which is not ours to change.
+_PLUGINS: dict[str, type[ImageFile.ImageFile]] = {
+    "JPEG": _Jpeg,
+    "PNG": PngImagePlugin.PngImageFile,
+    "WEBP": WebPImagePlugin.WebPImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+    "BMP": BmpImagePlugin.BmpImageFile,
+    "JPEG2000": Jpeg2KImagePlugin.Jpeg2KImageFile,
+    "AVIF": AvifImagePlugin.AvifImageFile,
+    "PPM": PpmImagePlugin.PpmImageFile,
+}
+
+# A Huffman-coded JPEG spends at least a bit on 64 pixels; deflate gains at most 1032 times on 1-bit pixels.
+_PIXELS_PER_BYTE = {"JPEG": 512, "PNG": 8 * 1032, "GIF": 4096, "BMP": 128, "PPM": 8}
+_TARGETS = {"CMYK": "RGB", "YCbCr": "RGB", "HSV": "RGB", "LAB": "RGB", "RGBX": "RGB", "RGBa": "RGBA", "La": "LA"}
+_NUMBER_OF_IMAGES = 0xB001
+_quiet = threading.Lock()
+
+
+def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
+    """Parse the header."""
+    try:
+        return _PLUGINS[kind](io.BytesIO(data))
+    except Warning:
+        # The program turns warnings into errors. Filters are shared by all threads, so they are a last resort.
+        with _quiet, warnings.catch_warnings(action="ignore"):
+            return _PLUGINS[kind](io.BytesIO(data))
+
+
+def from_bytes(data: bytes, kind: str, name: str, indices: bool) -> Picture:
+    if kind == "JPEG" and (frame := deep.jpeg_frame(data)) and frame.bits != 8:
+        return deep.jpeg(data, frame, name)
+    image = open_image(data, kind)
+    limits.check_whole(name, image.height, image.width)
+    if kind in _PIXELS_PER_BYTE and not (kind == "JPEG" and frame and frame.arithmetic):
+        limits.check_plausible(name, image.height, image.width, len(data), _PIXELS_PER_BYTE[kind])
+    notes = [FIRST_FRAME] if _has_frames(image) else []
+    if kind == "JPEG":
+        return _jpeg(data, image, name, notes)
+    pixels = deep.pixels(data, image)
+    if pixels is None or (kind == "PNG" and b"eXIf" in data):
+        truncation.load(image, data)  # This also finds the EXIF that a PNG keeps after its pixels.
+    if pixels is None:
+        pixels = _pixels(image, indices)
+        notes += _notes(image, indices)
+    return Picture(name, lambda: pixels, exif.orientation(image.info), notes=notes)
+
+
+def from_image(image: Image.Image, name: str, indices: bool) -> Picture:
+    limits.check_shape(name, image.height, image.width, 1)
+    pixels = _pixels(image, indices)
+    return Picture(name, lambda: pixels, exif.orientation(image.info), notes=_notes(image, indices))
+
+
+def to_rgb(pixels: np.ndarray, mode: str) -> np.ndarray:
+    image = Image.frombytes(mode, (pixels.shape[1], pixels.shape[0]), pixels.tobytes())
+    return np.asarray(image.convert("RGB"))
+
+
+def _jpeg(data: bytes, header: Image.Image, name: str, notes: list[str]) -> Picture:
+    def pixels() -> np.ndarray:
+        with decoding(name):
+            image = open_image(data, "JPEG")
+            truncation.load(image, data)
+            return _pixels(image, False)
+
+    exact = data if header.mode in ("L", "RGB") else None
+    return Picture(name, pixels, exif.orientation(header.info), jpeg=exact, notes=notes + _notes(header, False))
+
+
+def _has_frames(image: Image.Image) -> bool:
+    if image.format == "JPEG":
+        return (exif.tag_value(image.info.get("mp"), _NUMBER_OF_IMAGES) or 1) > 1
+    return bool(getattr(image, "is_animated", False))
+
+
+def _target(image: Image.Image, indices: bool) -> str | None:
+    if image.mode not in ("P", "PA"):
+        return _TARGETS.get(image.mode)
+    if indices:
+        return None
+    return "RGBA" if image.has_transparency_data else "RGB"
+
+
+def _notes(image: Image.Image, indices: bool) -> list[str]:
+    target = _target(image, indices)
+    return [f"{'palette' if image.mode in ('P', 'PA') else image.mode} converted to {target}"] if target else []
+
+
+def _pixels(image: Image.Image, indices: bool) -> np.ndarray:
+    target = _target(image, indices)
+    pixels = normalised(np.asarray(image.convert(target) if target else image))
+    # Pillow widens a 16-bit PGM to 32 bits.
+    return pixels.astype(np.uint16) if image.format == "PPM" and image.mode == "I" else pixels

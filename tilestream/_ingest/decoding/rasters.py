@@ -1,0 +1,44 @@
+"""What arrays in memory and rasters that are read by window have in common."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tilestream._ingest.records import Raster
+
+Convert = Callable[[np.ndarray], np.ndarray]
+
+FIRST_FRAME = "first or primary image kept of a file with several"
+
+
+def normalised(pixels: np.ndarray) -> np.ndarray:
+    """(height, width, channels) in native byte order."""
+    if pixels.ndim == 2:
+        pixels = pixels[:, :, None]
+    if pixels.dtype.kind == "b":
+        return pixels.view(np.uint8) != 0  # Pillow's True is the byte 255.
+    return pixels if pixels.dtype.isnative else pixels.astype(pixels.dtype.newbyteorder("="))
+
+
+def bounds(window: tuple[slice, slice], shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """Top, bottom, left and right, inside the image."""
+    top, bottom, _ = window[0].indices(shape[0])
+    left, right, _ = window[1].indices(shape[1])
+    return top, max(top, bottom), left, max(left, right)
+
+
+def converted(raster: Raster, convert: Convert) -> Raster:
+    """Apply a function of single pixels: now to an array, or to each window as it is read."""
+    return convert(raster) if isinstance(raster, np.ndarray) else _Converted(raster, convert)
+
+
+class _Converted:
+    def __init__(self, raster: Raster, convert: Convert) -> None:
+        self._raster = raster
+        self._convert = convert
+        corner = self[0:1, 0:1]
+        self.shape = (*raster.shape[:2], corner.shape[2])
+        self.dtype = corner.dtype
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        return self._convert(self._raster[window])

@@ -1,0 +1,39 @@
+"""What Hugging Face and torchvision datasets say about themselves. Neither library is imported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def classes(source: Any, label_key: Any) -> list[str] | None:
+    """The names of whole-number labels."""
+    features = getattr(source, "features", None)
+    if isinstance(features, Mapping):
+        names = getattr(features.get(label_key), "names", None)
+    else:
+        while not hasattr(source, "classes") and hasattr(source, "dataset") and hasattr(source, "indices"):
+            source = source.dataset  # torch's Subset
+        names = getattr(source, "classes", None)
+    if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
+        # ImageNet has two classes named "crane", and ids must stay apart.
+        seen: set[str] = set()
+        unique = []
+        for index, name in enumerate(names):
+            unique.append(f"{name} ({index})" if name in seen else name)
+            seen.add(name)
+        return unique
+    return None
+
+
+def undecoded(source: Any) -> Any:
+    """Have a Hugging Face dataset hand over its files, so that JPEGs stay JPEGs and are decoded on all cores."""
+    features = getattr(source, "features", None)
+    formatted = (getattr(source, "format", None) or {}) if isinstance(features, Mapping) else None
+    if not isinstance(features, Mapping) or not isinstance(formatted, Mapping) or not hasattr(source, "cast_column"):
+        return source
+    # A transform expects decoded images, and a streamed dataset may have one that does not show.
+    if formatted.get("type") is not None or not hasattr(source, "__len__"):
+        return source
+    for key, feature in features.items():
+        if type(feature).__name__ == "Image" and feature.decode and getattr(feature, "mode", None) is None:
+            source = source.cast_column(key, type(feature)(decode=False))
+    return source

@@ -1,0 +1,128 @@
+"""Which parts of an iterable's items are images, and what each field is called. Decided once, from the first item."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from tilestream._ingest.decoding import formats
+from tilestream._ingest.sources.items import channels_first, is_array, is_encoded, is_path, is_tensor
+from tilestream._ingest.sources.warn import warn
+from tilestream.errors import SourceError
+
+_USUAL_NAMES = {"image": "images", "img": "images", "label": "labels", "mask": "masks"}
+_NARROW = 8
+"""An array with a side up to this long is more likely boxes, points or a matrix than a picture."""
+
+
+class Fields(NamedTuple):
+    images: dict[Any, str]
+    """From an item's keys to the names of image fields, the main one first."""
+    names: dict[Any, str]
+    """The same for its other keys."""
+
+
+def is_mask(field: str) -> bool:
+    return field == "masks" or field.endswith("_masks")
+
+
+def named_as_images(field: str) -> bool:
+    return field == "images" or field.endswith("_images") or is_mask(field)
+
+
+def parts(item: Any) -> Mapping[Any, Any]:
+    """Any item as a mapping. The members of a tuple get their positions as keys, and a dict among them is merged."""
+    if isinstance(item, tuple | list):
+        if hasattr(item, "_asdict"):
+            return item._asdict()
+        merged: dict[Any, Any] = {}
+        for position, value in enumerate(item):
+            merged.update(value if isinstance(value, Mapping) and not is_encoded(value) else {position: value})
+        return merged
+    return item if isinstance(item, Mapping) and not is_encoded(item) else {0: item}
+
+
+def decide(item: Mapping[Any, Any]) -> Fields:
+    names = _names(item)
+    found = [key for key, value in item.items() if names[key] == "images" or _is_image(names[key], value)]
+    if all(is_mask(names[key]) for key in found):
+        found += _best_arrays({key: value for key, value in item.items() if key not in found})
+    if not found:
+        raise SourceError(f"the first item has no image among its keys {list(item)}; put it under the key 'images'")
+    found.sort(key=lambda key: (names[key] != "images", is_mask(names[key])))
+    size = _size(item[found[0]])
+    found += [key for key, value in item.items() if key not in found and _is_layer(value, size)]
+    for key in found:
+        if names[key] == "labels" and "masks" not in names.values():
+            names[key] = "masks"  # As segmentation datasets on Hugging Face have it.
+    _warn_if_channels_first(item[found[0]])
+    return Fields({key: names[key] for key in found}, {key: name for key, name in names.items() if key not in found})
+
+
+def _names(item: Mapping[Any, Any]) -> dict[Any, str]:
+    names: dict[Any, str] = {}
+    for key, value in item.items():
+        if isinstance(key, str):
+            usual = _USUAL_NAMES.get(key, key)
+            names[key] = key if usual in item or usual in names.values() else usual
+        else:
+            name = "images" if key == 0 else _role(value, _size(item.get(0)))
+            names[key] = f"{name}_{key}" if name in item or name in names.values() else name
+    return names
+
+
+def _role(value: Any, size: tuple[int, ...] | None) -> str:
+    """What follows the image in a tuple."""
+    if is_array(value) and len(value.shape) > 1:
+        own = _size(value)
+        return "masks" if own and (own == size or min(own) > _NARROW) else "targets"
+    if _is_picture(value) or (is_path(value) and formats.named_as_image(str(value))):
+        return "masks"
+    nested = isinstance(value, list | tuple) and any(isinstance(inner, list | tuple | Mapping) for inner in value)
+    return "targets" if nested else "labels"
+
+
+def _is_picture(value: Any) -> bool:
+    if is_encoded(value):
+        return _is_picture(value.get("bytes")) or formats.named_as_image(str(value.get("path")))
+    return isinstance(value, Image.Image) or (isinstance(value, bytes) and bool(formats.sniff(value[: formats.HEAD])))
+
+
+def _is_image(field: str, value: Any) -> bool:
+    if _is_picture(value):
+        return True
+    if named_as_images(field):  # But "num_images" is a number.
+        return field == "masks" or is_path(value) or _size(value) is not None
+    return is_array(value) and len(value.shape) == 3 and str(value.dtype).endswith(("uint8", "uint16"))
+
+
+def _is_layer(value: Any, size: tuple[int, ...] | None) -> bool:
+    """An array that covers the main image, such as a depth map."""
+    return size is not None and min(size) > _NARROW and _size(value) == size
+
+
+def _best_arrays(item: Mapping[Any, Any]) -> list[Any]:
+    """With no better sign: the 3-D arrays, or else the 2-D ones that are not narrow, or else the only 2-D one."""
+    arrays = [key for key, value in item.items() if _size(value) is not None]
+    return (
+        [key for key in arrays if len(item[key].shape) == 3]
+        or [key for key in arrays if min(item[key].shape) > _NARROW]
+        or (arrays if len(arrays) == 1 else [])
+    )
+
+
+def _size(value: Any) -> tuple[int, ...] | None:
+    if isinstance(value, Image.Image):
+        return value.height, value.width
+    if not is_array(value) or len(value.shape) not in (2, 3):
+        return None
+    return tuple(value.shape[1:] if is_tensor(value) and channels_first(value) else value.shape[:2])
+
+
+def _warn_if_channels_first(value: Any) -> None:
+    if isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[0] in (1, 3, 4) and min(value.shape[1:]) > 16:
+        warn(
+            f"The first image has the shape {value.shape}, which is read as (height, width, channels). "
+            "If its channels come first, pass np.moveaxis(image, 0, -1)."
+        )

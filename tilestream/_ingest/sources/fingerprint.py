@@ -1,0 +1,62 @@
+"""Say whether a source of files is the one that was ingested before, wherever it now lies."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilestream._ingest.decoding.files import File
+from tilestream._ingest.records import Record, Source
+from tilestream._ingest.sources.threads import overlapped
+from tilestream.errors import SourceError
+
+CONTENT_BYTES = 2 << 30
+"""Local files are hashed up to this total, a few seconds' work, so that unzipping them again changes nothing.
+
+Beyond it their modification times stand in, since a finished ingest should return at once.
+"""
+_COST_OF_OPENING = 16 << 10
+
+
+def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> Source:
+    """Count, weigh and fingerprint records that are made anew for each pass, so that none has to be kept."""
+    count = weight = cost = 0
+    unstamped = False
+    for record in records():
+        count += 1
+        weight += record.weight
+        for file in _files(record):
+            cost += 0 if file.remote or file.member else max(file.size, _COST_OF_OPENING)
+            unstamped |= file.remote and file.stamp is None
+    by_content = cost <= CONTENT_BYTES
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, File):
+            return version(value, by_content)
+        return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+    encode = json.JSONEncoder(default=plain, skipkeys=True).encode
+    digest = hashlib.sha256()
+    for line in overlapped(lambda one: encode([one.images, one.values, bool(one.problem)]), records(), unstamped):
+        digest.update(line.encode())
+    return Source(records(), digest.hexdigest(), count, weight, notes=notes)
+
+
+def version(file: File, by_content: bool) -> str:
+    """Changes with a file's content. A zip's checksums and a service's ETags cost nothing."""
+    if file.stamp is not None and (file.remote or file.member or not by_content):
+        return f"{file.size}:{file.stamp}"
+    try:
+        if file.size <= 1 << 22:
+            return hashlib.sha1(file.read(), usedforsecurity=False).hexdigest()
+        digest = hashlib.sha1(usedforsecurity=False)
+        with file.open() as stream:
+            while block := stream.read(1 << 22):
+                digest.update(block)
+        return digest.hexdigest()
+    except SourceError:
+        return "unreadable"  # Decoding reports it, where `on_error` applies.
+
+
+def _files(record: Record) -> list[File]:
+    return [value for value in (*record.images.values(), *record.values.values()) if isinstance(value, File)]

@@ -1,0 +1,59 @@
+"""Sources that are only image files: a folder, zip, glob, single file or list of paths."""
+
+from collections.abc import Iterator
+
+from tilestream._ingest.decoding import formats
+from tilestream._ingest.decoding.files import File
+from tilestream._ingest.records import Record, Source
+from tilestream._ingest.sources.classes import ClassFolders
+from tilestream._ingest.sources.fingerprint import file_source
+from tilestream._ingest.sources.places import Places, protocol, shown
+from tilestream._ingest.sources.threads import overlapped
+from tilestream._ingest.sources.walk import expand, require_images
+from tilestream.errors import SourceError
+
+
+def from_location(location: str, places: Places) -> Source:
+    if not location:
+        raise SourceError('source is an empty string; pass "." for the working directory')
+    found = places.find(location)
+    if isinstance(found, File) and not found.head(4).startswith(b"PK"):
+        return _from_file(found)
+    _, files, notes = require_images(expand(location, found, places, "source"))
+    classes = ClassFolders(files)
+
+    def records() -> Iterator[Record]:
+        for file in files:
+            values, problem = classes.describe(file)
+            yield Record(file.name, {"images": file}, values, file.size, problem=problem)
+
+    return file_source(records, notes)
+
+
+def from_paths(paths: list[str], places: Places) -> Source:
+    files = list(overlapped(places.file, paths, protocol(paths[0]) is not None))
+
+    def records() -> Iterator[Record]:
+        for path, file in zip(paths, files, strict=True):
+            if file is None:
+                yield Record(shown(path), {}, {"paths": path}, 0, problem=not_a_file(path, places))
+            else:
+                yield Record(file.name, {"images": file}, {"paths": path}, file.size)
+
+    return file_source(records, [])
+
+
+def not_a_file(path: str, places: Places) -> str:
+    if places.find(path) is None:
+        return f"{shown(path)} does not exist{places.hint(path)}"
+    return f"{shown(path)} is a folder or zip, not an image; pass it alone as the source, and append any others"
+
+
+def _from_file(file: File) -> Source:
+    if not formats.named_as_image(file.path) and formats.sniff(file.head(formats.HEAD)) is None:
+        raise SourceError(
+            f"source {file.name!r} is not an image, a zip or a manifest (CSV, TSV, JSON Lines or Parquet). "
+            "Unpack an archive first; pass a table of another name as ts.Manifest(path)"
+        )
+    record = Record(file.name, {"images": file}, {"paths": file.path.rpartition("/")[2]}, file.size)
+    return file_source(lambda: iter([record]), [])

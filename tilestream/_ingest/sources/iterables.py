@@ -1,0 +1,123 @@
+"""Sources that are Python objects: lists, generators, other libraries' datasets, and stacks of images."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tilestream._ingest.decoding.arrays import Row, detached
+from tilestream._ingest.records import Record, Source
+from tilestream._ingest.sources import datasets, fields, items
+from tilestream._ingest.sources.places import Places
+from tilestream.errors import SourceError
+
+_NOTHING = object()
+
+
+def from_iterable(source: Any, places: Places) -> Source:
+    stream, count = _items(datasets.undecoded(source))
+    first = next(stream, _NOTHING)
+    if first is _NOTHING:
+        spent = " (an iterator can be walked only once; make a new one)" if isinstance(source, Iterator) else ""
+        raise SourceError(f"source is empty: the {type(source).__name__} has no items{spent}")
+    layout = fields.decide(fields.parts(first))
+    label_key = next((key for key, name in layout.names.items() if name == "labels"), None)
+    reused = not isinstance(source, list | tuple | np.ndarray)
+    records = _records(chain([first], stream), layout, places, reused)
+    return Source(records, None, count, classes=None if label_key is None else datasets.classes(source, label_key))
+
+
+def from_columns(columns: Mapping[Any, Any], places: Places) -> Source:
+    """A dict of equally long sequences: {"images": x, "labels": y}."""
+    if not columns:
+        raise SourceError("source is an empty dict; pass folders such as {'images': 'img/', 'masks': 'ann/'}")
+    if any(hasattr(column, "features") for column in columns.values()):
+        raise SourceError(f"source holds the splits {list(columns)}; pass one, as in source[{next(iter(columns))!r}]")
+    streams = {key: _column(key, column) for key, column in columns.items()}
+    counts = {key: count for key, (_, count) in streams.items()}
+    if len(set(counts.values())) > 1 or None in counts.values():
+        raise SourceError(f"the columns of source must be equally long, but have the lengths {counts}")
+    rows = zip(*(stream for stream, _ in streams.values()), strict=True)
+    source = from_iterable((dict(zip(columns, row, strict=True)) for row in rows), places)
+    source.count = next(iter(counts.values()))
+    return source
+
+
+def _column(key: Any, column: Any) -> tuple[Iterator[Any], int | None]:
+    if items.is_array(column) and len(column.shape) > 2:
+        return _stack(column), column.shape[0]
+    if not isinstance(column, Iterable) or not isinstance(column, Sized):
+        raise TypeError(f"source[{key!r}] must be a folder or a sequence, not {type(column).__name__}")
+    return iter(column), len(column)
+
+
+def _items(source: Any) -> tuple[Iterator[Any], int | None]:
+    if isinstance(source, Image.Image | bytes):
+        return iter([source]), 1
+    if items.is_array(source):
+        shape = tuple(source.shape)
+        if len(shape) not in (3, 4) or (len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4):
+            raise SourceError(
+                f"source has the shape {shape}, and several images are (N, height, width[, channels]). "
+                "Pass one image as [image]; give very narrow ones a last axis with source[..., None]"
+            )
+        return _stack(source), shape[0]
+    try:
+        count = len(source)
+    except TypeError:
+        count = None
+    if isinstance(source, Iterable):
+        return iter(source), count
+    if count is not None and hasattr(source, "__getitem__"):
+        # Not `iter`: that would stop only at an IndexError, which a map-style dataset need not raise.
+        return (source[index] for index in range(count)), count
+    raise TypeError(
+        f"source must be a path, a list of paths, a dict of folders, a ts.Manifest or an iterable of images, "
+        f"not {type(source).__name__}"
+    )
+
+
+def _stack(stack: Any) -> Iterator[Any]:
+    stack = detached(stack)
+    if isinstance(stack, np.ndarray) or items.is_tensor(stack):
+        yield from stack
+        return
+    each = math.prod(stack.shape[1:]) * np.dtype(stack.dtype).itemsize
+    if each > items.LARGE:
+        yield from (Row(stack, index) for index in range(stack.shape[0]))
+        return
+    step = items.LARGE // max(1, each)  # Small images share chunks, which one read each would decode again and again.
+    for start in range(0, stack.shape[0], step):
+        yield from np.asarray(stack[start : min(start + step, stack.shape[0])])
+
+
+def _records(stream: Iterator[Any], layout: fields.Fields, places: Places, reused: bool) -> Iterator[Record]:
+    main = next(iter(layout.images))
+    for index, item in enumerate(stream):
+        record = Record(f"item {index}", {}, {}, 0)
+        parts = {0: item} if type(item) is np.ndarray else item if type(item) is dict else fields.parts(item)
+        if main not in parts:
+            parts = fields.parts(item)
+        for key, value in parts.items():
+            if key not in layout.images:
+                record.values[layout.names.get(key) or str(key)] = items.hold_value(value)
+        for key, field in layout.images.items():
+            if key not in parts:
+                record.problem = f"{record.name} has no {field!r}, which the first item has; make all items alike"
+                break
+            try:
+                name = record.name if key == main else f"{field!r} of {record.name}"
+                held, weight, digest = items.hold_image(parts[key], name, places, reused)
+            except SourceError as error:
+                record.problem = str(error)
+                break
+            record.images[field] = held
+            record.weight += weight
+            record.digest += digest
+            if key == main and (path := items.path_of(parts[key], held)) is not None:
+                record.name = held.name
+                record.values.setdefault("paths", path)
+        yield record

@@ -1,0 +1,114 @@
+"""Turn a manifest's rows into records."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tilestream._ingest.records import Record, Source
+from tilestream._ingest.sources import cells, iterables, lookup, tables
+from tilestream._ingest.sources import manifest_columns as columns
+from tilestream._ingest.sources.fingerprint import file_source
+from tilestream._ingest.sources.items import is_path
+from tilestream._ingest.sources.manifest import Manifest
+from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.trees import Tree
+from tilestream.errors import MissingError, SourceError
+
+
+def from_manifest(manifest: Manifest, places: Places) -> Source:
+    table = _read(manifest, places)
+    if not len(table):
+        raise SourceError(f"{table.name} is empty: it has no rows")
+    notes: list[str] = []
+    files, label_columns = _choose(manifest, table)
+    values: dict[str, list[Any]] = {}
+    classes = None
+    if manifest.labels is not None and not isinstance(manifest.labels, str):
+        values["labels"], flags = columns.labels_across(table, label_columns, notes)
+        classes = label_columns if flags else None
+    elif label_columns:
+        values["labels"] = columns.labels_in(table, label_columns[0], manifest.label_sep, notes)
+        if manifest.labels is None:
+            notes.append(f"Took the labels from the column {label_columns[0]!r}.")
+    own = {*files, *values, "paths"}
+    for column in table.columns:
+        if column not in files.values() and column not in label_columns:
+            field = column
+            while field in own or (field != column and field in table.columns):
+                field += "_column"
+            if field != column:
+                notes.append(f"Stored the column {column!r} as {field!r}, since its name is taken.")
+            values[field] = cells.typed(table, column, notes)
+    first = next((cell for cell in table.columns[files["images"]] if cell is not None), "")
+    if is_path(first) or isinstance(first, int | float) or getattr(first, "ndim", None) == 0:
+        source = _from_names(table, files, values, _root(manifest, places), places, notes)
+    else:  # The table holds the images themselves, as Hugging Face's Parquet files do.
+        source = iterables.from_columns({field: table.columns[key] for field, key in files.items()} | values, places)
+        source.notes = notes
+    source.classes = classes
+    return source
+
+
+def _read(manifest: Manifest, places: Places) -> tables.Table:
+    if not isinstance(manifest.table, str):
+        return tables.from_frame(manifest.table)
+    file = places.file(manifest.table)
+    if file is None:
+        raise MissingError(f"the manifest {shown(manifest.table)!r} is not a file{places.hint(manifest.table)}")
+    return tables.from_file(file, [manifest.images] if manifest.images else [])
+
+
+def _choose(manifest: Manifest, table: tables.Table) -> tuple[dict[str, str], list[str]]:
+    """The column of each image field, and the label columns."""
+    given = [manifest.labels] if isinstance(manifest.labels, str) else manifest.labels or []
+    labels = [columns.named(table, "labels", name) for name in given]
+    images = columns.named(table, "images", manifest.images) if manifest.images else None
+    masks = columns.named(table, "masks", manifest.masks) if manifest.masks else columns.obvious_masks(table)
+    if masks == images:
+        masks = None
+    free = [column for column in table.columns if column not in (*labels, masks)]
+    images = images or columns.obvious_images(table, free)
+    if not labels and (column := columns.obvious_labels(table, [column for column in free if column != images])):
+        labels = [column]
+    if manifest.label_sep is not None and not labels:
+        raise SourceError(f"label_sep={manifest.label_sep!r} needs labels=, one of {list(table.columns)}")
+    return {"images": images} | ({"masks": masks} if masks else {}), labels
+
+
+def _root(manifest: Manifest, places: Places) -> Tree:
+    if manifest.root is not None:
+        return places.tree(manifest.root, "root")
+    table = shown(manifest.table) if isinstance(manifest.table, str) else ""
+    return places.tree(table[: table.rfind("/") + 1], "root")
+
+
+def _from_names(
+    table: tables.Table,
+    files: dict[str, str],
+    values: dict[str, list[Any]],
+    root: Tree,
+    places: Places,
+    notes: list[str],
+) -> Source:
+    names = {field: [lookup.cleaned(cell) for cell in table.columns[column]] for field, column in files.items()}
+    found = {field: lookup.find_all(names[field], root, places) for field in files}
+
+    def records() -> Iterator[Record]:
+        for row, path in enumerate(names["images"]):
+            record = Record(shown(path) or table.where(row), {}, {key: values[key][row] for key in values}, 0)
+            for field in files:
+                matches = found[field][row]
+                if len(matches) == 1:
+                    record.images[field] = matches[0]
+                    record.weight += matches[0].size
+                elif record.problem is None:
+                    where = f"{table.where(row)} (column {files[field]!r})"
+                    record.problem = lookup.why_not(names[field][row], matches, root, where)
+            if image := record.images.get("images"):
+                record.name = image.name
+                path = path if lookup.is_outside(path) else image.path
+            record.values["paths"] = path
+            if record.problem is None and record.values.get("labels", "") is None:
+                record.problem = f"{record.name} has no label on {table.where(row)}; fill it in, or remove the row"
+            yield record
+
+    return file_source(records, notes)

@@ -1,0 +1,152 @@
+"""Folders whose files belong together by stem: {"images": "img/", "masks": "ann/", "captions": "txt/"}."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilestream._ingest.decoding.files import File
+from tilestream._ingest.decoding.formats import extension
+from tilestream._ingest.records import Record, Source
+from tilestream._ingest.sources.classes import ClassFolders
+from tilestream._ingest.sources.fields import is_mask, named_as_images
+from tilestream._ingest.sources.fingerprint import file_source
+from tilestream._ingest.sources.items import is_path
+from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.threads import overlapped
+from tilestream._ingest.sources.walk import Found, counted, expand, images_in, require_images
+from tilestream.errors import SourceError
+
+_TEXT = {".txt", ".text", ".caption", ".cls", ".md", ".json", ".xml", ".csv"}
+_BOX = re.compile(r"\d+( [-\d.e]+){4}")
+
+Partners = list[File | str]
+"""For each image its partner, or why it has none."""
+
+
+def from_folders(fields: Mapping[Any, Any], places: Places) -> Source:
+    for field, value in fields.items():
+        if not isinstance(field, str) or not (is_path(value) or callable(value)):
+            raise TypeError(f"source[{field!r}] must be a folder or a function of the image's path, not {value!r:.80}")
+    folders = [field for field in fields if is_path(fields[field])]
+    first = "images" if "images" in fields else min(folders, key=is_mask)
+    if first not in folders:
+        raise TypeError("source['images'] must be a folder, since the other fields are matched to its files")
+    _, images, notes = require_images(_expand(first, fields[first], places))
+    columns: dict[str, Partners] = {}
+    for field, value in fields.items():
+        if callable(value):
+            columns[field] = _by_function(field, value, images, places)
+        elif field != first:
+            columns[field] = _by_stem(field, _expand(field, value, places), images, notes)
+    texts = {field for field, partners in columns.items() if _is_text(field, partners)}
+    classes = None if "labels" in fields else ClassFolders(images)
+
+    def records() -> Iterator[Record]:
+        for index, image in enumerate(images):
+            values, problem = classes.describe(image) if classes else ({"paths": image.path}, None)
+            record = Record(image.name, {first: image}, values, image.size, problem=problem)
+            for field, partners in columns.items():
+                partner = partners[index]
+                if isinstance(partner, str):
+                    record.problem = record.problem or partner
+                elif field in texts:
+                    record.values[field] = partner
+                else:
+                    record.images[field] = partner
+                    record.weight += partner.size
+            yield record
+
+    source = file_source(records, notes)
+    return replace(source, records=overlapped(_read_texts, source.records, images[0].remote)) if texts else source
+
+
+def _expand(field: str, location: Any, places: Places) -> Found:
+    location = os.fspath(location)
+    return expand(location, places.find(location), places, f"source[{field!r}]")
+
+
+def _by_function(field: str, function: Callable[[str], Any], images: list[File], places: Places) -> Partners:
+    paths = [function(image.name) for image in images]
+    for image, path in zip(images, paths, strict=True):
+        if path is not None and not is_path(path):
+            raise TypeError(f"source[{field!r}] must return a path, but gave {path!r:.80} for {image.name}")
+    files = overlapped(lambda path: places.file(os.fspath(path)) if path else None, paths, images[0].remote)
+    return [
+        file or f"{image.name} has no partner in {field!r}: {shown(str(path))} does not exist"
+        for image, path, file in zip(images, paths, files, strict=True)
+    ]
+
+
+def _by_stem(field: str, found: Found, images: list[File], notes: list[str]) -> Partners:
+    own = {image.name for image in images}
+    others = found._replace(files=[file for file in found.files if file.name not in own])
+    candidates = images_in(others).files
+    if not named_as_images(field):
+        # A folder of captions may hold a stray picture, and one of pictures a README.
+        stems = {_stem(_base(image.path)) for image in images} | {_base(image.path) for image in images}
+        texts = [file for file in others.files if extension(file.path) in _TEXT]
+        candidates = max(candidates, texts, key=lambda files: sum(_stem(_base(file.path)) in stems for file in files))
+    by_path, by_name = defaultdict(list), defaultdict(list)
+    for file in candidates:
+        by_path[_stem(file.path)].append(file)
+        by_name[_stem(_base(file.path))].append(file)
+    # "a.jpg.txt" and "a.txt" in the same sub-folder, and failing those, "a.txt" anywhere.
+    exact = [by_path.get(image.path) or by_path.get(_stem(image.path)) for image in images]
+    taken = {file.path for files in exact for file in files or ()}
+    matches = [
+        files or [file for file in by_name.get(_stem(_base(image.path)), ()) if file.path not in taken]
+        for image, files in zip(images, exact, strict=True)
+    ]
+    claims = Counter(file.path for files in matches for file in files)
+    if unused := len(candidates) - len(claims):
+        notes.append(f"Ignored {counted(unused, 'file')} in {found.tree.name} with no image of the same stem.")
+    example = f", which holds names such as {candidates[0].path}" if candidates else ""
+
+    def choose(image: File, files: list[File]) -> File | str:
+        if not files:
+            return (
+                f"{image.name} has no partner in {field!r}: there is no {found.tree.root.shown}{_stem(image.path)}.* "
+                f"in that folder{example}. Add it, or if the names differ pass a function of the image's path"
+            )
+        if len(files) > 1:
+            return f"{image.name} has several partners in {field!r}: {files[0].name} and {files[1].name}; keep one"
+        if claims[files[0].path] > 1:
+            return (
+                f"{image.name} and another image of the same stem both match {files[0].name} in {field!r}; "
+                "rename them, or pass a function of the image's path"
+            )
+        return files[0]
+
+    return [choose(image, files) for image, files in zip(images, matches, strict=True)]
+
+
+def _is_text(field: str, partners: Partners) -> bool:
+    first = next((partner for partner in partners if isinstance(partner, File)), None)
+    return not named_as_images(field) and first is not None and extension(first.path) in _TEXT
+
+
+def _read_texts(record: Record) -> Record:
+    for field, file in record.values.items():
+        if isinstance(file, File):
+            record.values[field] = None
+            try:
+                record.values[field] = text = file.read().decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+            except UnicodeDecodeError as error:
+                record.problem = f"{file.name} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+            except SourceError as error:
+                record.problem = str(error)
+            else:
+                if field == "labels" and ("\n" in text or _BOX.match(text)):
+                    record.problem = f"{file.name} is not one class name; to keep it as text, rename the key 'labels'"
+    return record
+
+
+def _base(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(path)[0]

@@ -1,0 +1,154 @@
+"""Find out what a path or URL is. One may lead into a zip, as in "data.zip/train"."""
+
+import os
+import re
+import stat
+from typing import Any
+
+import fsspec
+
+from tilestream._ingest.decoding.faults import retried
+from tilestream._ingest.decoding.files import File, Root
+from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipIndex, ZipTree, described
+from tilestream.errors import MissingError, SourceError
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+(?=://|::)", re.IGNORECASE)
+_ZIP = re.compile(r"\.zip(?=/|$)", re.IGNORECASE)
+_HTTP_OPTIONS = ("headers", "cookies", "auth", "ssl")
+
+
+def protocol(location: str) -> str | None:
+    """None for the local disk."""
+    match = _URL.match(location)
+    return match[0].lower() if match and match[0].lower() not in ("file", "local") else None
+
+
+def shown(location: str) -> str:
+    """A location for messages, without a password or a signature."""
+    if protocol(location) in ("http", "https"):
+        location = location.partition("?")[0]
+    return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", location)
+
+
+class Places:
+    """Resolves the locations of one ingest, and remembers its zips and file systems."""
+
+    def __init__(self, storage_options: dict[str, Any] | None, destination: str | None) -> None:
+        self._options = storage_options or {}
+        self._destination = None if destination is None else os.fspath(destination)
+        self._zips: dict[str, ZipIndex] = {}
+        self._systems: dict[str, Any] = {}
+        self._relative = Root(None, os.path.join(os.getcwd(), ""))
+        self._absolute = Root()
+
+    def find(self, location: str) -> Tree | File | None:
+        """The folder, zip or file at a location, or None if there is nothing."""
+        for match in _ZIP.finditer(location):
+            outer, inner = location[: match.end()], location[match.end() :].strip("/")
+            if outer not in self._zips and isinstance(archive := self._plain(outer), File):
+                self._zips[outer] = ZipIndex(archive)
+            if outer in self._zips:
+                return _inside(self._zips[outer], inner)
+        return self._plain(location)
+
+    def file(self, location: str) -> File | None:
+        found = self.find(location)
+        return found if isinstance(found, File) else None
+
+    def tree(self, location: str, argument: str) -> Tree:
+        found = self.find(location)
+        if found is None:
+            raise MissingError(f"{argument} {shown(location)!r} does not exist{self.hint(location)}")
+        if isinstance(found, File):
+            return self.unzip(found, argument)
+        return found
+
+    def unzip(self, file: File, argument: str) -> Tree:
+        if file.member is not None or not file.head(4).startswith(b"PK"):
+            raise SourceError(f"{argument} {file.name!r} is neither a folder nor a zip; if it is an archive, unpack it")
+        return ZipTree(ZipIndex(file), "")
+
+    def hint(self, location: str) -> str:
+        relative = protocol(location) is None and not os.path.isabs(_local(location))
+        return f" (the working directory is {os.getcwd()})" if relative else ""
+
+    def is_destination(self, identity: str) -> bool:
+        if self._destination is None:
+            return False
+        if protocol(self._destination) is None:
+            return identity == os.path.join(os.path.realpath(_local(self._destination)), "")
+        return identity.partition("://")[2].strip("/") == self._destination.partition("://")[2].strip("/")
+
+    def _plain(self, location: str) -> Tree | File | None:
+        return self._on_disk(location) if protocol(location) is None else self._remote(location)
+
+    def _on_disk(self, location: str) -> Tree | File | None:
+        path = _local(location)
+        if "\0" in path:
+            return None
+        try:
+            status = retried(lambda: os.stat(path or "."), location, remote=False)
+        except SourceError as error:
+            if isinstance(error.__cause__, PermissionError):
+                raise
+            return None
+        if stat.S_ISDIR(status.st_mode):
+            return LocalTree(path)
+        root = self._absolute if os.path.isabs(path) else self._relative
+        return File(root, path, status.st_size, status.st_mtime_ns)
+
+    def _remote(self, url: str) -> Tree | File | None:
+        fs, path = self._file_system(url)
+        name = shown(url)
+        web = protocol(url) in ("http", "https")
+        if web and url.endswith("/"):
+            return RemoteTree(fs, path, name)
+
+        def ask() -> dict[str, Any]:
+            fs.invalidate_cache(path)
+            return fs.info(path)
+
+        try:
+            info = retried(ask, name, remote=True)
+        except SourceError:
+            return None
+        if info["type"] == "directory":
+            return RemoteTree(fs, path, name)
+        folder, slash, base = name.rpartition("/")
+        if path.endswith(base):
+            return described(Root(fs, path.removesuffix(base), folder + slash), base, info)
+        return described(Root(fs, shown=folder + slash, exact=path), base, info)
+
+    def _file_system(self, url: str) -> tuple[Any, str]:
+        host = url if "::" in url else "/".join(url.split("/", 3)[:3])
+        if host not in self._systems or "::" in url:
+            try:
+                self._systems[host], path = fsspec.core.url_to_fs(url, **self._options_for(url))
+            except (ImportError, ValueError) as error:
+                raise SourceError(f"{shown(url)} cannot be opened: {error}") from error
+            return self._systems[host], path
+        return self._systems[host], self._systems[host]._strip_protocol(url)
+
+    def _options_for(self, url: str) -> dict[str, Any]:
+        """One dict serves the source and the destination, and a file system fails on options meant for another."""
+        kind = protocol(url.rpartition("::")[2])
+        if kind in ("http", "https"):
+            options = {key: value for key, value in self._options.items() if key in _HTTP_OPTIONS}
+        elif kind in (None, "memory") or (protocol(self._destination or "") == "s3" and kind not in ("s3", "s3a")):
+            options = {}
+        else:
+            options = self._options
+        return {kind: options} if "::" in url and kind else options
+
+
+def _local(location: str) -> str:
+    return os.path.expanduser(re.sub(r"^(file|local)://", "", location))
+
+
+def _inside(index: ZipIndex, path: str) -> Tree | File | None:
+    folder = path + "/" if path else ""
+    if index.has_folder(folder):
+        return ZipTree(index, folder)
+    parent, slash, name = path.rpartition("/")
+    entry = index.files.get(parent + slash, {}).get(name)
+    return File(ZipTree(index, parent + slash).root, name, entry[0], entry[1].crc, entry[1]) if entry else None

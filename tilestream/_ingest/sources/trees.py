@@ -1,0 +1,158 @@
+"""List one folder at a time, on disk, at a URL or in a zip. A listing is whole, or it raises."""
+
+import os
+import stat
+import zipfile
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from tilestream._ingest.decoding.faults import retried
+from tilestream._ingest.decoding.files import File, Member, Root
+from tilestream.errors import SourceError, StorageError
+
+# What file systems call the value that changes with an object. Those made from the content come first.
+_STAMPS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "sha", "mtime", "LastModified", "last_modified", "created")
+
+
+class Listing(NamedTuple):
+    folders: list[str]
+    """Paths from the tree's root, each ending in a slash."""
+    files: list[File]
+
+
+class Tree(ABC):
+    """A folder and all below it. Folders are named from there, with a final slash; the top one is ""."""
+
+    root: Root
+    remote = False
+
+    @property
+    def name(self) -> str:
+        return self.root.shown.rstrip("/") or self.root.shown or "."
+
+    @abstractmethod
+    def list(self, folder: str) -> Listing: ...
+
+    def identity(self, folder: str) -> str:
+        """The same for every way to reach a folder, and with a final slash."""
+        return self.root.shown + folder
+
+
+class LocalTree(Tree):
+    def __init__(self, path: str) -> None:
+        prefix = os.path.join(os.getcwd(), os.path.expanduser(path), "")  # Workers may have another working directory.
+        self.root = Root(None, prefix, os.path.join(path, ""))
+
+    def list(self, folder: str) -> Listing:
+        return retried(lambda: self._scan(folder), f"the folder {self.root.shown}{folder}", remote=False)
+
+    def identity(self, folder: str) -> str:
+        return os.path.join(os.path.realpath(self.root.prefix + folder), "")
+
+    def _scan(self, folder: str) -> Listing:
+        listing = Listing([], [])
+        with os.scandir(self.root.prefix + folder) as entries:
+            for entry in entries:
+                path = folder + entry.name
+                try:
+                    status = entry.stat()
+                except OSError as error:
+                    if not (isinstance(error, FileNotFoundError) or entry.is_symlink()):
+                        raise
+                    listing.files.append(File(self.root, path))  # A broken link. Reading it says so.
+                    continue
+                if stat.S_ISDIR(status.st_mode):
+                    listing.folders.append(path + "/")
+                elif stat.S_ISREG(status.st_mode):
+                    listing.files.append(File(self.root, path, status.st_size, status.st_mtime_ns))
+        return listing
+
+
+class RemoteTree(Tree):
+    remote = True
+
+    def __init__(self, fs: Any, path: str, shown: str) -> None:
+        self.root = Root(fs, path.rstrip("/") + "/" if path else "", shown.rstrip("/") + "/")
+
+    def list(self, folder: str) -> Listing:
+        return retried(lambda: self._scan(folder), f"the folder {self.root.shown}{folder}", remote=True)
+
+    def identity(self, folder: str) -> str:
+        return self.root.fs.unstrip_protocol(self.root.prefix + folder).rstrip("/") + "/"
+
+    def _scan(self, folder: str) -> Listing:
+        # Not `find` or `walk`: they leave out a folder that fails to list.
+        fs, here = self.root.fs, self.root.prefix + folder
+        fs.invalidate_cache(here)
+        listing = Listing([], [])
+        for info in fs.ls(here, detail=True):
+            if info["name"].strip("/") == here.strip("/"):
+                continue  # The empty object that marks a folder on S3.
+            path = folder + info["name"].rstrip("/").rpartition("/")[2]
+            if info["type"] == "directory":
+                listing.folders.append(path + "/")
+            else:
+                listing.files.append(described(self.root, path, info))
+        return listing
+
+
+def described(root: Root, path: str, info: dict[str, Any]) -> File:
+    stamp = next((str(info[key]) for key in _STAMPS if info.get(key)), None)
+    return File(root, path, info.get("size") or 0, stamp)
+
+
+class ZipIndex:
+    """A zip's central directory, parsed once."""
+
+    def __init__(self, archive: File) -> None:
+        self.archive = archive
+        self.folders: dict[str, set[str]] = defaultdict(set)
+        self.files: dict[str, dict[str, tuple[int, Member]]] = defaultdict(dict)
+        for info in _directory(archive):
+            *parents, name = [part for part in _member_name(info).split("/") if part != "."] or [""]
+            folder = ""
+            for parent in filter(None, parents):
+                self.folders[folder].add(parent)
+                folder += parent + "/"
+            if name:
+                member = Member(info.header_offset, info.compress_size, info.compress_type, info.CRC)
+                self.files[folder][name] = (info.file_size, member)
+
+    def has_folder(self, folder: str) -> bool:
+        return not folder or folder in self.folders or folder in self.files
+
+
+class ZipTree(Tree):
+    def __init__(self, index: ZipIndex, inside: str) -> None:
+        self._index = index
+        self._inside = inside
+        self.root = Root(None, inside, f"{index.archive.name}/{inside}", index.archive)
+
+    def list(self, folder: str) -> Listing:
+        here = self._inside + folder
+        members = self._index.files.get(here, {})
+        return Listing(
+            [f"{folder}{name}/" for name in self._index.folders.get(here, ())],
+            [File(self.root, folder + name, size, member.crc, member) for name, (size, member) in members.items()],
+        )
+
+
+def _directory(archive: File) -> list[zipfile.ZipInfo]:
+    try:
+        with archive.open() as stream, zipfile.ZipFile(stream) as opened:
+            return opened.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        if isinstance(error.__context__, StorageError | PermissionError):  # zipfile blames any OSError on the file.
+            raise error.__context__ from None
+        raise SourceError(f"{archive.name} is not a whole zip ({error}); download or copy it again") from error
+
+
+def _member_name(info: zipfile.ZipInfo) -> str:
+    name = info.filename.replace("\\", "/")
+    if info.flag_bits & 0x800 or name.isascii():
+        return name
+    try:
+        return name.encode("cp437").decode()  # macOS writes UTF-8 names without the flag that says so.
+    except UnicodeError:
+        return name

@@ -1,0 +1,129 @@
+"""Find the files below a folder, or those that a glob matches, and tell images from the rest."""
+
+import re
+from collections import Counter
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from tilestream._ingest.decoding import formats
+from tilestream._ingest.decoding.files import File
+from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.threads import overlapped
+from tilestream._ingest.sources.trees import Tree
+from tilestream.errors import MissingError, SourceError
+
+_WILDCARD = re.compile(r"[*?\[]")
+_CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+_STORE_FILES = {"zarr.json", ".zgroup", ".zarray"}
+# Never opened to look for an image. The second set are TIFFs by content, but hold previews or GDAL's overviews.
+_NOT_IMAGES = frozenset(
+    {".txt", ".caption", ".md", ".json", ".jsonl", ".geojson", ".xml", ".xmp", ".csv", ".tsv", ".yaml", ".yml", ".html"}
+    | {".npy", ".npz", ".mat", ".pt", ".pkl", ".parquet", ".py", ".ipynb", ".pdf", ".zip", ".mp4", ".mov", ".aae"}
+    | {".tfw", ".prj", ".ovr", ".msk", ".thm", ".dng", ".cr2", ".nef", ".nrw", ".arw", ".pef", ".srw", ".3fr"}
+)
+
+
+class Found(NamedTuple):
+    tree: Tree
+    files: list[File]
+    """In sorted order, folder by folder."""
+    notes: list[str]
+
+
+def expand(location: str, found: Tree | File | None, places: Places, argument: str) -> Found:
+    """The files of a folder, zip or glob. `found` is what `places` found there: a real name wins over a pattern."""
+    if isinstance(found, File):
+        found = places.unzip(found, argument)
+    if found is not None:
+        return walk(found, places)
+    wildcard = _WILDCARD.search(location)
+    if wildcard is None:
+        raise MissingError(f"{argument} {shown(location)!r} does not exist{places.hint(location)}")
+    cut = location.rfind("/", 0, wildcard.start()) + 1
+    result = walk(places.tree(location[:cut], argument), places, tuple(filter(None, location[cut:].split("/"))))
+    if not result.files:
+        raise SourceError(f"{argument} {shown(location)!r} matches no files{places.hint(location)}")
+    return result
+
+
+def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> Found:
+    files: list[File] = []
+    stores = 0
+    # Each folder with the real places of the folders above it, by which a link that leads back up is known.
+    level: list[tuple[str, tuple[str, ...]]] = [("", (tree.identity(""),))]
+    while level:
+        below = []
+        listings = overlapped(tree.list, [folder for folder, _ in level], tree.remote)
+        for (folder, above), listing in zip(level, listings, strict=True):
+            if any(file.path[len(folder) :] in _STORE_FILES for file in listing.files):
+                if not folder:
+                    raise SourceError(f"{tree.name} is a Zarr store, not a folder of images; open it and pass that")
+                stores += 1
+                continue
+            files += (file for file in listing.files if _wanted(file.path, pattern, whole=True))
+            for child in listing.folders:
+                if _wanted(child[:-1], pattern, whole=False):
+                    identity = tree.identity(child)
+                    if not places.is_destination(identity) and not any(place.startswith(identity) for place in above):
+                        below.append((child, (*above, identity)))
+        level = below
+    files.sort(key=lambda file: file.path.replace("/", "\0"))
+    return Found(tree, files, [f"Ignored {counted(stores, 'Zarr store')} inside {tree.name}."] if stores else [])
+
+
+def images_in(found: Found) -> Found:
+    """Keep what is named as an image, broken or not, and what turns out to be one."""
+    unsure = [file for file in found.files if not _settled(file.path)]
+    verdicts = overlapped(_starts_as_image, unsure, any(file.remote for file in unsure[:1]))
+    unnamed = {file.path for file, verdict in zip(unsure, verdicts, strict=True) if verdict}
+    images: list[File] = []
+    ignored: Counter[str] = Counter()
+    for file in found.files:
+        if formats.named_as_image(file.path) or file.path in unnamed:
+            images.append(file)
+        else:
+            ignored[formats.extension(file.path) or "without extension"] += 1
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in ignored.most_common(5))
+    notes = [f"Ignored {counted(ignored.total(), 'non-image file')} in {found.tree.name} ({kinds})."] if ignored else []
+    return Found(found.tree, images, found.notes + notes)
+
+
+def require_images(found: Found) -> Found:
+    images = images_in(found)
+    if not images.files:
+        raise SourceError(" ".join([f"{found.tree.name} holds no images ({formats.NAMES}).", *images.notes]))
+    return images
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _settled(path: str) -> bool:
+    extension = formats.extension(path)
+    return extension in formats.EXTENSIONS or extension in _NOT_IMAGES
+
+
+def _starts_as_image(file: File) -> bool:
+    try:
+        return formats.sniff(file.head(formats.HEAD)) is not None
+    except SourceError:
+        return True  # It may be an image, or a link to a whole class. Decoding reports it, so it does not vanish.
+
+
+def _wanted(path: str, pattern: tuple[str, ...], whole: bool) -> bool:
+    name = path.rpartition("/")[2]
+    if name.startswith(".") or name in _CLUTTER:
+        return False
+    return pattern == ("**",) or _matches(path.split("/"), pattern, whole)
+
+
+def _matches(parts: list[str], pattern: tuple[str, ...], whole: bool) -> bool:
+    """Whether a path matches, or with `whole` false, whether something below it could."""
+    if not parts:
+        return pattern in ((), ("**",)) if whole else bool(pattern)
+    if not pattern:
+        return False
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:], whole) or _matches(parts[1:], pattern, whole)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:], whole)
