@@ -1,0 +1,60 @@
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.support.proxy import Proxy
+from tests.support.s3_server import S3Server, isolate_from_aws, options_for
+
+isolate_from_aws()
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@dataclass
+class Place:
+    """Somewhere to put a dataset. Nothing is there yet."""
+
+    url: str
+    options: dict | None = None
+    proxy: Proxy | None = None
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_proxy(s3_server):
+    with Proxy(s3_server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def s3(s3_server, s3_proxy):
+    """A fresh prefix on S3, behind a proxy that has no faults and has counted nothing."""
+    s3_proxy.reset()
+    return Place(f"{s3_server.url}/{uuid.uuid4().hex}", options_for(s3_proxy.endpoint), s3_proxy)
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    return request.getfixturevalue("s3") if request.param == "s3" else Place(str(tmp_path / "store"))
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    """Retry without pausing, so that a lasting fault shows at once."""
+    monkeypatch.setattr("tilestream._storage.retry.FIRST_PAUSE", 0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real photos and odd files beside the repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "corpus").is_dir():
+        pytest.skip("needs the sample images in ../shared")
+    return folder
