@@ -21,4 +21,16 @@ def open_store(url: str | os.PathLike[str], storage_options: dict[str, Any] | No
     if protocol in ("file", "local"):
         # Path.as_uri() escapes spaces, while fsspec takes the path as it is written.
         return LocalStore(path if os.path.exists(os.path.expanduser(path)) else unquote(path))
-    raise NotImplementedError(protocol)
+    options = dict(storage_options or {})
+    if "::" not in location.partition("?")[0] or protocol in ("http", "https"):  # else a chain, such as zip::s3
+        if protocol in ("s3", "s3a"):
+            from tilestream._storage.s3.store import S3Store
+
+            return S3Store(location, options)
+        if protocol in ("http", "https"):
+            from tilestream._storage.http import HttpStore
+
+            return HttpStore(location, options)
+    from tilestream._storage.plain import PlainStore
+
+    return PlainStore(location, options)

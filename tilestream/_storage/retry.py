@@ -15,7 +15,7 @@ ATTEMPTS = 20
 
 FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 2.0
-DEADLINE = 120.0
+DEADLINE = 60.0
 """Seconds after the first failure from which no attempt starts, for faults that are slow to show."""
 
 # The module's own generator is seeded for each sample, and drawing from it would change what transforms get.
@@ -32,6 +32,21 @@ class Transient(Exception):
         super().__init__(what)
         self.verdict = verdict or "the storage service is failing; this says nothing about the data, so try again later"
         self.attempts = attempts
+
+
+class Stalled(Transient):
+    """Nothing arrived for too long."""
+
+    def __init__(self) -> None:
+        super().__init__("timed out", "the storage service does not answer; try again later")
+
+
+class Unreachable(Transient):
+    """No connection could be made. `attempts` is for an endpoint that has never answered."""
+
+    def __init__(self, endpoint: str, what: str, *, timed_out: bool) -> None:
+        verdict = f"{endpoint} is unreachable; check the address and the network"
+        super().__init__(what, verdict, attempts=2 if timed_out else 5)
 
 
 class Backoff:

@@ -3,6 +3,7 @@
 A loader enters one scope in each of its threads. Stores look the scope up in the thread that calls them.
 """
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -48,6 +49,7 @@ class Scope:
 
 
 _current = threading.local()
+os.register_at_fork(after_in_child=lambda: vars(_current).clear())  # the scope's lock may have been held
 
 
 def current_scope() -> Scope:

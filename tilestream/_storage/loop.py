@@ -1,0 +1,107 @@
+"""The event loop that carries a process's network I/O, on a thread of its own.
+
+Invariants:
+- Connections, clients and tasks hang off one `_Runtime`, and only its thread touches them. Stores hold none.
+- A runtime is never finalised. A forked child shares its sockets and its selector with the parent, so closing them
+  would break the parent's reads; the child starts its own. At exit the system closes them, with no warnings.
+- When `run` raises, the work has been told to stop.
+"""
+
+import asyncio
+import ctypes
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from tilestream._storage.per_process import PerProcess
+from tilestream._storage.scope import Scope
+from tilestream.errors import TilestreamError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_POLL = 0.04
+"""Seconds between looks at the caller's scope."""
+
+
+class _Runtime:
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.singletons: dict[type, Any] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # a global would be dropped at exit
+                loop = asyncio.SelectorEventLoop()
+                loop.set_default_executor(ThreadPoolExecutor(16, thread_name_prefix="tilestream-io"))
+                threading.Thread(target=loop.run_forever, name="tilestream-io", daemon=True).start()
+                self._loop = loop
+            return self._loop
+
+
+_runtime = PerProcess(_Runtime)
+
+
+def run(work: Callable[[], Coroutine[Any, Any, T]], scope: Scope) -> T:
+    """Run `work` on the loop and wait for it, unless the scope is called off or Ctrl-C comes first."""
+    scope.check()
+
+    async def kept() -> T:
+        return await spawn(work())
+
+    loop = _runtime.get().loop()
+    future = asyncio.run_coroutine_threadsafe(kept(), loop)
+    try:
+        while True:
+            try:
+                future.exception(_POLL)
+                break
+            except TimeoutError:
+                scope.check()
+        return future.result()
+    except TilestreamError as error:
+        error.__cause__ = error.__context__ = None  # a client's own errors can hold URLs and tokens
+        raise
+    finally:
+        future.cancel()
+
+
+def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that the runtime holds until it ends; asyncio itself holds tasks only weakly."""
+    tasks = _runtime.get().tasks
+    task = asyncio.create_task(coroutine)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task
+
+
+def singleton(kind: type[T]) -> T:
+    """This process's one instance of a class. Only for use on the loop."""
+    singletons = _runtime.get().singletons
+    if kind not in singletons:
+        singletons[kind] = kind()
+    return singletons[kind]
+
+
+async def map_bounded(function: Callable[[T], Awaitable[U]], items: Sequence[T], width: int) -> list[U]:
+    """Results in order, with at most `width` calls under way. The first failure calls off the rest."""
+    if len(items) == 1:
+        return [await function(items[0])]
+    results: list[Any] = [None] * len(items)
+    pending = enumerate(items)
+
+    async def work() -> None:
+        for i, item in pending:
+            results[i] = await function(item)
+
+    tasks = [asyncio.create_task(work()) for _ in range(min(width, len(items)))]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return results

@@ -1,0 +1,106 @@
+"""What stores on a network share: a leased client, many reads at once, retries and counting."""
+
+import asyncio
+import hashlib
+import resource
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
+from typing import Any, Generic, TypeVar
+
+from tilestream._storage import loop, retry
+from tilestream._storage.base import Range, Store
+from tilestream._storage.clients import C, Clients
+from tilestream._storage.per_process import PerProcess
+from tilestream._storage.redact import redact_url
+from tilestream._storage.responses import Span
+from tilestream._storage.scope import Scope, current_scope
+
+T = TypeVar("T")
+
+
+@cache
+def connection_limit() -> int:
+    """A quarter of the files that a process may open; a forked child also holds its parent's."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 4))
+
+
+class NetworkStore(Store, Generic[C]):
+    """Holds only its URL and options, so a fork or a pickle carries nothing that is live."""
+
+    remote = True
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self.url = redact_url(url).rstrip("/")
+        self._location = url
+        self._options = options
+        self._identity: PerProcess[list[str]] = PerProcess(list)
+        self._has_answered = False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+    @abstractmethod
+    def _new_client(self) -> C: ...
+
+    @abstractmethod
+    async def _get(self, client: C, key: str, span: Span, scope: Scope, stalls: int) -> bytes:
+        """One attempt to read. `stalls` is how often this read has timed out so far."""
+
+    def _surroundings(self) -> object:
+        """What makes one client differ from another, apart from the options."""
+        return None
+
+    def read_up_to(self, ranges: Sequence[Range]) -> list[bytes]:
+        return self._read([(key, (start, length)) for key, start, length in ranges])
+
+    def read_objects(self, keys: Sequence[str]) -> list[bytes]:
+        return self._read([(key, None) for key in keys])
+
+    def _read(self, wanted: Sequence[tuple[str, Span]]) -> list[bytes]:
+        async def one(client: C, scope: Scope, item: tuple[str, Span]) -> bytes:
+            key, span = item
+            if span and not span[1]:  # HTTP cannot ask for no bytes
+                return b""
+            data = await self._retrying(key, scope, partial(self._get, client, key, span, scope))
+            scope.add(bytes=len(data))
+            return data
+
+        async def every(client: C, scope: Scope) -> list[bytes]:
+            return await loop.map_bounded(partial(one, client, scope), wanted, connection_limit())
+
+        return self._run(every) if wanted else []
+
+    def _run(self, work: Callable[[C, Scope], Awaitable[T]]) -> T:
+        scope = current_scope()
+        identity = self._identity.get()
+        if not identity:
+            described = repr((type(self), self._options, self._surroundings()))
+            identity.append(hashlib.sha256(described.encode()).hexdigest())
+
+        async def leased() -> T:
+            async with loop.singleton(Clients).lease(identity[0], self._new_client) as client:
+                return await work(client, scope)
+
+        return loop.run(leased, scope)
+
+    def _request(self, key: str, attempt: Callable[[C, Scope, int], Awaitable[T]]) -> T:
+        """Make one request from the calling thread, with retries."""
+        return self._run(lambda client, scope: self._retrying(key, scope, partial(attempt, client, scope)))
+
+    async def _retrying(self, key: str, scope: Scope, attempt: Callable[[int], Awaitable[T]]) -> T:
+        backoff, stalls = None, 0
+        while True:
+            try:
+                result = await attempt(stalls)
+            except retry.Transient as fault:
+                stalls += isinstance(fault, retry.Stalled)
+                if isinstance(fault, retry.Unreachable) and self._has_answered:
+                    fault.attempts = retry.ATTEMPTS  # not a wrong address but an outage, which may pass
+                backoff = backoff or retry.Backoff(self.describe(key), scope)
+                pause = backoff.pause_after(fault)
+            else:
+                self._has_answered = True
+                return result
+            await asyncio.sleep(pause)

@@ -1,0 +1,133 @@
+"""A store on any other file system that fsspec knows, through the calls that all of them have.
+
+fsspec has no conditional write, so `swap` looks and then writes: two processes at the same moment can both succeed.
+"""
+
+import asyncio
+import hashlib
+import posixpath
+import re
+import threading
+from contextlib import suppress
+from typing import Any
+
+import fsspec
+
+from tilestream._storage.base import conflict
+from tilestream._storage.clients import Client
+from tilestream._storage.network import NetworkStore, connection_limit
+from tilestream._storage.per_process import PerProcess
+from tilestream._storage.redact import redact
+from tilestream._storage.responses import RETRIED_STATUSES, Span
+from tilestream._storage.retry import Transient
+from tilestream._storage.scope import Scope
+from tilestream.errors import AccessError, MissingError, StorageError
+
+_TIMEOUT = 600  # seconds; these calls do not show their progress, so only a hang can be told from a slow transfer
+
+_swapping = PerProcess(threading.Lock)
+
+
+class _PlainClient(Client):
+    def __init__(self, url: str, options: dict[str, Any], asynchronous: bool) -> None:
+        self._url = url
+        self._options = {**options, "skip_instance_cache": True, **({"asynchronous": True} if asynchronous else {})}
+        self._asynchronous = asynchronous
+        self._by_thread: dict[int, tuple[Any, str]] = {}  # FTP and others cannot be shared by threads
+        self._slots = asyncio.Semaphore(min(64, connection_limit()))
+
+    async def call(self, method: str, key: str, *args: Any, **kwargs: Any) -> Any:
+        def start(name: str) -> Any:
+            thread = threading.get_ident()
+            if thread not in self._by_thread:
+                self._by_thread[thread] = fsspec.url_to_fs(self._url, **self._options)
+            fs, root = self._by_thread[thread]
+            if method != "cat_file":
+                fs.invalidate_cache()
+            return getattr(fs, name)(posixpath.join(root, key).rstrip("/"), *args, **kwargs)
+
+        async with self._slots, asyncio.timeout(_TIMEOUT):
+            return await (start(f"_{method}") if self._asynchronous else asyncio.to_thread(start, method))
+
+
+class PlainStore(NetworkStore[_PlainClient]):
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        super().__init__(url, options)
+        kind = fsspec.get_filesystem_class(
+            re.split("::|://", url)[0]
+        )  # names the package to install, if one is missing
+        self._asynchronous = kind.async_impl and "::" not in url
+
+    def read_versioned(self, key: str) -> tuple[bytes, str] | None:
+        try:
+            (data,) = self.read_objects([key])
+        except MissingError:
+            return None
+        return data, hashlib.sha256(data).hexdigest()
+
+    def write(self, key: str, data: bytes) -> None:
+        if not self._asynchronous:  # the asynchronous ones are object stores, where this would make a bucket
+            self._do("makedirs", posixpath.dirname(key), exist_ok=True)
+        self._do("pipe_file", key, bytes(data))
+
+    def swap(self, key: str, data: bytes, version: str | None) -> None:
+        with _swapping.get():
+            if (self.read_versioned(key) or (None, None))[1] != version:
+                raise conflict(self.describe(key))
+            self.write(key, data)
+
+    def children(self, prefix: str = "") -> list[str]:
+        try:
+            if self._do("info", prefix)["type"] != "directory":
+                return []
+            paths = self._do("ls", prefix, detail=False)
+        except MissingError:
+            return []
+        return sorted({posixpath.basename(path.rstrip("/")) for path in paths})
+
+    def delete_tree(self, prefix: str) -> None:
+        with suppress(MissingError):
+            if self.children(prefix):
+                self._do("rm", prefix, recursive=True)
+
+    def _new_client(self) -> _PlainClient:
+        return _PlainClient(self._location, self._options, self._asynchronous)
+
+    def _surroundings(self) -> object:
+        return self._location
+
+    async def _get(self, client: _PlainClient, key: str, span: Span, scope: Scope, stalls: int) -> bytes:
+        if span is None:
+            return bytes(await self._call(client, scope, "cat_file", key))
+        start, length = span
+        data = await self._call(client, scope, "cat_file", key, start=start, end=start + length)
+        if len(data) != length:  # the end of the object, or a fault
+            size = (await self._call(client, scope, "info", key))["size"]
+            if len(data) == size:  # the range was ignored
+                data = data[start : start + length]
+            elif len(data) != max(0, min(length, size - start)):
+                raise Transient(f"got {len(data)} of {length} bytes")
+        return bytes(data)
+
+    def _do(self, method: str, key: str, *args: Any, **kwargs: Any) -> Any:
+        return self._request(key, lambda client, scope, _: self._call(client, scope, method, key, *args, **kwargs))
+
+    async def _call(self, client: _PlainClient, scope: Scope, method: str, key: str, *args: Any, **kwargs: Any) -> Any:
+        scope.add(requests=1)
+        try:
+            return await client.call(method, key, *args, **kwargs)
+        except Exception as error:
+            raise self._translate(error, self.describe(key)) from None
+
+    def _translate(self, error: Exception, name: str) -> Exception:
+        detail = redact(f"{type(error).__name__}: {error}", self._options, self._location)
+        status = next((code for field in ("status", "status_code", "code") if (code := getattr(error, field, 0))), 0)
+        if isinstance(error, FileNotFoundError | NotADirectoryError | KeyError) or status == 404:
+            return MissingError(f"{name} does not exist")
+        if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
+            return AccessError(f"{name}: access is forbidden ({detail})")
+        if isinstance(error, ConnectionRefusedError):
+            return Transient(detail, "the server is unreachable; check the address and the network", attempts=5)
+        if isinstance(error, OSError | EOFError) or status in tuple(RETRIED_STATUSES):
+            return Transient(detail)
+        return StorageError(f"{name}: {detail}")

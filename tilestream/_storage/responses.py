@@ -1,0 +1,69 @@
+"""Judging the answer to an HTTP GET, whichever client made it."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+
+from tilestream._storage.retry import Stalled, Transient
+
+Span = tuple[int, int] | None
+"""First byte and length, or None for a whole object."""
+
+RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+
+
+def range_header(span: tuple[int, int]) -> str:
+    return f"bytes={span[0]}-{span[0] + span[1] - 1}"
+
+
+def promised_length(span: tuple[int, int], content_range: str) -> int:
+    """The length of a partial answer, which must be the range that was asked for, up to the object's end."""
+    if found := _CONTENT_RANGE.fullmatch(content_range):
+        first, stop = int(found[1]), int(found[2]) + 1
+        wanted_stop = span[0] + span[1]
+        if first == span[0] and (stop == wanted_stop or (stop < wanted_stop and found[3] in (str(stop), "*"))):
+            return stop - first
+    raise Transient(f"asked for {range_header(span)} and got {content_range!r}")
+
+
+async def read_body(
+    read: Callable[[int], Awaitable[bytes]], span: Span, content_range: str | None, patience: float
+) -> bytes:
+    """The wanted bytes of a response, also from a server that ignores `Range` and sends the whole object."""
+    promised = promised_length(span, content_range) if span and content_range is not None else None
+    start, stop = (span[0], span[0] + span[1]) if span and promised is None else (0, None)
+    pieces, position = [], 0
+    while stop is None or position < stop:
+        try:
+            async with asyncio.timeout(patience):
+                piece = await read(1 << 20)
+        except TimeoutError:
+            raise Stalled from None
+        if not piece:
+            break
+        pieces.append(piece[max(start - position, 0) : None if stop is None else stop - position])
+        position += len(piece)
+    if promised not in (None, position):
+        raise Transient(f"got {position} of {promised} bytes")
+    return b"".join(pieces)
+
+
+class Patience:
+    """How long a request may be silent before it is made again, from the latencies seen so far."""
+
+    SHORTEST = 1.0
+    FIRST = 4.0
+
+    def __init__(self, longest: float = 15.0) -> None:
+        self.longest = longest
+        self._usual: float | None = None
+
+    def saw(self, latency: float) -> None:
+        self._usual = latency if self._usual is None else self._usual + (latency - self._usual) / 16
+
+    def seconds(self, stalls: int) -> float:
+        """Doubles with each stall of a request, so that a service which has become slow still gets through."""
+        first = self.FIRST if self._usual is None else max(self.SHORTEST, 6 * self._usual)
+        return min(first * 2**stalls, self.longest)

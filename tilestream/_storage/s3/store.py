@@ -1,0 +1,165 @@
+"""A store under a prefix of an S3 bucket."""
+
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from fsspec.config import conf
+
+from tilestream._storage import loop
+from tilestream._storage.base import conflict
+from tilestream._storage.network import NetworkStore
+from tilestream._storage.responses import Span
+from tilestream._storage.retry import Transient
+from tilestream._storage.s3.client import S3Client
+from tilestream._storage.s3.faults import BadCredentials, Declined, NoSuchBucket
+from tilestream._storage.s3.reader import BucketReader
+from tilestream._storage.scope import Scope
+from tilestream.errors import MissingError
+
+T = TypeVar("T")
+
+_LOCATION = re.compile(r"s3a?://(arn:[^/]*:accesspoint/[^/]+|[^/]+)/*(.*?)/*")
+_AWS_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+
+
+class S3Store(NetworkStore[S3Client]):
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        if re.match(r"s3a?://[^/:]+:[^@]*@", url):
+            raise ValueError("an S3 URL cannot hold credentials; pass storage_options={'key': ..., 'secret': ...}")
+        if not (location := _LOCATION.fullmatch(url)):
+            raise ValueError(f"{url!r} names no bucket; write s3://bucket/path")
+        super().__init__(url, options)
+        self._bucket = location[1]
+        self._prefix = f"{location[2]}/" if location[2] else ""
+
+    def read_versioned(self, key: str) -> tuple[bytes, str] | None:
+        async def attempt(client: S3Client, scope: Scope, stalls: int) -> tuple[bytes, str] | None:
+            reader = self._reader(client)
+            try:
+                fetched = await reader.get_through_s3fs(self._prefix + key, self.describe(key), None, scope, stalls)
+            except NoSuchBucket:
+                raise
+            except MissingError:
+                return None
+            scope.add(bytes=len(fetched.data))
+            return fetched.data, fetched.etag
+
+        return self._request(key, attempt)
+
+    def write(self, key: str, data: bytes) -> None:
+        self._request(key, partial(self._call, "put_object", key, {"Key": self._prefix + key, "Body": bytes(data)}))
+
+    def swap(self, key: str, data: bytes, version: str | None) -> None:
+        # Some servers ignore the condition, or If-Match on a missing object. Looking first leaves them a short race.
+        if (self.read_versioned(key) or (None, None))[1] != version:
+            raise conflict(self.describe(key))
+        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        arguments = {"Key": self._prefix + key, "Body": data, **condition}
+        may_have_landed = False
+
+        async def attempt(client: S3Client, scope: Scope, stalls: int) -> int:
+            nonlocal may_have_landed
+            try:
+                await self._call("put_object", key, arguments, client, scope, stalls)
+            except Transient:
+                may_have_landed = True
+                raise
+            except MissingError:  # deleted since it was read
+                return 412
+            except Declined as declined:
+                if declined.status not in (409, 412, 501):
+                    raise
+                may_have_landed |= client.retries_itself
+                return declined.status
+            return 200
+
+        status = self._request(key, attempt)
+        if status == 501:  # a server that has no conditional writes
+            self.write(key, data)
+        elif status != 200 and not (may_have_landed and (self.read_versioned(key) or (None,))[0] == data):
+            raise conflict(self.describe(key))
+
+    def children(self, prefix: str = "") -> list[str]:
+        folder = self._folder(prefix)
+        names: set[str] = set()
+        for page in self._pages(prefix, Delimiter="/"):
+            names.update(entry["Key"] for entry in page.get("Contents", ()))
+            names.update(entry["Prefix"] for entry in page.get("CommonPrefixes", ()))
+        return sorted({name.removeprefix(folder).rstrip("/") for name in names} - {""})
+
+    def delete_tree(self, prefix: str) -> None:
+        # One request for each object: servers disagree on the checksum that deleting in bulk needs.
+        async def delete(client: S3Client, scope: Scope, full_key: str) -> None:
+            key = full_key.removeprefix(self._prefix)
+            with suppress(MissingError):
+                attempt = partial(self._call, "delete_object", key, {"Key": full_key}, client, scope)
+                await self._retrying(key, scope, attempt)
+
+        async def delete_all(keys: list[str], client: S3Client, scope: Scope) -> None:
+            await loop.map_bounded(partial(delete, client, scope), keys, 32)
+
+        for page in self._pages(prefix):
+            self._run(partial(delete_all, [entry["Key"] for entry in page.get("Contents", ())]))
+
+    def _folder(self, prefix: str) -> str:
+        return self._prefix + (f"{prefix.strip('/')}/" if prefix.strip("/") else "")
+
+    def _pages(self, prefix: str, **arguments: str) -> Iterator[dict[str, Any]]:
+        arguments["Prefix"] = self._folder(prefix)
+        while True:
+            page = self._request(prefix, partial(self._call, "list_objects_v2", prefix, arguments))
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    async def _call(
+        self, method: str, key: str, arguments: dict[str, Any], client: S3Client, scope: Scope, stalls: int
+    ) -> dict[str, Any]:
+        scope.add(requests=1)
+        return await client.call(method, self._bucket, self.describe(key), **arguments)
+
+    async def _get(self, client: S3Client, key: str, span: Span, scope: Scope, stalls: int) -> bytes:
+        return await self._reader(client).get(self._prefix + key, self.describe(key), span, scope, stalls)
+
+    def _reader(self, client: S3Client) -> BucketReader:
+        if self._bucket not in client.readers:
+            client.readers[self._bucket] = BucketReader(client, self._bucket)
+        return client.readers[self._bucket]
+
+    def _run(self, work: Callable[[S3Client, Scope], Awaitable[T]]) -> T:
+        async def retiring(client: S3Client, scope: Scope) -> T:
+            try:
+                return await work(client, scope)
+            except BadCredentials:
+                client.retired = True
+                raise
+
+        # botocore reads the environment and the credentials file once. A new client sees what was renewed since.
+        with suppress(BadCredentials):
+            return super()._run(retiring)
+        return super()._run(retiring)
+
+    def _new_client(self) -> S3Client:
+        return S3Client(self._options)
+
+    def _surroundings(self) -> object:
+        variables = sorted(
+            item
+            for item in os.environ.items()
+            if item[0].startswith("AWS_") or item[0].lower().endswith(("_proxy", "_ca_bundle"))
+        )
+        files = [_content(os.environ.get(variable, default)) for variable, default in _AWS_FILES.items()]
+        return variables, files, conf.get("s3")
+
+
+def _content(path: str) -> object:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return file.read()
+    except OSError:
+        return None
