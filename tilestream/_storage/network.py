@@ -5,7 +5,7 @@ import hashlib
 import resource
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from tilestream._storage import loop, retry
@@ -19,7 +19,6 @@ from tilestream._storage.scope import Scope, current_scope
 T = TypeVar("T")
 
 
-@cache
 def connection_limit() -> int:
     """A quarter of the files that a process may open; a forked child also holds its parent's."""
     allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -37,7 +37,6 @@ class S3Client(Client):
     def __init__(self, options: dict[str, Any]) -> None:
         self.patience = Patience()
         self.readers: dict[str, Any] = {}
-        self.retries_itself = False
         self._options = options
         self._fs: Any = None
         self._boto: Any = None
@@ -106,9 +105,8 @@ class S3Client(Client):
             ours = {"asynchronous": True, "skip_instance_cache": True, "cache_regions": False}
             fs = s3fs.S3FileSystem(**{**self._options, **ours})
             fs.retries = 1
-            self.retries_itself = "retries" in fs.config_kwargs or "AWS_MAX_ATTEMPTS" in os.environ
             defaults: dict[str, Any] = {"connect_timeout": 3, "max_pool_connections": self._width}
-            if not self.retries_itself:
+            if "AWS_MAX_ATTEMPTS" not in os.environ:
                 defaults["retries"] = {"total_max_attempts": 1}
             fs.config_kwargs = {**defaults, **fs.config_kwargs}
             boto = await fs.set_session()

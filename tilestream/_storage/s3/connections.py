@@ -111,16 +111,22 @@ class _Connection(asyncio.BufferedProtocol):
 
 
 class Connections:
-    """The pool of a process. Hold one of `slots` around each `get`."""
+    """The pool of a process. Hold one of `slots()` around each `get`."""
 
     def __init__(self) -> None:
         self._limit = connection_limit()
-        self.slots = asyncio.Semaphore(self._limit)
+        self._slots = asyncio.Semaphore(self._limit)
         self._idle: dict[Origin, list[_Connection]] = {}
         self._busy: set[_Connection] = set()
         self._connecting = 0
         self._watching = False
         self._buffer = memoryview(bytearray(256 << 10))  # shared: each read is copied out before the next
+
+    def slots(self) -> asyncio.Semaphore:
+        if self._limit != (limit := connection_limit()):  # the program called setrlimit
+            self._limit, self._slots = limit, asyncio.Semaphore(limit)
+            self._close_idle(keep=limit)
+        return self._slots
 
     async def get(self, origin: Origin, request: bytes, expected_status: int, patience: float) -> Response:
         connection = self._take_idle(origin) or await self._connect(origin, patience)
@@ -147,8 +153,7 @@ class Connections:
         return None
 
     async def _connect(self, origin: Origin, patience: float) -> _Connection:
-        if self._connecting + len(self._busy) + sum(map(len, self._idle.values())) >= self._limit:
-            max(self._idle.values(), key=len).pop(0).transport.abort()  # the caller has a slot, so one is idle
+        self._close_idle(keep=self._limit - len(self._busy) - self._connecting - 1)
         connection = _Connection(self._buffer)
         self._connecting += 1
         try:
@@ -162,6 +167,10 @@ class Connections:
         if connection.transport.is_closing():
             raise Transient("the connection was closed at once")
         return connection
+
+    def _close_idle(self, keep: int) -> None:
+        for _ in range(sum(map(len, self._idle.values())) - max(keep, 0)):
+            max(self._idle.values(), key=len).pop(0).transport.abort()
 
     def _watch(self) -> None:
         """One timer for all connections costs less than one for each request."""

@@ -83,10 +83,10 @@ def translate(error: Exception, name: str, bucket: str, options: Mapping[str, An
         return Unreachable(endpoint[0] if endpoint else "the endpoint", what, timed_out=timed_out)
     if isinstance(error, TimeoutError | boto.ReadTimeoutError):
         return Stalled()
+    if isinstance(error, TypeError | ValueError | boto.ParamValidationError) or isinstance(reason, ValueError):
+        return StorageError(f"{name}: s3fs does not accept the URL or storage_options ({detail})")
     if isinstance(error, _BROKEN_OFF):
         return Transient(f"the response was broken off, {type(error).__name__}")
-    if isinstance(error, TypeError | ValueError | boto.ParamValidationError):
-        return StorageError(f"{name}: s3fs does not accept the URL or storage_options ({detail})")
     return StorageError(f"{name}: {type(error).__name__}: {detail}")
 
 

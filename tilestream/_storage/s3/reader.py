@@ -59,7 +59,7 @@ class BucketReader:
 
     async def _get_directly(self, route: Route, key: str, span: Span, scope: Scope, stalls: int) -> bytes:
         expected, patience = 206 if span else 200, self._client.patience
-        async with self._pool.slots:
+        async with self._pool.slots():
             try:
                 request = route.request(key, span, await self._client.credentials())
             except Exception:

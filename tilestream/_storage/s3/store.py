@@ -13,7 +13,6 @@ from tilestream._storage import loop
 from tilestream._storage.base import conflict
 from tilestream._storage.network import NetworkStore
 from tilestream._storage.responses import Span
-from tilestream._storage.retry import Transient
 from tilestream._storage.s3.client import S3Client
 from tilestream._storage.s3.faults import BadCredentials, Declined, NoSuchBucket
 from tilestream._storage.s3.reader import BucketReader
@@ -59,28 +58,23 @@ class S3Store(NetworkStore[S3Client]):
             raise conflict(self.describe(key))
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
         arguments = {"Key": self._prefix + key, "Body": data, **condition}
-        may_have_landed = False
 
         async def attempt(client: S3Client, scope: Scope, stalls: int) -> int:
-            nonlocal may_have_landed
             try:
                 await self._call("put_object", key, arguments, client, scope, stalls)
-            except Transient:
-                may_have_landed = True
-                raise
             except MissingError:  # deleted since it was read
                 return 412
             except Declined as declined:
                 if declined.status not in (409, 412, 501):
                     raise
-                may_have_landed |= client.retries_itself
                 return declined.status
             return 200
 
         status = self._request(key, attempt)
         if status == 501:  # a server that has no conditional writes
             self.write(key, data)
-        elif status != 200 and not (may_have_landed and (self.read_versioned(key) or (None,))[0] == data):
+        # A repeated attempt loses to its own first one. aiohttp repeats some unseen, so only the content can tell.
+        elif status != 200 and (self.read_versioned(key) or (None,))[0] != data:
             raise conflict(self.describe(key))
 
     def children(self, prefix: str = "") -> list[str]:
