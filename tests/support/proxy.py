@@ -85,15 +85,16 @@ class Proxy:
         """Hold every request for this long."""
         self._ask("delay", seconds)
 
-    def fail(self, fault: int | str, *, every=1, times=None, method=None, match="", code=None) -> None:
-        """Add a rule: an HTTP status, with an S3 error `code`, or one of `FAULTS`. The first rule that is due wins.
+    def fail(self, fault: int | str, *, every=1, times=None, method=None, match="", code=None, region="") -> None:
+        """Add a rule: an HTTP status, with an S3 error `code` and `region`, or one of `FAULTS`.
 
         It hits every nth request that has the `method` and whose path or headers hold the regular expression
-        `match`, at most `times` times.
+        `match`, at most `times` times. The first rule that is due wins.
         """
         if not isinstance(fault, int) and fault not in FAULTS:
             raise ValueError(f"{fault!r} is not a status or one of {list(FAULTS)}")
-        self._ask("fail", fault, every, times, method, match, code or _CODES.get(fault, "Error"))
+        error = f"<Code>{code or _CODES.get(fault, 'Error')}</Code><Message>injected</Message><Region>{region}</Region>"
+        self._ask("fail", fault, every, times, method, match, f"<Error>{error}</Error>")
 
     def heal(self) -> None:
         """Drop all rules."""
@@ -123,7 +124,7 @@ class _Rule:
     times: int | None
     method: str | None
     match: str
-    code: str
+    error: str
     seen: int = 0
 
     def due(self, method: str, head: str) -> bool:
@@ -202,19 +203,19 @@ class _Client(asyncio.Protocol):
         state = self.state
         self.method, path, _ = head.split(" ", 2)
         due = [rule for rule in state.rules if rule.due(self.method, head)]
-        self.fault, code = (due[0].fault, due[0].code) if due else (None, None)
+        self.fault, error = (due[0].fault, due[0].error) if due else (None, None)
         if due and due[0].times:
             due[0].times -= 1
         state.log.append((self.method, path, found[1] if (found := _RANGE.search(head)) else None, self.fault))
         state.uploaded += len(body)
         if state.latency:
-            self.loop.call_later(state.latency, self.act, head, body, code)
+            self.loop.call_later(state.latency, self.act, head, body, error)
         else:
-            self.act(head, body, code)
+            self.act(head, body, error)
 
-    def act(self, head, body, code):
+    def act(self, head, body, error):
         if isinstance(self.fault, int):
-            text = "" if self.method == "HEAD" else f"<Error><Code>{code}</Code><Message>injected</Message></Error>"
+            text = "" if self.method == "HEAD" else error
             self.send(f"HTTP/1.1 {self.fault} Injected\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
         elif self.fault == "reset":
             self.reset()
