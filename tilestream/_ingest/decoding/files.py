@@ -109,7 +109,7 @@ class File:
         return data
 
     @contextmanager
-    def _unzipped(self, block: int) -> Iterator[IO[bytes]]:
+    def _unzipped(self, block: int) -> Iterator[zipfile.ZipExtFile]:
         assert self.member is not None and self.root.archive is not None
         info = zipfile.ZipInfo(self.path)
         offset, info.compress_size, info.compress_type, info.CRC = self.member
@@ -127,7 +127,7 @@ class File:
                 yield stream
 
 
-def _copy(stream: IO[bytes], spool: IO[bytes], name: str) -> None:
+def _copy(stream: zipfile.ZipExtFile, spool: IO[bytes], name: str) -> None:
     try:
         shutil.copyfileobj(stream, spool, _BLOCK)
     except OSError as error:

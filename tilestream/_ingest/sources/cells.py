@@ -18,6 +18,7 @@ _SPACES = "\u00a0\u202f'\u2019"  # These only ever group thousands.
 _WITH_POINT = _number(".", "," + _SPACES)
 _WITH_COMMA = _number(",", "." + _SPACES)
 _INTEGER = re.compile(r"-?\d+")
+_FOR_A_NUMBER = re.compile(r"n/?a|null|none|-|#.+|\([\d.,]+\)|[\d.,]+ ?[-%]", re.IGNORECASE)
 
 
 def typed(table: Table, column: str, notes: list[str]) -> list[Any]:
@@ -30,7 +31,7 @@ def typed(table: Table, column: str, notes: list[str]) -> list[Any]:
         return cells
     point, comma = all(map(_WITH_POINT.fullmatch, filled)), all(map(_WITH_COMMA.fullmatch, filled))
     if not point and not comma:
-        _note_if_nearly_numbers(table, column, texts, notes)
+        _explain_text(table, column, texts, notes)
         return cells
     if point and comma:
         # 1.234 is a fraction wherever commas or tabs separate cells. Nothing says what 1,234 is.
@@ -63,9 +64,14 @@ def _converted(texts: list[str]) -> list[Any] | None:
     return [(int(text) if whole else float(text)) if text else None for text in texts]
 
 
-def _note_if_nearly_numbers(table: Table, column: str, texts: list[str], notes: list[str]) -> None:
+def _explain_text(table: Table, column: str, texts: list[str], notes: list[str]) -> None:
+    """Say why a column that is mostly numbers stays text: aloud, if what is in the way was meant as a number."""
     odd = [row for row, text in enumerate(texts) if text and not _WITH_POINT.fullmatch(text)]
     words = [row for row in odd if not _WITH_COMMA.fullmatch(texts[row])]
     if 2 * len(words) < sum(map(bool, texts)):
         row = (words or odd)[0]
-        notes.append(f"Kept the column {column!r} as text because of {texts[row]!r} on {table.where(row)}.")
+        message = f"The column {column!r} is kept as text because of {texts[row]!r} on {table.where(row)}."
+        if all(_FOR_A_NUMBER.fullmatch(texts[row]) for row in words):
+            warn(f"{message} For numbers, write them all alike and leave missing ones empty.")
+        else:
+            notes.append(message)

@@ -12,7 +12,7 @@ def classes(source: Any, label_key: Any) -> list[str] | None:
     else:
         while not hasattr(source, "classes") and hasattr(source, "dataset") and hasattr(source, "indices"):
             source = source.dataset  # torch's Subset
-        names = getattr(source, "classes", None)
+        names = getattr(source if hasattr(source, "classes") else getattr(source, "labels", None), "classes", None)
     if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
         # ImageNet has two classes named "crane", and ids must stay apart.
         seen: set[str] = set()
@@ -27,11 +27,11 @@ def classes(source: Any, label_key: Any) -> list[str] | None:
 def undecoded(source: Any) -> Any:
     """Have a Hugging Face dataset hand over its files, so that JPEGs stay JPEGs and are decoded on all cores."""
     features = getattr(source, "features", None)
-    formatted = (getattr(source, "format", None) or {}) if isinstance(features, Mapping) else None
-    if not isinstance(features, Mapping) or not isinstance(formatted, Mapping) or not hasattr(source, "cast_column"):
+    if not isinstance(features, Mapping) or not hasattr(source, "cast_column"):
         return source
-    # A transform expects decoded images, and a streamed dataset may have one that does not show.
-    if formatted.get("type") is not None or not hasattr(source, "__len__"):
+    # A transform expects decoded images. A streamed dataset has no `format` that would show whether it has one.
+    output = getattr(source, "format", None)
+    if not isinstance(output, Mapping) or output.get("type") is not None:
         return source
     for key, feature in features.items():
         if type(feature).__name__ == "Image" and feature.decode and getattr(feature, "mode", None) is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import named_as_image
-from tilestream._ingest.sources.places import Places, protocol, shown
+from tilestream._ingest.sources.places import Places, is_web, protocol, shown
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
 from tilestream._ingest.sources.walk import walk
@@ -33,6 +33,8 @@ def is_outside(name: str) -> bool:
 
 def find_all(names: list[str], root: Tree, places: Places) -> list[list[File]]:
     """For each name, the files that it could mean."""
+    if root.remote and is_web(root.root.prefix):  # A web server need not list its folders.
+        names = [name if not name or is_outside(name) else root.root.prefix + name for name in names]
     indexes: dict[str, Index] = {}
     folders = {posixpath.dirname(name) for name in names if name and not is_outside(name)}
     indexes.update(zip(folders, overlapped(lambda folder: _list(root, folder), folders, root.remote), strict=True))

@@ -9,7 +9,7 @@ from tilestream._ingest.sources import manifest_columns as columns
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path
 from tilestream._ingest.sources.manifest import Manifest
-from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.places import Places, is_web, shown
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import MissingError, SourceError
 
@@ -75,10 +75,14 @@ def _choose(manifest: Manifest, table: tables.Table) -> tuple[dict[str, str], li
 
 
 def _root(manifest: Manifest, places: Places) -> Tree:
-    if manifest.root is not None:
-        return places.tree(manifest.root, "root")
-    table = shown(manifest.table) if isinstance(manifest.table, str) else ""
-    return places.tree(table[: table.rfind("/") + 1], "root")
+    root = manifest.root
+    if root is None:
+        table = manifest.table if isinstance(manifest.table, str) else ""
+        table = table.partition("?")[0] if is_web(table) else table
+        root = table[: table.rfind("/") + 1]
+    elif is_web(root) and ".zip" not in root.lower():
+        root = root.rstrip("/") + "/"
+    return places.tree(root, "root")
 
 
 def _from_names(
@@ -105,7 +109,7 @@ def _from_names(
                     record.problem = lookup.why_not(names[field][row], matches, root, where)
             if image := record.images.get("images"):
                 record.name = image.name
-                path = path if lookup.is_outside(path) else image.path
+                path = image.path if image.root is root.root else path
             record.values["paths"] = path
             if record.problem is None and record.values.get("labels", "") is None:
                 record.problem = f"{record.name} has no label on {table.where(row)}; fill it in, or remove the row"

@@ -23,9 +23,13 @@ def protocol(location: str) -> str | None:
     return match[0].lower() if match and match[0].lower() not in ("file", "local") else None
 
 
+def is_web(location: str) -> bool:
+    return protocol(location) in ("http", "https")
+
+
 def shown(location: str) -> str:
     """A location for messages, without a password or a signature."""
-    if protocol(location) in ("http", "https"):
+    if is_web(location):
         location = location.partition("?")[0]
     return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", location)
 
@@ -100,8 +104,7 @@ class Places:
     def _remote(self, url: str) -> Tree | File | None:
         fs, path = self._file_system(url)
         name = shown(url)
-        web = protocol(url) in ("http", "https")
-        if web and url.endswith("/"):
+        if is_web(url) and url.endswith("/"):  # Nothing else tells a folder from a page.
             return RemoteTree(fs, path, name)
 
         def ask() -> dict[str, Any]:

@@ -89,7 +89,7 @@ def _from_json(text: str, name: str) -> Table:
     if text.lstrip().startswith("["):
         rows = _parse_json(text, 1, name)
     else:
-        numbered = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        numbered = [(number, line) for number, line in enumerate(io.StringIO(text, None), 1) if line.strip()]
         rows = [_parse_json(line, number, name) for number, line in numbered]
         lines = [number for number, _ in numbered]
     table = Table(name, {}, lines)

@@ -12,7 +12,7 @@ from tilestream._ingest.decoding.files import File, Member, Root
 from tilestream.errors import SourceError, StorageError
 
 # What file systems call the value that changes with an object. Those made from the content come first.
-_STAMPS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "sha", "mtime", "LastModified", "last_modified", "created")
+_STAMPS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "mtime", "Last-Modified", "last_modified", "created")
 
 
 class Listing(NamedTuple):
@@ -92,8 +92,9 @@ class RemoteTree(Tree):
             path = folder + info["name"].rstrip("/").rpartition("/")[2]
             if info["type"] == "directory":
                 listing.folders.append(path + "/")
-            else:
-                listing.files.append(described(self.root, path, info))
+            elif "?" not in path or info.get("size") is not None:  # A web server's index has links that sort it.
+                details = fs.info(info["name"]) if info.get("size") is None else info
+                listing.files.append(described(self.root, path, details))
         return listing
 
 

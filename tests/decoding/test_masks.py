@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.decoding.support import assert_same, encoded, noise, opened, read, tiff
+from tilestream.errors import SourceError
+
+IDS = np.array([[0, 5], [15, 255]], np.uint8)
+COLOURED = np.array([[[0, 0, 0], [128, 0, 0]], [[128, 0, 0], [1, 2, 3]]], np.uint8)
+COLOURS = {(128, 0, 0): 1, (0, 0, 0): 0, (1, 2, 3): 7}
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "BMP", None])
+def test_palette_ids_are_kept(kind):
+    image = Image.fromarray(IDS)
+    image.putpalette(noise(768).tobytes())
+    assert_same(read(encoded(image, kind) if kind else image, mask=True, channels=3), IDS)
+
+
+def test_other_forms_of_ids():
+    assert_same(read(encoded(IDS > 5, "PNG"), mask=True), (IDS > 5).astype(np.uint8))
+    assert_same(read(np.dstack([IDS] * 3), mask=True), IDS)
+    assert_same(read(Image.fromarray(IDS).convert("RGBA"), mask=True), IDS)
+    assert_same(read(tiff(IDS.astype(np.uint16) * 100), mask=True), IDS.astype(np.uint16) * 100)
+    assert_same(read(IDS.astype(np.float32), mask=True), IDS.astype(np.int32))
+    assert opened(encoded(IDS, "JPEG"), mask=True).jpeg is None
+
+
+def test_colours_map_to_ids():
+    expected = np.array([[0, 1], [1, 7]], np.uint8)
+    assert_same(read(COLOURED, mask=True, colours=COLOURS), expected)
+    assert_same(read(Image.fromarray(COLOURED).quantize(3), mask=True, colours=COLOURS), expected)
+    assert_same(read(IDS, mask=True, colours=COLOURS), IDS)
+    assert read(COLOURED, mask=True, colours=COLOURS | {(1, 2, 3): 300})[1, 1] == 300
+    assert read(COLOURED, mask=True, colours=COLOURS | {(1, 2, 3): -1})[1, 1] == -1
+
+
+@pytest.mark.parametrize(
+    ("mask", "colours", "message"),
+    [
+        (COLOURED, None, r"\(128, 0, 0\).*classes=\{\(r, g, b\): id"),
+        (COLOURED, {(0, 0, 0): 0, (128, 0, 0): 1}, r"the colour \(1, 2, 3\)"),
+        (IDS / 2, None, "holds 2.5"),
+        (noise(2, 2, 6), None, "6 channels"),
+        (np.dstack([0 * IDS] * 3 + [IDS]), None, "transparency"),
+    ],
+)
+def test_what_is_not_ids_is_refused(mask, colours, message):
+    with pytest.raises(SourceError, match=f"item 7.*{message}"):
+        read(mask, mask=True, colours=colours)
