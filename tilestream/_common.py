@@ -1,0 +1,59 @@
+"""Small things that every layer needs: argument checks, the core count, and text for people."""
+
+import numbers
+import os
+from typing import Any
+
+MB = 1 << 20
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def megabytes(name: str, value: Any) -> int:
+    """A size in megabytes, as bytes."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of megabytes, not {value!r}")
+    if not 0 <= float(value) < float("inf"):
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return int(float(value) * MB)
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("bytes", "KB", "MB", "GB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TB"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def progress_bar(description: str, total: int | None, shown: bool, unit: str = "image") -> Any:
+    """A widget in a notebook that has ipywidgets, else a line of text."""
+    from importlib.util import find_spec
+
+    if shown and find_spec("ipywidgets"):
+        from tqdm.auto import tqdm
+    else:
+        from tqdm import tqdm
+
+    bar = type("Bar", (tqdm,), {"monitor_interval": 0})  # the monitor is a thread that outlives the bar
+    return bar(desc=description, total=total, unit=unit, disable=not shown)

@@ -1,0 +1,54 @@
+"""Zarr's `crc32c` and `zstd` codecs on plain bytes, and reads that insist on a good checksum."""
+
+from collections.abc import Sequence
+
+import google_crc32c
+import numpy as np
+from numcodecs import zstd
+
+from .._storage import Store
+from ..errors import CorruptError
+
+ZSTD_LEVEL = 1
+CHECKSUM_SIZE = 4
+
+_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes followed by their own CRC-32C
+
+
+def seal(data: bytes) -> bytes:
+    return data + google_crc32c.value(data).to_bytes(CHECKSUM_SIZE, "little")
+
+
+def intact(chunk: bytes) -> bool:
+    return google_crc32c.value(chunk) == _RESIDUE
+
+
+def read_again(store: Store, key: str, span: tuple[int, int] | None = None) -> bytes:
+    """Fetch a chunk that failed its checksum once more, in case only a cache or the network damaged it."""
+    store.forget(key)
+    (chunk,) = store.read_ranges([(key, *span)]) if span else store.read_objects([key])
+    if not intact(chunk):
+        where = f" in the {span[1]} bytes at {span[0]}" if span else ""
+        raise CorruptError(f"{store.describe(key)} is corrupt: checksum mismatch{where}; restore it or ingest again")
+    return chunk
+
+
+def compress(values: np.ndarray) -> bytes:
+    return zstd.compress(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes(), ZSTD_LEVEL)
+
+
+def decompress(chunks: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Sealed chunks of one shape, stacked. One call for all of them costs half as much as one each."""
+    values = np.empty((len(chunks), *shape), dtype)
+    size = values.nbytes // len(chunks)
+    if any(_content_size(chunk) != size for chunk in chunks):
+        raise ValueError("a chunk of another size than its array's")
+    zstd.decompress(b"".join([chunk[:-CHECKSUM_SIZE] for chunk in chunks]), values.reshape(-1).view(np.uint8))
+    return values
+
+
+def _content_size(frame: bytes) -> int:
+    """Frame_Content_Size of RFC 8878, 3.1.1.1. numcodecs accepts a frame that fills only part of its destination."""
+    width = 1 << (frame[4] >> 6)
+    start = 5 if frame[4] & 0x20 else 6
+    return int.from_bytes(frame[start : start + width], "little") + (256 if width == 2 else 0)

@@ -1,0 +1,115 @@
+"""A part: one sharded array (rows, height, width, channels) that holds the images of one size class and codec."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from . import zarr_metadata
+from .chunks import CHECKSUM_SIZE
+
+MIN_TILE, MAX_TILE = 16, 1024
+
+_INDEX_ENTRIES = 4096  # 64 KB of index: about the bytes of one crop
+_RAW_SHARD_BYTES = 128 << 20  # of zstd tiles before compression; a JPEG's bytes are bounded by the job that writes it
+_JPEG_SHARD_SIDE = 8192
+_SMALLEST_OVERVIEW = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str
+    codec: str
+    """"jpeg" or "zstd"."""
+    dtype: str
+    channels: int
+    tile: int
+    shard_rows: int
+    shard_tiles: int
+    """Tiles along each side of a shard."""
+    reduction: int = 1
+    """Pixel (y, x) stands for the `reduction` by `reduction` pixels from (y * reduction, x * reduction) on."""
+    overviews: tuple["Part", ...] = ()
+    """The same rows at reductions of 4, 8, 16 and so on."""
+    shape: tuple[int, int, int] = (0, 0, 0)
+    """Rows, and the greatest height and width. Known only once every image is written."""
+
+    @property
+    def levels(self) -> tuple["Part", ...]:
+        return (self, *self.overviews)
+
+    @property
+    def index_entries(self) -> int:
+        return self.shard_rows * self.shard_tiles**2
+
+    @property
+    def index_size(self) -> int:
+        return 16 * self.index_entries + CHECKSUM_SIZE
+
+    @property
+    def band(self) -> int:
+        """Tile rows that are stored column by column, so that most crops are one range with little to spare."""
+        return max(768 // self.tile, 1)
+
+    def shard_key(self, row_shard: int, y_shard: int, x_shard: int) -> str:
+        return f"{self.path}/c.{row_shard}.{y_shard}.{x_shard}.0"
+
+    def with_shape(self, rows: int, height: int, width: int) -> "Part":
+        overviews = tuple(level.with_shape(rows, height, width) for level in self.overviews)
+        shape = (rows, -(-height // self.reduction), -(-width // self.reduction))
+        return replace(self, shape=shape, overviews=overviews)
+
+    def documents(self, field: str) -> Iterator[tuple[str, bytes]]:
+        """The key and content of each level's Zarr metadata."""
+        for level in self.levels:
+            side = level.shard_tiles * level.tile
+            document = zarr_metadata.array(
+                (*level.shape, level.channels),
+                (level.shard_rows, side, side, level.channels),
+                level.dtype,
+                zarr_metadata.sharded((1, level.tile, level.tile, level.channels), level.codec),
+                {"field": field, "reduction": level.reduction},
+            )
+            yield f"{level.path}/{zarr_metadata.NAME}", document
+
+
+def size_class(height: int, width: int) -> int:
+    """The side of the square that an image is filed under: a multiple of 32 up to 128, then a power of two."""
+    side = max(height, width)
+    return -(-side // 32) * 32 if side <= 128 else 1 << (side - 1).bit_length()
+
+
+def default_tile(codec: str) -> int:
+    """JPEG tiles are decoded only in part, so they can be large enough to make their headers negligible."""
+    return 256 if codec == "jpeg" else 128
+
+
+@lru_cache(maxsize=256)
+def design_part(
+    prefix: str, codec: str, dtype: str, channels: int, side: int, tile: int | None, rows: int, overviews: bool
+) -> Part:
+    """The part for a size class. No shard gets more than `rows` rows, a power of two.
+
+    Its path spells out its layout, so that writers who never talk to each other agree on it.
+    """
+    side = max(side, default_tile(codec)) if codec == "jpeg" else side
+    pixel_size = channels * np.dtype(dtype).itemsize
+
+    def level(reduction: int) -> Part:
+        extent = side // reduction
+        edge = tile or min(default_tile(codec), extent)
+        tiles = min(-(-extent // edge), int(_INDEX_ENTRIES**0.5))
+        if codec == "jpeg":
+            tiles = min(tiles, _JPEG_SHARD_SIDE // edge)
+        while codec == "zstd" and tiles > 1 and (tiles * edge) ** 2 * pixel_size > _RAW_SHARD_BYTES:
+            tiles = -(-tiles // 2)
+        most = _INDEX_ENTRIES // tiles**2
+        if codec == "zstd":
+            most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
+        return Part("", codec, dtype, channels, edge, min(rows, 1 << max(most.bit_length() - 1, 0)), tiles, reduction)
+
+    reductions = [1 << n for n in range(2, 20) if overviews and side >> n >= _SMALLEST_OVERVIEW]
+    base, *levels = map(level, [1, *reductions])
+    path = f"{prefix}-{codec}-{dtype}x{channels}-side{side}-rows{max(p.shard_rows for p in (base, *levels))}"
+    return replace(base, path=path, overviews=tuple(replace(p, path=f"{path}-by{p.reduction}") for p in levels))

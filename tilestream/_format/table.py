@@ -1,0 +1,119 @@
+"""The table's arrays: ordinary Zarr arrays, chunked along their first axis and read chunk by chunk."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._storage import Store
+from ..errors import CorruptError
+from . import chunks, zarr_metadata
+from .bounded_cache import BoundedCache
+
+_CHUNK_BYTES = 64 << 10
+_CHUNKS_AT_ONCE = 128
+_CACHE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class TableArray:
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    chunk_rows: int
+
+    @classmethod
+    def design(cls, path: str, values: np.ndarray) -> "TableArray":
+        row_size = max(values.dtype.itemsize * math.prod(values.shape[1:]), 1)
+        return cls(path, values.dtype.name, values.shape, max(min(_CHUNK_BYTES // row_size, len(values)), 1))
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return (self.chunk_rows, *self.shape[1:])
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.shape[0] // self.chunk_rows)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def chunk_key(self, number: int) -> str:
+        return f"{self.path}/c.{number}" + ".0" * (len(self.shape) - 1)
+
+    def document(self, attributes: dict[str, Any]) -> tuple[str, bytes]:
+        codecs = zarr_metadata.CODECS["zstd"]
+        content = zarr_metadata.array(self.shape, self.chunk_shape, self.dtype, codecs, attributes)
+        return f"{self.path}/{zarr_metadata.NAME}", content
+
+    def encode(self, values: np.ndarray) -> Iterator[tuple[str, bytes]]:
+        """The key and content of every chunk, even one of zeros, so that an absent chunk is a lost one."""
+        for number in range(self.chunk_count):
+            piece = values[number * self.chunk_rows : (number + 1) * self.chunk_rows]
+            chunk = np.zeros(self.chunk_shape, values.dtype)
+            chunk[: len(piece)] = piece
+            yield self.chunk_key(number), chunks.seal(chunks.compress(chunk))
+
+
+class TableReader:
+    """Rows of a store's table arrays. A call makes one request for each chunk that it touches and has not cached."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._cache = BoundedCache(_CACHE_BYTES)
+
+    def take(self, array: TableArray, rows: np.ndarray) -> np.ndarray:
+        numbers, inside = np.divmod(rows, array.chunk_rows)
+        distinct, places = groups(numbers)
+        values = np.empty((len(rows), *array.shape[1:]), array.dtype)
+        for chunk, at in zip(self.chunks(array, distinct), places, strict=True):
+            values[at] = chunk[inside[at]]
+        return values
+
+    def spans(self, array: TableArray, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+        """The rows from each start to its end."""
+        if ((starts < 0) | (ends < starts) | (ends > array.shape[0])).any():
+            raise CorruptError(f"{self._store.describe(array.path)} is corrupt: its offsets point outside it")
+        size = array.chunk_rows
+        bounds = list(zip(starts.tolist(), ends.tolist(), strict=True))
+        wanted = [range(start // size, -(-end // size)) if end > start else range(0) for start, end in bounds]
+        numbers = sorted({number for run in wanted for number in run})
+        held = dict(zip(numbers, self.chunks(array, numbers), strict=True))
+        empty = np.empty((0, *array.shape[1:]), array.dtype)
+        return [
+            np.concatenate([empty, *(held[n][max(start - n * size, 0) : end - n * size] for n in run)])
+            for (start, end), run in zip(bounds, wanted, strict=True)
+        ]
+
+    def chunks(self, array: TableArray, numbers: Sequence[int]) -> Iterator[np.ndarray]:
+        for start in range(0, len(numbers), _CHUNKS_AT_ONCE):
+            keys = [array.chunk_key(number) for number in numbers[start : start + _CHUNKS_AT_ONCE]]
+            held = {key: chunk for key in keys if (chunk := self._cache.get(key)) is not None}
+            if missing := [key for key in keys if key not in held]:
+                for key, data in zip(missing, self._store.read_objects(missing), strict=True):
+                    held[key] = self._decode(array, key, data)
+                    self._cache.put(key, held[key])
+            yield from map(held.__getitem__, keys)
+
+    def _decode(self, array: TableArray, key: str, data: bytes) -> np.ndarray:
+        if not chunks.intact(data):
+            data = chunks.read_again(self._store, key)
+        try:
+            return chunks.decompress([data], array.chunk_shape, np.dtype(array.dtype))[0]
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise CorruptError(f"{self._store.describe(key)} is corrupt: {error}") from error
+
+
+def groups(keys: np.ndarray) -> tuple[list[int], Iterable[np.ndarray | slice]]:
+    """The distinct keys in rising order, and for each the positions that hold it."""
+    if len(keys) == 0:
+        return [], []
+    if (keys == keys[0]).all():
+        return [int(keys[0])], [slice(None)]
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
+    return ordered[bounds[:-1]].tolist(), (order[a:b] for a, b in zip(bounds, bounds[1:], strict=False))
