@@ -1,0 +1,1 @@
+"""Pure functions of seed and position: the order of an epoch, and crop boxes."""

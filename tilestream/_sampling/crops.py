@@ -1,0 +1,234 @@
+"""The crops. Each turns `Boxes` into `Boxes` for many images at once, and draws only from the keys it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .._common import one_of, whole_number
+from . import hashing
+from .boxes import Boxes, as_size
+
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What a crop may depend on besides the boxes so far."""
+
+    keys: np.ndarray
+    indices: np.ndarray
+    snap: int = 1
+    """Boxes start and end at multiples of this, so that a smaller image field has whole pixels too."""
+
+
+class DoesNotFit(ValueError):
+    def __init__(self, rows: np.ndarray) -> None:
+        super().__init__("the crop is larger than the image")
+        self.rows = rows
+
+
+class Crop(ABC):
+    @abstractmethod
+    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes: ...
+
+    def _size(self) -> tuple[int, int] | None:
+        """The size that it delivers, if that is the same for all images."""
+        return None
+
+    def _resizes(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _FixedCrop(Crop):
+    size: int | tuple[int, int]
+    _: KW_ONLY
+    pad: bool = False
+    fill: float = 0
+    mask_fill: int = 0
+
+    def __post_init__(self) -> None:
+        as_size("size", self.size)
+        whole_number("mask_fill", self.mask_fill)
+        if not isinstance(self.fill, int | float):
+            raise TypeError(f"fill must be one number, not {self.fill!r}")
+
+    def _size(self) -> tuple[int, int]:
+        return as_size("size", self.size)
+
+    @abstractmethod
+    def _offsets(self, spare: np.ndarray, draw: Draw) -> np.ndarray:
+        """Top and left, given by how much each image is larger than the crop."""
+
+    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+        spare = boxes.sizes - self._size()
+        if not self.pad and (spare < 0).any():
+            raise DoesNotFit((spare < 0).any(axis=1))
+        cropped = boxes.cropped(self._offsets(spare, draw), self._size(), draw.snap)
+        return replace(cropped, fill=self.fill, mask_fill=self.mask_fill) if self.pad else cropped
+
+
+class RandomCrop(_FixedCrop):
+    """A crop of `size` at a uniformly random place.
+
+    An image that is too small is an error, unless `pad=True`. It then lies at the top left of its crop, and the rest
+    is `fill`, or `mask_fill` in masks.
+    """
+
+    def _offsets(self, spare: np.ndarray, draw: Draw) -> np.ndarray:
+        return _place(hashing.uniform(draw.keys, 2), np.maximum(spare, 0), draw.snap)
+
+
+class CenterCrop(_FixedCrop):
+    """The central crop of `size`, placed as torchvision places it. With `pad=True`, small images are centred."""
+
+    def _offsets(self, spare: np.ndarray, draw: Draw) -> np.ndarray:
+        return np.where(spare < 0, -(-spare // 2), np.rint(spare / 2)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class PaddedRandomCrop(Crop):
+    """torchvision's RandomCrop with padding, which may put padding on any side."""
+
+    size: tuple[int, int]
+    padding: tuple[int, int, int, int]
+    """Top, left, bottom and right."""
+    if_needed: bool
+    fill: float
+
+    def _size(self) -> tuple[int, int]:
+        return self.size
+
+    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+        spare = boxes.sizes + self.padding[:2] + self.padding[2:] - self.size
+        if not self.if_needed and (spare < 0).any():
+            raise DoesNotFit((spare < 0).any(axis=1))
+        offsets = _place(hashing.uniform(draw.keys, 2), abs(spare), 1) + np.minimum(spare, 0) - self.padding[:2]
+        return replace(boxes.cropped(offsets, self.size, draw.snap), fill=self.fill, mask_fill=int(self.fill))
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Crop):
+    """A box with a random share `scale` of the area and a random aspect `ratio`, resized to `size`.
+
+    Boxes are distributed as torchvision's are.
+    """
+
+    size: int | tuple[int, int]
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    interpolation: str = "bilinear"
+
+    _ATTEMPTS = 10
+
+    def __post_init__(self) -> None:
+        as_size("size", self.size)
+        one_of("interpolation", self.interpolation, INTERPOLATIONS)
+        for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
+            if np.shape(bounds) != (2,) or not 0 <= bounds[0] <= bounds[1] or not bounds[name == "scale"]:
+                raise ValueError(f"{name} must be a positive (least, greatest), not {bounds!r}")
+
+    def _size(self) -> tuple[int, int]:
+        return as_size("size", self.size)
+
+    def _resizes(self) -> bool:
+        return True
+
+    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+        random = hashing.uniform(draw.keys, 2 + 2 * self._ATTEMPTS)
+        height, width = boxes.sizes[:, :1], boxes.sizes[:, 1:]
+        area = height * width * np.interp(random[:, 2::2], (0, 1), self.scale)
+        aspect = np.exp(np.interp(random[:, 3::2], (0, 1), np.log(self.ratio)))
+        tries = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=2))).astype(np.int64)
+        fits = ((tries > 0) & (tries <= boxes.sizes[:, None])).all(axis=2)
+        found = fits.any(axis=1, keepdims=True)
+        # If no attempt fits: the largest central box with an allowed aspect.
+        central = np.minimum(boxes.sizes, np.rint(np.hstack([width / self.ratio[0], height * self.ratio[1]])))
+        sizes = np.where(found, tries[np.arange(len(tries)), fits.argmax(axis=1)], central).astype(np.int64)
+        sizes = np.minimum(np.maximum(sizes // draw.snap, 1) * draw.snap, boxes.sizes)
+        spare = boxes.sizes - sizes
+        offsets = np.where(found, _place(random[:, :2], spare, draw.snap), spare // 2)
+        return boxes.cropped(offsets, sizes, draw.snap).resized(self._size(), self.interpolation)
+
+
+@dataclass(frozen=True)
+class Resize(Crop):
+    """The whole image at `(height, width)`. One number is the shorter side, and `max_size` then caps the longer."""
+
+    size: int | tuple[int, int]
+    interpolation: str = "bilinear"
+    max_size: int | None = None
+
+    def __post_init__(self) -> None:
+        as_size("size", self.size)
+        one_of("interpolation", self.interpolation, INTERPOLATIONS)
+        if self.max_size is not None:
+            whole_number("max_size", self.max_size, 1)
+            if self._size():
+                raise ValueError(f"max_size applies only where size is one number, not {self.size}")
+
+    def _size(self) -> tuple[int, int] | None:
+        return as_size("size", self.size) if np.size(self.size) == 2 else None
+
+    def _resizes(self) -> bool:
+        return True
+
+    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+        if size := self._size():
+            return boxes.resized(size, self.interpolation)
+        sizes = boxes.sizes * as_size("size", self.size)[0] // boxes.sizes.min(axis=1, keepdims=True)
+        if self.max_size is not None:
+            longer = sizes.max(axis=1, keepdims=True)
+            sizes = np.where(longer > self.max_size, sizes * self.max_size // longer, sizes)
+        return boxes.resized(np.maximum(sizes // draw.snap, 1) * draw.snap, self.interpolation)
+
+
+@dataclass(frozen=True)
+class Custom(Crop):
+    """`function(index, (height, width), rng) -> (top, left, height, width)`."""
+
+    function: Callable[[int, tuple[int, int], np.random.Generator], Sequence[int]]
+
+    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+        rows = zip(draw.indices.tolist(), boxes.sizes.tolist(), draw.keys.tolist(), strict=True)
+        chosen = np.array([self._box(index, (size[0], size[1]), key) for index, size, key in rows]).reshape(-1, 4)
+        return boxes.cropped(chosen[:, :2], np.maximum(chosen[:, 2:] // draw.snap, 1) * draw.snap, draw.snap)
+
+    def _box(self, index: int, size: tuple[int, int], key: int) -> np.ndarray:
+        try:
+            answer: Any = self.function(index, size, np.random.default_rng(key))
+        except Exception as error:
+            error.add_note(f"in crop(index, (height, width), rng), for sample {index}")
+            raise
+        box = np.asarray(answer)
+        if box.shape != (4,) or box.dtype.kind not in "iuf" or (box % 1 != 0).any():
+            raise TypeError(f"crop must return integers (top, left, height, width); for sample {index}: {answer!r}")
+        if (box[:2] < 0).any() or (box[2:] < 1).any() or (box[:2] + box[2:] > size).any():
+            raise ValueError(f"crop returned {answer!r}, which is not inside sample {index} ({size[0]}x{size[1]})")
+        return box.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Chain(Crop):
+    """Crops one after another, read and resampled once. With none, the whole image."""
+
+    steps: tuple[Crop, ...] = ()
+
+    def _size(self) -> tuple[int, int] | None:
+        return self.steps[-1]._size() if self.steps else None
+
+    def _resizes(self) -> bool:
+        return any(step._resizes() for step in self.steps)
+
+    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+        for number, step in enumerate(self.steps):
+            boxes = step._apply(boxes, replace(draw, keys=hashing.mix(draw.keys, number)))
+        return boxes
+
+
+def _place(random: np.ndarray, spare: np.ndarray, snap: int) -> np.ndarray:
+    """Multiples of `snap` from 0 to `spare`, both included."""
+    return (random * (spare // snap + 1)).astype(np.int64) * snap
