@@ -1,0 +1,1 @@
+"""Reading: samples, fields, views and the pixels of windows."""

@@ -1,0 +1,185 @@
+"""The pixels of boxes of one image field, in three steps that can run in different places: plan, fetch, decode."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._format import chunks, orientation, tiles
+from .._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, is_mask
+from .._format.part import Part
+from .._storage import Store
+from .._storage.scope import current_scope
+from ..errors import CorruptError
+from .channels import conform
+from .locate import Locator, Tiles, merge, read_ranges
+from .pixel_cache import PixelCache
+from .resample import Resampler, resample
+
+_OVERSAMPLING = 1.1
+"""A resized box is read with at least this many pixels for each that it yields. Masks, which are not filtered, get 2."""
+
+_DECODE_ERRORS = (ValueError, RuntimeError, IndexError, ZeroDivisionError, struct.error)
+
+_DIRECT, _FROM_CACHE, _INTO_CACHE = range(3)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to read some boxes. It pickles small."""
+
+    steps: np.ndarray
+    """A row for each box: sample, array, route, orientation, shrink, the image's height and width in that array, the
+    window (y0, x0, y1, x1) in it, and the height and width to resize to before turning upright, or zeros."""
+    boxes: np.ndarray
+    """The box inside each decoded window."""
+    tiles: Tiles
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, boxes: slice) -> "Plan":
+        start, stop, _ = boxes.indices(len(self))
+        return Plan(self.steps[boxes], self.boxes[boxes], self.tiles.windows(start, stop))
+
+
+class ImageReader:
+    """Reads one field. `parts` are numbered as the `layout` rows given to `plan` number them."""
+
+    def __init__(
+        self, field: str, stores: Sequence[Store], parts: Sequence[tuple[int, Part]], channels: int, dtype: np.dtype
+    ) -> None:
+        self.stores, self.channels, self.dtype = stores, channels, dtype
+        self.mask = is_mask(field)
+        self.cache: PixelCache | None = None
+        self._arrays = [(store, level) for store, part in parts for level in part.levels]
+        self._locator = Locator(stores, self._arrays)
+        self._overviews = np.array([len(part.overviews) for _, part in parts])
+        self._bases = (self._overviews + 1).cumsum() - self._overviews - 1
+        self._shrinks = np.array([8 if part.codec == "jpeg" else 1 for _, part in parts])
+
+    def plan(self, samples: np.ndarray, layout: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None) -> Plan:
+        """Plan upright boxes (y0, x0, y1, x1), each resized to its row of `sizes` if that is not its own size."""
+        part, turn, stored = layout[:, PART], layout[:, ORIENTATION], layout[:, [HEIGHT, WIDTH]]
+        corners = orientation.to_stored(corners, stored, turn).astype(float)
+        extents = corners[:, 2:] - corners[:, :2]
+        sizes = extents.astype(np.int64) if sizes is None else orientation.turned(sizes, turn)
+        resized = ((sizes != extents).any(axis=1) | (corners % 1 != 0).any(axis=1)) & sizes.all(axis=1)
+
+        spare = (extents / np.maximum(sizes, 1)).min(axis=1) / (2 if self.mask else _OVERSAMPLING)
+        halvings = np.log2(np.maximum(spare, 1)).astype(np.int64)
+        level = np.clip(halvings - 1, 0, self._overviews[part])
+        reduction = np.where(level > 0, 2 << level, 1)
+        shrink = np.minimum((1 << halvings) // reduction, self._shrinks[part])
+
+        size = -(-stored // reduction[:, None])
+        boxes = corners / (reduction * shrink)[:, None]
+        low, high = np.floor(boxes[:, :2]).astype(np.int64), np.ceil(boxes[:, 2:]).astype(np.int64)
+        windows = np.hstack([low * shrink[:, None], np.minimum(high * shrink[:, None], size)])
+        windows[~sizes.all(axis=1)] = 0
+
+        route, fetched = np.full(len(samples), _DIRECT), windows
+        if self.cache is not None:
+            # Overviews and shrunken decodes give other pixels than a resize of the cached image would.
+            route = np.where(reduction * shrink > 1, _DIRECT, _INTO_CACHE - self.cache.held[samples])
+            whole = np.hstack([np.zeros_like(size), size * (route == _INTO_CACHE)[:, None]])
+            fetched = np.where((route == _DIRECT)[:, None], windows, whole)
+            current_scope().add(cache_hits=int((route == _FROM_CACHE).sum()))
+        arrays = self._bases[part] + level
+        steps = np.column_stack([samples, arrays, route, turn, shrink, size, windows, sizes * resized[:, None]])
+        return Plan(steps, boxes - np.tile(low, 2), self._locator.locate(arrays, layout[:, ROW], fetched, size))
+
+    def whole_images(self, layout: np.ndarray, overviews: bool) -> list[Tiles]:
+        """Every tile of some images, level by level."""
+        found = []
+        for level in range(1 + overviews * int(self._overviews[layout[:, PART]].max())):
+            rows = layout[self._overviews[layout[:, PART]] >= level]
+            size = -(-rows[:, [HEIGHT, WIDTH]] // (2 << level if level else 1))
+            windows = np.hstack([np.zeros_like(size), size])
+            found.append(self._locator.locate(self._bases[rows[:, PART]] + level, rows[:, ROW], windows, size))
+        return found
+
+    def fetch(self, located: Tiles) -> list[bytes]:
+        """The bytes of each tile, all requested at once."""
+        reads = merge(located)
+        data = read_ranges(self.stores, reads.ranges)
+        return [data[number][start:end] for number, start, end in reads.cuts.tolist()]
+
+    def fill_caches(self, layout: np.ndarray, overviews: bool) -> None:
+        """Bring whole images into the stores' caches, as far as those have room."""
+        for located in self.whole_images(layout, overviews):
+            ranges = merge(located).ranges
+            for number, store in enumerate(self.stores):
+                store.fill([wanted[1:] for wanted in ranges if wanted[0] == number])
+
+    def checked(self, located: Tiles, blobs: list[bytes], start: int = 0, stop: int | None = None) -> list[bytes]:
+        """Some of the fetched tiles, once their checksums hold."""
+        some = blobs[start:stop]
+        if not all(map(chunks.intact, some)):
+            for i, blob in enumerate(some):
+                if not chunks.intact(blob):
+                    number, offset, length, _ = located.places[start + i].tolist()
+                    store, key = located.objects[number]
+                    some[i] = chunks.read_again(self.stores[store], key, (offset, length))
+        return some
+
+    def decode(
+        self, plan: Plan, blobs: list[bytes], methods: Sequence[str] = ("bilinear",), resampler: Resampler = resample
+    ) -> Iterator[np.ndarray]:
+        """Each box, upright, as (height, width, channels). Copy it before changing it: it may lie in the cache.
+
+        Boxes that are resized take their turns through `methods`.
+        """
+        first = plan.tiles.first.tolist()
+        for i, step in enumerate(plan.steps.tolist()):
+            sample, array, route, turn, shrink, height, width, y0, x0, y1, x1, *size = step
+            if y1 == y0:
+                pixels = np.empty((0, 0, self.channels), self.dtype)
+            elif self.cache is None or route == _DIRECT:
+                pixels = self._window(plan, blobs, first[i], first[i + 1], array, step[7:11], (height, width), shrink)
+            else:
+                if not self.cache.held[sample]:
+                    whole = (0, 0, height, width)
+                    self.cache.put(sample, self._window(plan, blobs, first[i], first[i + 1], array, whole, whole[2:]))
+                pixels = self.cache.image(sample)[y0:y1, x0:x1]
+            if size[0]:
+                method = "nearest" if self.mask else methods[i % len(methods)]
+                pixels = resampler(pixels, plan.boxes[i].tolist(), size, method)
+            yield orientation.upright(pixels, turn)
+
+    def decode_stack(self, plan: Plan, blobs: list[bytes]) -> np.ndarray | None:
+        """What `decode` gives, as one array, if the boxes are one and the same window of small images; else None."""
+        steps = plan.steps
+        _, array, route, turn, _, _, _, y0, x0, y1, x1, resized, _ = steps[0].tolist()
+        if resized or turn != 1 or y1 == y0 or (steps[:, 1:] != steps[0, 1:]).any():
+            return None
+        if self.cache is not None and route == _FROM_CACHE and self.cache.uniform:
+            return self.cache.stack()[steps[:, 0], y0:y1, x0:x1]
+        part = self._arrays[array][1]
+        if route != _DIRECT or part.codec != "zstd" or max(y1, x1) > part.tile:
+            return None
+        try:
+            stack = tiles.decode_whole_tiles(part, self.checked(plan.tiles, blobs))
+        except (CorruptError, *_DECODE_ERRORS):
+            return None  # `decode` finds out which image it is
+        return conform(stack[:, y0:y1, x0:x1], self.channels, self.dtype)
+
+    def _window(
+        self,
+        plan: Plan,
+        blobs: list[bytes],
+        start: int,
+        stop: int,
+        array: int,
+        window: Sequence[int],
+        size: Sequence[int],
+        shrink: int = 1,
+    ) -> np.ndarray:
+        some = self.checked(plan.tiles, blobs, start, stop)
+        try:
+            pixels = tiles.decode_window(self._arrays[array][1], some, window, size, shrink)
+            return conform(pixels, self.channels, self.dtype)
+        except _DECODE_ERRORS as error:
+            store, key = plan.tiles.objects[plan.tiles.places[start, 0]]
+            raise CorruptError(f"{self.stores[store].describe(key)} is corrupt: {error}") from error

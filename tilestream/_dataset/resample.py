@@ -1,0 +1,38 @@
+"""Resizing a box of pixels whose corners may lie between pixels."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from PIL import Image
+
+Resampler = Callable[[np.ndarray, Sequence[float], Sequence[int], str], np.ndarray]
+
+
+def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
+    """The box (y0, x0, y1, x1) of (height, width, channels) pixels at `size`, antialiased unless by nearest."""
+    y0, x0, y1, x1 = box
+    height, width = size
+    if method == "nearest" or pixels.dtype == bool:
+        rows = (y0 + (np.arange(height) + 0.5) * (y1 - y0) / height).astype(np.intp)
+        columns = (x0 + (np.arange(width) + 0.5) * (x1 - x0) / width).astype(np.intp)
+        return pixels[rows][:, columns]
+
+    def resized(plane: np.ndarray) -> np.ndarray:
+        image = Image.fromarray(np.ascontiguousarray(plane))
+        return np.asarray(image.resize((width, height), Image.Resampling[method.upper()], (x0, y0, x1, y1)))
+
+    if pixels.dtype.kind == "c":
+        return resample(pixels.real, box, size, method) + 1j * resample(pixels.imag, box, size, method)
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return resized(pixels)
+    # Band by band: Pillow has no modes for the rest, and would weight four bands by the last as if it were alpha.
+    working = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+    return cast(np.stack([resized(working[..., band]) for band in range(pixels.shape[2])], axis=2), pixels.dtype)
+
+
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Computed values in a stored dtype: rounded, and clipped where a filter overshoots."""
+    if dtype.kind in "iu" and values.dtype.kind == "f":
+        limits = np.iinfo(dtype)
+        values = np.rint(values.astype(np.float64).clip(limits.min, np.nextafter(float(limits.max), 0)))
+    return values.astype(dtype, copy=False)

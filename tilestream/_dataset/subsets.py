@@ -1,0 +1,94 @@
+"""Views that are computed: splits, windows and grids."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._sampling import hashing
+from .._sampling.boxes import as_size
+from .view import View
+
+
+def split(view: View, fractions: Sequence[float], seed: int, stratify: str | None) -> list[View]:
+    shares = _shares(fractions, len(view))
+    positions = np.arange(len(view))
+    order = np.argsort(hashing.mix(hashing.key("split", seed), positions))
+    if stratify is not None:
+        order = order[np.argsort(strata(view, stratify)[order], kind="stable")]
+    # Each part takes evenly spaced samples from those that are left, so each stratum is divided in proportion.
+    parts = []
+    for count in np.diff(np.rint(np.cumsum([0, *shares]) * len(view)).astype(np.int64)):
+        taken = (2 * np.arange(count) + 1) * len(order) // max(2 * count, 1)
+        parts.append(view.select(np.sort(order[taken])))
+        order = np.delete(order, taken)
+    return parts
+
+
+def _shares(fractions: Sequence[float], total: int) -> list[float]:
+    if len(fractions) > 1 and min(fractions) >= 0:
+        if math.isclose(sum(fractions), 1):
+            return list(fractions)
+        if sum(fractions) == total and all(count == int(count) for count in fractions):
+            return [count / total for count in fractions]
+    raise ValueError(
+        f"split takes two or more fractions that add up to 1, or counts that add up to {total}; got {fractions}"
+    )
+
+
+def strata(view: View, field: str) -> np.ndarray:
+    """A number for each position, shared by those with the same value. With several labels, the rarest one counts."""
+    catalog = view.catalog
+    if field not in catalog.fields or field in catalog.readers:
+        columns = [name for name in catalog.fields if name not in catalog.readers]
+        raise ValueError(f"cannot group samples by {field!r}; the columns are {columns}")
+    values = catalog.values(field, view.samples(np.arange(len(view))))
+    if isinstance(values, list):
+        return np.unique([repr(value) for value in values], return_inverse=True)[1]
+    if catalog.kind(field) == "classes":
+        rarest = np.where(values, values.sum(axis=0), len(view) + 1).argmin(axis=1)
+        return np.where(values.any(axis=1), rarest, len(catalog.classes))
+    return np.unique(values, axis=0, return_inverse=True)[1].reshape(-1)
+
+
+def windows(view: View, rows: Any) -> View:
+    table = np.asarray(rows)
+    table = table.reshape(0, 5) if table.size == 0 else table
+    if table.ndim != 2 or table.shape[1] != 5 or table.dtype.kind not in "iuf" or (table % 1 != 0).any():
+        raise ValueError(f"windows takes rows of five integers (index, top, left, height, width), not {table.shape}")
+    table = table.astype(np.int64)
+    positions, boxes = view.positions(table[:, 0]), table[:, 1:]
+    frames = view.frames(view.catalog.first_field, positions)
+    outside = ((boxes[:, :2] < 0) | (boxes[:, 2:] < 1) | (boxes[:, :2] + boxes[:, 2:] > frames[:, 2:])).any(axis=1)
+    if outside.any():
+        row = outside.argmax()
+        raise ValueError(
+            f"window {tuple(boxes[row].tolist())} in row {row} does not lie inside {view.describe(positions[row])}, "
+            f"which is {frames[row, 2]}x{frames[row, 3]}"
+        )
+    step = snap(view, list(view.catalog.readers))
+    if (boxes[:, 2:] % step).any():
+        raise ValueError(f"an image field is {step} times smaller, so window sizes must be multiples of {step}")
+    corners = (frames[:, :2] + boxes[:, :2]) // step * step
+    return View(view.catalog, view.samples(positions), np.hstack([corners, boxes[:, 2:]]))
+
+
+def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] | None) -> View:
+    window = np.array(as_size("size", size))
+    steps = window if stride is None else np.array(as_size("stride", stride))
+    if (steps > window).any():
+        raise ValueError(f"stride={stride} is larger than size={size}, so the windows would not cover every pixel")
+    sizes = view.sizes(view.catalog.first_field)
+    extents = np.minimum(sizes, window)
+    counts = -(-(sizes - extents) // steps) + 1
+    total = counts.prod(axis=1)
+    owner = np.repeat(np.arange(len(view)), total)
+    cells = np.stack(np.divmod(np.arange(len(owner)) - (total.cumsum() - total)[owner], counts[owner, 1]), axis=1)
+    corners = np.minimum(cells * steps, (sizes - extents)[owner])  # the last window moves in to end at the edge
+    return windows(view, np.column_stack([owner, corners, extents[owner]]))
+
+
+def snap(view: View, fields: Sequence[str]) -> int:
+    """Boxes in the first image field start and end at multiples of this, to be whole in these fields too."""
+    return math.lcm(*(view.catalog.scale(field).denominator for field in fields))

@@ -1,0 +1,131 @@
+"""A selection of a catalog's samples, or of windows in them. It holds numbers, never pixels."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._format import orientation
+from .._format.manifest import HEIGHT, ORIENTATION, WIDTH
+from .catalog import Catalog
+from .reader import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    catalog: Catalog
+    chosen: range | np.ndarray
+    """The sample at each position."""
+    windows: np.ndarray | None = None
+    """If positions stand for windows: top, left, height and width in the first image field, upright."""
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def samples(self, positions: np.ndarray) -> np.ndarray:
+        if isinstance(self.chosen, range):
+            return self.chosen.start + positions * self.chosen.step
+        return self.chosen[positions]
+
+    def positions(self, key: Any) -> np.ndarray:
+        """The positions that an index, a slice, a sequence of indices or a boolean mask selects."""
+        if isinstance(key, slice):
+            return np.arange(*key.indices(len(self)))
+        wanted = np.asarray(key)
+        if wanted.dtype == bool and wanted.ndim == 1:
+            if len(wanted) != len(self):
+                raise IndexError(f"a mask of {len(wanted)} values does not match {len(self)} samples")
+            return np.flatnonzero(wanted)
+        if wanted.ndim > 1 or (wanted.dtype.kind not in "iu" and wanted.size):
+            raise IndexError(f"samples are chosen by an integer, a slice, integers or a boolean mask, not by {key!r}")
+        outside = (wanted < -len(self)) | (wanted >= len(self))
+        if outside.any():
+            raise IndexError(f"index {wanted[outside].flat[0]} is out of range for {len(self)} samples")
+        return wanted.astype(np.int64).reshape(-1) % max(len(self), 1)
+
+    def select(self, key: Any) -> "View":
+        key = key if isinstance(key, slice) else self.positions(key)
+        chosen = self.chosen[key] if isinstance(key, slice) else self.samples(key)
+        return View(self.catalog, chosen, None if self.windows is None else self.windows[key])
+
+    def frames(self, field: str, positions: np.ndarray, layout: np.ndarray | None = None) -> np.ndarray:
+        """What each position shows of a field: top, left, height and width in its upright image."""
+        if self.windows is not None:
+            scale = self.catalog.scale(field)
+            return self.windows[positions] * scale.numerator // scale.denominator
+        if layout is None:
+            layout = self.catalog.layout(field, self.samples(positions))
+        sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
+        return np.hstack([np.zeros_like(sizes), sizes])
+
+    def sizes(self, field: str) -> np.ndarray:
+        return self.frames(field, np.arange(len(self)))[:, 2:]
+
+    def size_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on the (height, width) of the first image field, without reading the table."""
+        if self.windows is not None and len(self):
+            return self.windows[:, 2:].min(axis=0), self.windows[:, 2:].max(axis=0)
+        return self.catalog.size_range(self.catalog.first_field)
+
+    @property
+    def whole(self) -> bool:
+        """Whether this is every image of the catalog, in order."""
+        return self.windows is None and isinstance(self.chosen, range) and self.chosen == range(len(self.catalog))
+
+    def plan(self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None = None) -> Plan:
+        """Plan boxes (y0, x0, y1, x1) that are relative to each position's frame."""
+        samples = self.samples(positions)
+        if self.windows is not None:
+            corners = corners + np.tile(self.frames(field, positions)[:, :2], 2)
+        return self.catalog.readers[field].plan(samples, self.catalog.layout(field, samples), corners, sizes)
+
+    def read(
+        self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """Read boxes now, all at once. The arrays are the caller's own."""
+        reader = self.catalog.readers[field]
+        plan = self.plan(field, positions, corners, sizes)
+        return [pixels.copy() for pixels in reader.decode(plan, reader.fetch(plan.tiles))]
+
+    def describe(self, position: int) -> str:
+        """A sample's name for messages."""
+        if "paths" in self.catalog.fields and self.catalog.kind("paths") == "text":
+            try:
+                return f"sample {position} ({self.catalog.values('paths', self.samples(np.array([position])))[0]})"
+            except OSError:
+                pass  # the message is about another fault, and the number will do
+        return f"sample {position}"
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for the same samples in the same order, wherever the stores lie."""
+        digest = hashlib.blake2b(digest_size=12)
+        digest.update(repr([(segment.fingerprint, segment.count) for _, segment in self.catalog.segments]).encode())
+        digest.update(repr(self.chosen).encode() if isinstance(self.chosen, range) else self.chosen.tobytes())
+        digest.update(b"" if self.windows is None else self.windows.tobytes())
+        return digest.hexdigest()
+
+
+def concatenate(views: Sequence[View]) -> View:
+    """The views end to end, over a catalog that holds each opened store once."""
+    members = list({id(member): member for view in views for member in view.catalog.members}.values())
+    catalog = Catalog(members)
+    catalog.cache_pixels()
+    counts = [sum(segment.count for segment in member.manifest.segments) for member in members]
+    starts = dict(zip(map(id, members), np.cumsum([0, *counts]).tolist(), strict=False))
+    if all(view.whole for view in views) and sum(map(len, views)) == len(catalog):
+        return View(catalog, range(len(catalog)))
+
+    chosen = []
+    for view in views:
+        own = np.cumsum([0, *(sum(s.count for s in m.manifest.segments) for m in view.catalog.members)])
+        shifts = np.array([starts[id(member)] for member in view.catalog.members]) - own[:-1]
+        samples = view.samples(np.arange(len(view)))
+        chosen.append(samples + shifts[own.searchsorted(samples, "right") - 1])
+    windows = None
+    if any(view.windows is not None for view in views):
+        windows = np.concatenate([view.frames(catalog.first_field, np.arange(len(view))) for view in views])
+    return View(catalog, np.concatenate(chosen), windows)
