@@ -1,0 +1,1 @@
+"""Writing: from a source to shards, a table and a commit."""

@@ -1,0 +1,136 @@
+"""Choosing how a field's values are stored, and giving class names their ids."""
+
+import datetime
+import decimal
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._format.column import flatten
+from .._format.manifest import DTYPES
+from ..errors import SourceError
+
+Encoded = tuple[str, np.ndarray, np.ndarray | None]
+"""A column's kind, values and offsets."""
+
+_MOST_UNNAMED_CLASSES = 100_000  # larger whole numbers are more likely measurements or ids than classes
+
+
+def encode_values(name: str, values: list[Any]) -> Encoded:
+    """The most specific kind that gives every value back as it is."""
+    types = set(map(type, values))
+    if all(issubclass(t, str) for t in types):
+        return "text", *flatten("text", values)
+    if all(issubclass(t, bytes) for t in types):
+        return "bytes", *flatten("bytes", values)
+    if all(issubclass(t, int | float | complex | np.number | np.bool_) for t in types):
+        numbers = np.array(values)
+        if numbers.dtype.name in DTYPES and _same_numbers(numbers, values, types):
+            return "numbers", numbers, None
+    elif all(issubclass(t, list | tuple | np.ndarray) for t in types) and (arrays := _arrays(values)):
+        return _encode_arrays(arrays)
+    try:
+        return "json", *flatten("json", [plain(value) for value in values])
+    except TypeError as error:
+        raise SourceError(f"field {name!r} cannot be stored: {error}. Convert it to text, numbers or lists") from None
+
+
+def _same_numbers(numbers: np.ndarray, values: list[Any], types: set[type]) -> bool:
+    """A large integer changes when it shares an array with floats."""
+    if numbers.dtype.kind != "f" or all(issubclass(t, float | np.floating) for t in types):
+        return True
+    return all(a == b or a != a for a, b in zip(numbers.tolist(), values, strict=True))
+
+
+def _arrays(values: list[Any]) -> list[np.ndarray] | None:
+    try:
+        arrays = [np.asarray(value) for value in values]
+    except ValueError:
+        return None  # nested lists of uneven length
+    return arrays if all(array.dtype.name in DTYPES for array in arrays) else None
+
+
+def _encode_arrays(arrays: list[np.ndarray]) -> Encoded:
+    # An empty list has no dtype or row shape of its own, so it takes those of the others.
+    telling = [array for array in arrays if array.size] or [max(arrays, key=np.ndim)]
+    dtype, rows = np.result_type(*{array.dtype for array in telling}), {array.shape[1:] for array in telling}
+    if len({array.shape for array in arrays}) == 1 and arrays[0].size:
+        return "numbers", np.stack(arrays, dtype=dtype), None
+    row = rows.pop()
+    if rows or 0 in row or any(not a.ndim or (a.shape[1:] != row and a.shape != (0,)) for a in arrays):
+        return "npy", *flatten("npy", arrays)
+    return "ragged", *flatten("ragged", [array.astype(dtype).reshape(len(array), *row) for array in arrays])
+
+
+def plain(value: Any) -> Any:
+    """A value as JSON can hold it."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.astype(str).tolist() if value.dtype.kind in "mM" else value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, os.PathLike | decimal.Decimal | datetime.timedelta):
+        return str(value)
+    raise TypeError(f"it has a value of type {type(value).__name__}")
+
+
+class Classes:
+    """The class names of a store. Ids that exist never change; new names are added in sorted order."""
+
+    def __init__(self, existing: Sequence[str], fixed: Sequence[str] | None, declared: Sequence[str] | None) -> None:
+        if fixed and list(fixed[: len(existing)]) != list(existing[: len(fixed)]):
+            raise ValueError(f"classes={list(fixed)} would change the ids that the store has: {list(existing)}")
+        self._fixed = set(fixed or ())
+        self._numbered = list(declared or fixed or existing)
+        """What whole-number labels refer to."""
+        self._open_ended = not (declared or fixed) and self._numbered == [str(i) for i in range(len(existing))]
+        self.names = list(dict.fromkeys([*existing, *(fixed or declared or ())]))
+        self._seen: set[str] = set()
+
+    def observe(self, label: Any, record: str) -> None:
+        """Check a label as soon as it arrives, and not after hours of writing."""
+        if isinstance(label, int | np.integer) and not self._open_ended:
+            if not 0 <= label < len(self._numbered):
+                raise SourceError(f"{record} has the label {label}, but there are {len(self._numbered)} classes")
+            label = self._numbered[label]
+        for name in _names(label) or ():
+            if self._fixed and name not in self._fixed:
+                raise SourceError(f"{record} has the label {name!r}, which is not in classes; add it there")
+            self._seen.add(name)
+
+    def encode(self, labels: list[Any], several: bool) -> Encoded:
+        """`several` asks for multi-labels even if no sample here has more than one."""
+        if all(isinstance(label, int | np.integer) and not isinstance(label, bool) for label in labels):
+            if self._open_ended:
+                if not 0 <= min(labels) <= max(labels) < _MOST_UNNAMED_CLASSES:
+                    return encode_values("labels", labels)
+                self._numbered = [str(i) for i in range(max(labels) + 1)]
+                self.names = list(dict.fromkeys([*self.names, *self._numbered]))
+            labels = [self._numbered[label] for label in labels]
+        elif not self._seen and not (several or self.names):
+            return encode_values("labels", labels)
+        self.names += sorted(self._seen - set(self.names))
+        ids = {name: i for i, name in enumerate(self.names)}
+        if not several and all(isinstance(label, str) for label in labels):
+            return "class", np.array([ids[label] for label in labels], np.int64), None
+        rows = []
+        for place, label in enumerate(labels):
+            if (names := _names(label)) is None:
+                if not self._seen:
+                    return encode_values("labels", labels)
+                raise SourceError(f"sample {place} has the label {label!r}, while others have class names")
+            rows.append(np.array([ids[name] for name in names], np.int64))
+        return "classes", *flatten("classes", rows)
+
+
+def _names(label: Any) -> Sequence[str] | None:
+    if isinstance(label, str):
+        return [label]
+    return label if isinstance(label, list | tuple) and all(isinstance(name, str) for name in label) else None

@@ -1,0 +1,48 @@
+"""Where jobs run: on this machine's cores, or on the user's executor or Dask cluster."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from .._common import cores
+from .._storage.scope import Scope
+from . import worker
+from .receipt import Receipt
+
+Submit = Callable[[worker.Task], "Future[Receipt]"]
+
+
+def check_executor(executor: Any) -> None:
+    if not (executor is None or isinstance(executor, Executor) or hasattr(executor, "get_executor")):
+        raise TypeError(f"executor must be a concurrent.futures.Executor or a Dask client, not {executor!r}")
+
+
+@contextmanager
+def running(executor: Any) -> Iterator[tuple[Submit, int]]:
+    """A way to start a task, and how many run at once. A user's executor is left running."""
+    if executor is None:
+        with _own_threads() as submit:
+            yield submit, cores()
+    elif isinstance(executor, Executor):
+        yield lambda task: executor.submit(worker.run, task), getattr(executor, "_max_workers", cores())
+    else:
+        on_cluster = executor.get_executor(pure=False)  # else Dask hashes every task's pixels to name it
+        yield lambda task: on_cluster.submit(worker.run, task), max(sum(executor.nthreads().values()), cores())
+
+
+@contextmanager
+def _own_threads() -> Iterator[Submit]:
+    """Threads are enough, since the decoders and the JPEG kernels release the GIL."""
+    scope = Scope()
+
+    def run(task: worker.Task) -> Receipt:
+        with scope.entered():
+            return worker.run(task)
+
+    pool = ThreadPoolExecutor(cores(), "tilestream-ingest")
+    try:
+        yield lambda task: pool.submit(run, task)
+    finally:
+        scope.cancelled.set()
+        pool.shutdown(cancel_futures=True)
