@@ -1,0 +1,1 @@
+"""The PyTorch loader. No other layer imports torch."""

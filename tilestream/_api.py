@@ -1,0 +1,298 @@
+"""The public functions, and `Dataset`: a thin front for the layers below."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from ._common import megabytes, whole_number
+from ._dataset import subsets, upkeep
+from ._dataset.catalog import Catalog, Skipped, open_member
+from ._dataset.fields import ImageField, ValueField, is_single
+from ._dataset.view import View, concatenate
+from ._storage import open_store
+
+if TYPE_CHECKING:
+    from ._loader.loader import Loader
+    from ._loader.torch_dataset import TorchDataset
+
+Path = str | os.PathLike[str]
+
+_OTHER_LOADERS_NAMES = {
+    "buffer_size": "shuffle_buffer_mb",
+    "tensors": "fields",
+    "decode_method": "image_type",
+    "use_local_cache": "ts.open(..., disk_cache=folder)",
+    "pin_memory": "device",
+    "prefetch_factor": "shuffle_buffer_mb",
+    "distributed": "rank and world_size, which it finds by itself under torch.distributed",
+    "persistent_workers": "num_workers; workers are always kept",
+}
+
+
+class Dataset:
+    """Samples of a store, or a view of some. It reads nothing until asked, and never changes.
+
+    Each field is an attribute (``ds.images``) and an item (``ds["any column name"]``).
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    @property
+    def fields(self) -> list[str]:
+        return list(self._view.catalog.fields)
+
+    @property
+    def indices(self) -> np.ndarray:
+        """Each sample's index in the store. After `concat`, in the stores laid end to end."""
+        return self._view.samples(np.arange(len(self)))
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The names of the inputs that ``on_error="skip"`` left out. Each has a `reason`."""
+        return self._view.catalog.skipped()
+
+    @overload
+    def __getitem__(self, key: str) -> Any: ...
+    @overload
+    def __getitem__(self, key: int | np.integer) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, key: slice | list[int] | list[bool] | range | np.ndarray) -> "Dataset": ...
+    def __getitem__(self, key: Any) -> Any:
+        """A field by its name, one sample as a dict, or a view by a slice, indices or a boolean mask."""
+        if isinstance(key, str):
+            if key not in self._view.catalog.fields:
+                raise KeyError(f"there is no field {key!r}; the dataset has {self.fields}")
+            return (ImageField if key in self._view.catalog.readers else ValueField)(self._view, key)
+        if isinstance(key, tuple):
+            raise IndexError("a dataset takes one index; slice pixels with ds.images[i, ...], choose with ds[[i, j]]")
+        if is_single(key):
+            return {name: self[name][key] for name in self.fields}
+        return Dataset(self._view.select(key))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_view" or name.startswith("__"):
+            raise AttributeError(name)
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *filter(str.isidentifier, self.fields)]
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return self.fields
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        places = ", ".join(store.url for store in self._view.catalog.stores)
+        return f"<tilestream.Dataset: {len(self):,} samples with {self.fields} in {places}>"
+
+    def _repr_html_(self) -> str:
+        from ._display.summary import dataset_html
+
+        return dataset_html(self._view)
+
+    def split(self, *fractions: float, seed: int = 0, stratify: str | None = None) -> tuple["Dataset", ...]:
+        """Disjoint random views that hold every sample. `stratify` keeps each value of that field in proportion."""
+        return tuple(map(Dataset, subsets.split(self._view, fractions, whole_number("seed", seed), stratify)))
+
+    def windows(self, rows: Any) -> "Dataset":
+        """A view whose samples are windows, from rows of (index, top, left, height, width)."""
+        return Dataset(subsets.windows(self._view, rows))
+
+    def grid(self, size: int | tuple[int, int], stride: int | tuple[int, int] | None = None) -> "Dataset":
+        """A view of windows that cover every pixel, image by image. The last ones move in to end at the edge."""
+        return Dataset(subsets.grid(self._view, size, stride))
+
+    def pytorch(
+        self,
+        batch_size: int = 32,
+        *,
+        crop: Any = None,
+        crops_per_image: int = 1,
+        shuffle: bool = True,
+        shuffle_buffer_mb: float = 256,
+        sampler: Any = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        fields: Sequence[str] | None = None,
+        as_tuple: bool = False,
+        transform: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        image_type: str = "tensor",
+        batch_transform: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int | None = None,
+        device: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **unknown: Any,
+    ) -> "Loader":
+        """A loader of shuffled batches that reads only the tiles that its crops touch.
+
+        Args:
+            batch_size: Samples in a batch, on each rank.
+            crop: A size for random crops, a tilestream or torchvision crop, a `Compose` of those,
+                ``f(index, (height, width), rng) -> (top, left, height, width)``, or a list of crops for several views.
+            crops_per_image: Samples from each image in an epoch.
+            shuffle: Whether each epoch has a random order of its own. A `sampler` decides the order in its place.
+            shuffle_buffer_mb: The most compressed data that is fetched ahead. More saves requests and rides out a slow
+                network; it changes neither the order nor the time to the first batch.
+            sampler: A torch sampler, a sequence of indices, or "balanced" for equally many samples of each class.
+            seed: With the epoch, fixes the order, the crops and the randomness in transforms.
+            drop_last: Leave out the samples that do not fill a batch on every rank.
+            fields: The fields to load. By default all.
+            as_tuple: Yield tuples of `fields`, or by default of every field but "paths".
+            transform: ``f(sample)``, or ``{field: f}``. It runs in worker processes.
+            image_type: What `transform` gets: "tensor" (C, H, W), "numpy" (H, W, C) or "pil".
+            batch_transform: As `transform`, but for the whole batch once it is on `device`.
+            collate_fn: Makes a batch from a list of samples.
+            num_workers: By default as many as there are cores. 0 does the work in the caller, for debugging.
+            device: Where batches arrive. To CUDA they are copied one batch ahead.
+            rank: This process's rank, where neither a process group nor torchrun gives it.
+            world_size: The number of ranks, likewise.
+        """
+        from ._loader.loader import Loader
+        from ._loader.maker import Maker
+        from ._loader.schedule import Schedule
+
+        for name in unknown:
+            ours = f"; tilestream has {_OTHER_LOADERS_NAMES[name]}" if name in _OTHER_LOADERS_NAMES else ""
+            raise TypeError(f"pytorch() got an unexpected keyword argument {name!r}{ours}")
+        if image_type in ("numpy", "pil") and transform is None and collate_fn is None:
+            raise ValueError(f"image_type={image_type!r} is what a transform or collate_fn receives, but there is none")
+        view = self._view
+        schedule = Schedule(view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size)
+        maker = Maker(view, crop, fields, transform, image_type, collate_fn)
+        tuple_keys = [key for key in maker.keys if fields is not None or key != "paths"] if as_tuple else None
+        return Loader(maker, schedule, shuffle_buffer_mb, tuple_keys, batch_transform, num_workers, device)
+
+    def torch_dataset(
+        self,
+        *,
+        crop: Any = None,
+        fields: Sequence[str] | None = None,
+        transform: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        image_type: str = "tensor",
+    ) -> "TorchDataset":
+        """A map-style dataset for a stock `DataLoader`, with torch's own randomness. Arguments as for `pytorch`."""
+        from ._loader.maker import Maker
+        from ._loader.torch_dataset import TorchDataset
+
+        return TorchDataset(Maker(self._view, crop, fields, transform, image_type))
+
+    def verify(self, *, progress: bool = True) -> None:
+        """Read every stored byte of these samples, past the caches. Raises `CorruptError` naming what is damaged."""
+        upkeep.verify(self._view, progress)
+
+    def warm_cache(self, *, progress: bool = True) -> None:
+        """Fill the caches that `open` was given with these samples, in large sequential reads."""
+        upkeep.warm_cache(self._view, progress)
+
+    def export(self, folder: Path, *, progress: bool = True) -> None:
+        """Write the images as files, with a manifest that `ingest` reads. JPEGs come back with identical pixels."""
+        from ._export import export
+
+        export(self._view, folder, progress)
+
+    def show(self, index: Any = None, *, box: Sequence[int] | None = None) -> Any:
+        """A picture of some samples, with labels and masks; or of one, with the tiles that `box` touches."""
+        from ._display.samples import show_samples
+
+        return show_samples(self._view, index, box)
+
+
+def open(
+    url: Path,
+    *,
+    storage_options: dict[str, Any] | None = None,
+    memory_cache_mb: float = 0,
+    disk_cache: Path | None = None,
+    disk_cache_mb: float | None = None,
+) -> Dataset:
+    """Open a store, with one request.
+
+    Args:
+        url: A folder, ``s3://bucket/path`` or any other fsspec URL.
+        storage_options: As for s3fs, or for the URL's own fsspec file system.
+        memory_cache_mb: Holds decoded pixels if the whole dataset fits that way, else stored bytes.
+        disk_cache: A folder for stored bytes, kept between runs.
+        disk_cache_mb: The limit for `disk_cache`. By default half of the free space.
+    """
+    if disk_cache is None and disk_cache_mb is not None:
+        raise ValueError("disk_cache_mb limits the disk cache, but there is none; pass disk_cache=folder too")
+    memory_bytes = megabytes("memory_cache_mb", memory_cache_mb)
+    disk_bytes = None if disk_cache_mb is None else megabytes("disk_cache_mb", disk_cache_mb)
+    catalog = Catalog([open_member(open_store(url, storage_options), memory_bytes, disk_cache, disk_bytes)])
+    catalog.cache_pixels()
+    return Dataset(View(catalog, range(len(catalog))))
+
+
+def ingest(
+    source: Any,
+    dest: Path,
+    *,
+    mode: str = "create",
+    on_error: str = "raise",
+    classes: Sequence[str] | Mapping[Any, int] | None = None,
+    channels: int | None = None,
+    codec: str = "exact",
+    tile: int | None = None,
+    overviews: bool = True,
+    executor: Any = None,
+    storage_options: dict[str, Any] | None = None,
+    progress: bool = True,
+) -> Dataset:
+    """Store images whole, as tiles, and return the open dataset.
+
+    Running the same call again resumes it, or returns at once if it had finished.
+
+    Args:
+        source: A folder, glob, zip, list of paths or `Manifest`; an iterable of arrays, PIL images or dicts; or a dict
+            of folders whose files are matched by stem.
+        dest: A new or empty folder, ``s3://bucket/path`` or any other fsspec URL.
+        mode: "create", "append" or "overwrite".
+        on_error: "raise", or "skip" to leave unreadable inputs out and list them in `Dataset.skipped`.
+        classes: Class names in the order of their ids, or a dict from names or from mask colours (r, g, b) to ids.
+        channels: The channel count of pictures. By default colour if any has it, and alpha if all have it.
+        codec: "exact" keeps JPEGs as JPEG tiles and the rest as zstd; "zstd" is exact in any Zarr library; "jpeg" or
+            "jpeg:90" is lossy, except for masks.
+        tile: The side of a tile, a multiple of 16. By default 256 for JPEG and 128 for zstd.
+        overviews: Whether to store reduced copies, which make resized crops of large images fast.
+        executor: A `concurrent.futures.Executor` or a Dask client. By default threads on this machine's cores.
+        storage_options: As for s3fs, for `dest` and for a remote source.
+        progress: Whether to show a progress bar and print a closing report.
+    """
+    from ._ingest.options import Options
+    from ._ingest.run import Ingest
+    from ._ingest.sources import open_source
+
+    options = Options.check(codec, tile, overviews, channels, classes)
+    job = Ingest(open_store(dest, storage_options), options, mode, on_error, executor, progress)
+    report = job.run(open_source(source, storage_options, exclude=os.fspath(dest)))
+    if progress:
+        print(report)
+    return open(dest, storage_options=storage_options)
+
+
+def concat(datasets: Sequence[Dataset]) -> Dataset:
+    """A view of several datasets end to end. They need the same fields; classes are matched by name."""
+    parts = [] if isinstance(datasets, Dataset) else list(datasets)
+    if not parts or not all(isinstance(part, Dataset) for part in parts):
+        raise TypeError(f"concat takes a list of one or more datasets, not {datasets!r}")
+    return Dataset(concatenate([part._view for part in parts]))
+
+
+def show(batch: Any) -> Any:
+    """A picture of a loader's batch, with its labels and masks."""
+    from ._display.batches import show_batch
+
+    return show_batch(batch)

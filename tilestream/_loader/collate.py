@@ -1,0 +1,75 @@
+"""Joining samples, or parts of a batch, into a batch; and walking the tensors of one."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils._pytree import tree_map_only
+
+from .pixels import channels_first
+
+
+class Box(NamedTuple):
+    """A sample's box. Not a tensor or an array, which torchvision's transforms might take for an image."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+def collate(items: Sequence[Any], list_keys: Collection[str] = ()) -> Any:
+    """As torch's default, except that what cannot be stacked stays a list, as do a dict's `list_keys`."""
+    items = list(map(_tensor_like, items))
+    first = items[0]
+    if isinstance(first, torch.Tensor):
+        if all(isinstance(item, torch.Tensor) and item.shape == first.shape for item in items):
+            return torch.stack(items).as_subclass(torch.Tensor).contiguous()
+    elif all(isinstance(item, int | float | np.number | np.bool_) for item in items):
+        return torch.from_numpy(np.array(items))
+    elif isinstance(first, Box):
+        return torch.tensor(items)
+    elif isinstance(first, Mapping):
+        if any(not isinstance(item, Mapping) or item.keys() != first.keys() for item in items):
+            raise ValueError("the transform returned dicts with different keys; make them alike, or pass collate_fn=")
+        columns = {key: [item[key] for item in items] for key in first}
+        return {key: values if key in list_keys else collate(values) for key, values in columns.items()}
+    elif isinstance(first, list | tuple) and all(
+        type(item) is type(first) and len(item) == len(first) for item in items
+    ):
+        return _like(first, [collate(values) for values in zip(*items, strict=True)])
+    return items
+
+
+def _tensor_like(item: Any) -> Any:
+    if isinstance(item, Image.Image):
+        pixels = channels_first(np.atleast_3d(item))
+        return pixels[0] if item.info.get("tilestream_mask") else pixels
+    if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
+        return torch.from_numpy(np.require(item, requirements="CW"))
+    return item
+
+
+def _like(model: Any, values: list[Any]) -> Any:
+    return type(model)(*values) if hasattr(model, "_fields") else type(model)(values)
+
+
+def join(parts: Sequence[torch.Tensor | list[Any]]) -> torch.Tensor | list[Any]:
+    """One field of a batch, from the parts that several workers made."""
+    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+    if len(tensors) == len(parts) and len({tensor.shape[1:] for tensor in tensors}) == 1:
+        return torch.cat(tensors)
+    return [item for part in parts for item in part]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
+    """Mappings of other libraries, such as a tokeniser's result, keep their type."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return function(item)
+        return type(item)({key: map_tensors(function, value) for key, value in item.items()})
+
+    return tree_map_only((torch.Tensor, Mapping), visit, batch)

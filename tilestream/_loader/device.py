@@ -1,0 +1,90 @@
+"""Moving batches to a device, and transforming them there."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from . import seeding
+from .collate import map_tensors
+from .transform import Transform
+
+
+def check_device(device: Any) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is not a torch device: {error}") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device='{device}', but torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+class Mover:
+    """Copies batches to any device, when they are handed over."""
+
+    works_ahead = False
+
+    def __init__(self, device: torch.device | None) -> None:
+        self.device = device
+
+    def prepare(self, batch: Any) -> Any:
+        """What can be done in a background thread."""
+        return batch
+
+    def start(self, batch: Any) -> Any:
+        return batch if self.device is None else map_tensors(lambda tensor: tensor.to(self.device), batch)
+
+    def finish(self, started: Any) -> Any:
+        return started
+
+
+class CudaMover(Mover):
+    """Copies from pinned memory on a stream of its own, while the training step runs on the current one.
+
+    torch's allocators reuse neither the pinned nor the device memory while a stream still needs it.
+    """
+
+    works_ahead = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))
+        self._stream = torch.cuda.Stream(self.device)
+
+    def prepare(self, batch: Any) -> Any:
+        with torch.cuda.device(self.device):  # a new thread would otherwise open a context on device 0
+            return map_tensors(torch.Tensor.pin_memory, batch)
+
+    def start(self, batch: Any) -> Any:
+        with torch.cuda.stream(self._stream):
+            moved = map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+        return moved, self._stream.record_event()
+
+    def finish(self, started: Any) -> Any:
+        batch, copied = started
+        current = torch.cuda.current_stream(self.device)
+        current.wait_event(copied)
+        map_tensors(lambda tensor: tensor.record_stream(current), batch)
+        return batch
+
+
+def mover_for(device: torch.device | None) -> Mover:
+    return CudaMover(device) if device is not None and device.type == "cuda" else Mover(device)
+
+
+def transform_batch(transform: Transform, batch: Any, seed: int, device: torch.device | None) -> Any:
+    """Run `batch_transform` with randomness of its own, so that a resumed run draws the same."""
+    if isinstance(batch, Mapping):
+        images = [name for name in transform.image_fields if name in batch and transform.sees(name)]
+        batch = {**batch, **{n: map_tensors(lambda t, n=n: transform.tagged(n, t), batch[n]) for n in images}}  # type: ignore[misc]
+    elif transform.whole is None:
+        raise TypeError(f"batch_transform for fields needs batches that are dicts, not {type(batch).__name__}")
+    cuda = device if device is not None and device.type == "cuda" else None
+    with seeding.preserved(), torch.random.fork_rng([cuda]) if cuda else nullcontext():
+        seeding.seed_all(seed)
+        if cuda:
+            torch.cuda.default_generators[cuda.index].manual_seed(seed)
+        return transform(batch)

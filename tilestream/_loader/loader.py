@@ -1,0 +1,181 @@
+"""The loader that `Dataset.pytorch` returns."""
+
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._common import megabytes, whole_number
+from .._storage.scope import Scope
+from . import seeding
+from .device import check_device, mover_for, transform_batch
+from .maker import Maker
+from .pipeline import Crew, Pipeline
+from .schedule import Cursor, Schedule, Stream
+from .staffing import staff
+from .stats import Stats
+from .transform import Transform
+from .workers import WorkerPool
+
+_LARGE_SAMPLE = 3 << 20  # decoded bytes from which an uncropped image is worth a remark
+
+
+@dataclass
+class _EpochSetter:
+    """What trainers look for in `loader.sampler`."""
+
+    set_epoch: Any
+
+
+class Loader:
+    """An iterable of batches. Each pass is a new epoch, unless `set_epoch` or `load_state_dict` says which.
+
+    It is neither a `DataLoader` nor an `IterableDataset`, which trainers would replace or shard a second time.
+    """
+
+    batch_sampler = None
+
+    def __init__(
+        self,
+        maker: Maker,
+        schedule: Schedule,
+        shuffle_buffer_mb: float,
+        tuple_keys: list[str] | None,
+        batch_transform: Any,
+        num_workers: int | None,
+        device: Any,
+    ) -> None:
+        self._maker, self._schedule, self._tuple_keys = maker, schedule, tuple_keys
+        self._buffer_bytes = megabytes("shuffle_buffer_mb", shuffle_buffer_mb)
+        self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        self._device = check_device(device)
+        self._batch_transform = None
+        if batch_transform is not None:
+            # A transform of whole samples may bring keys of its own, which only its batches will show.
+            keys = list(batch_transform) if maker.by_sample and isinstance(batch_transform, Mapping) else maker.keys
+            self._batch_transform = Transform("batch_transform", batch_transform, keys, maker.recipe.image_fields)
+        self._cursor = Cursor()
+        self._current_pass: object | None = None
+        """The pass that moves the cursor. None while the next pass is to start from it."""
+        self._reset_resources()
+
+    def _reset_resources(self) -> None:
+        self._pool: WorkerPool | None = None
+        self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+        self._stats = self._new_stats(Scope(), 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_pool", "_pipelines", "_stats")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset_resources()
+
+    @property
+    def batch_size(self) -> int:
+        return self._schedule.batch_size
+
+    @property
+    def sampler(self) -> _EpochSetter:
+        return _EpochSetter(self.set_epoch)
+
+    @property
+    def stats(self) -> Stats:
+        """Who waited for whom in the current or last pass. Print it, or log `stats.as_dict()`."""
+        return self._stats
+
+    def __len__(self) -> int:
+        """Batches in a whole epoch on this rank, also after a resume."""
+        schedule = self._schedule
+        return -(-schedule.per_rank(schedule.total(), schedule.place()[1]) // schedule.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If a loaded state is in that epoch, the pass still resumes it."""
+        if whole_number("epoch", epoch, 0) != self._cursor.epoch or self._current_pass:
+            self._cursor, self._current_pass = Cursor(int(epoch)), None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches handed over so far: small, JSON-safe, and the same on every rank."""
+        return self._schedule.save(self._cursor)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass go on from a saved position, with the seed that it had."""
+        self._cursor, self._current_pass = self._schedule.restore(state), None
+
+    def close(self) -> None:
+        """End all threads and worker processes. A later pass starts new ones."""
+        for pipeline in list(self._pipelines):
+            pipeline.close()
+        if self._pool:
+            self._pool.close()
+            self._pool = None
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tilestream loader: {len(self):,} batches of {self.batch_size}, epoch {self._cursor.epoch}>"
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator: nothing happens before the first `next`, and dropping it ends the pass.
+        if self._current_pass:  # the last pass was left unfinished
+            self._cursor = Cursor(self._cursor.epoch + 1)
+        self._current_pass = this_pass = object()
+        scope = Scope()
+        threads, processes = staff(self._maker, self._num_workers)
+        self._stats = self._new_stats(scope, threads + processes)
+        stream = self._schedule.stream(self._cursor)
+        if not len(stream):
+            self._cursor, self._current_pass = stream.after(0), None
+            return
+        if processes and (self._pool is None or self._pool.broken):
+            self.close()
+            self._pool = WorkerPool(self._maker, processes)
+        yield from self._batches(stream, Crew(threads, self._pool), scope, self._stats, this_pass)
+
+    def _batches(self, stream: Stream, crew: Crew, scope: Scope, stats: Stats, this_pass: object) -> Iterator[Any]:
+        mover = mover_for(self._device)
+        pipeline = Pipeline(self._maker, stream, crew, self._buffer_bytes, scope, mover.prepare)
+        self._pipelines.add(pipeline)
+        moving: list[Any] = []
+        try:
+            for start in range(0, len(stream), self.batch_size):
+                asked, stop = time.perf_counter(), min(start + self.batch_size, len(stream))
+                held = pipeline.feeder.held_bytes
+                batch = mover.finish(moving.pop() if moving else mover.start(pipeline.take()))
+                if mover.works_ahead and pipeline.ready:
+                    moving.append(mover.start(pipeline.take()))
+                if self._batch_transform:
+                    began = time.perf_counter()
+                    seed = int(seeding.seeds(~stream.items(start, start + 1).keys)[0])
+                    batch = transform_batch(self._batch_transform, batch, seed, mover.device)
+                    scope.add(transform_seconds=time.perf_counter() - began)
+                if stop == len(stream):
+                    pipeline.close()  # now, since a trainer that knows the length never asks again
+                if self._current_pass is this_pass:
+                    self._cursor = stream.after(stop)
+                    self._current_pass = this_pass if stop < len(stream) else None
+                stats._record(asked, stop - start, held)
+                yield self._as_tuple(batch)
+                del batch
+        finally:
+            pipeline.close()
+
+    def _as_tuple(self, batch: Any) -> Any:
+        if self._tuple_keys is None or not isinstance(batch, Mapping):
+            return batch
+        if "padding" in self._tuple_keys and "padding" not in batch and "index" in batch:
+            batch = {**batch, "padding": batch["index"] < 0}  # one rank never pads
+        if missing := [key for key in self._tuple_keys if key not in batch]:
+            raise KeyError(f"as_tuple needs {missing[0]!r}, but the transform's batches have {list(batch)}")
+        return tuple(batch[key] for key in self._tuple_keys)
+
+    def _new_stats(self, scope: Scope, workers: int) -> Stats:
+        recipe = self._maker.recipe
+        uncropped = not recipe.lazy and not any(chain.steps for chain in recipe.crops) and recipe.view.windows is None
+        whole_images = uncropped and recipe.sample_bytes()[1] > _LARGE_SAMPLE
+        return Stats(scope, self._buffer_bytes, recipe.remote, whole_images, workers)

@@ -1,0 +1,139 @@
+"""Recognising other libraries' objects: torchvision's crops, and what kind of pipeline a transform is."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._sampling import crops
+from .._sampling.boxes import as_size
+
+_SEARCH_DEPTH = 5
+
+
+def _module(thing: Any) -> str:
+    return type(thing).__module__
+
+
+def is_v2(thing: Any) -> bool:
+    return _module(thing).startswith("torchvision.transforms.v2")
+
+
+def is_albumentations(thing: Any) -> bool:
+    return any(cls.__module__.startswith("albumentations") for cls in type(thing).__mro__)
+
+
+def is_torchvision(thing: Any, *names: str) -> bool:
+    """Subclasses do not count: they may do anything."""
+    return _module(thing).startswith("torchvision.transforms") and type(thing).__name__ in names
+
+
+def steps_of(transform: Any) -> list[Any]:
+    """The steps of a Compose, nested ones unpacked. Anything else is its own only step."""
+    if is_torchvision(transform, "Compose"):
+        return [step for inner in transform.transforms for step in steps_of(inner)]
+    if type(transform) is torch.nn.Sequential:
+        return [step for inner in transform for step in steps_of(inner)]
+    return [transform]
+
+
+def takes_one_image(transform: Any) -> bool:
+    """Whether it is a torchvision v1 or timm pipeline, which cannot take a whole sample."""
+    return any(_module(s).startswith(("torchvision.transforms", "timm")) and not is_v2(s) for s in steps_of(transform))
+
+
+def reachable(thing: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
+    """A callable, and the callables that it holds or names: the pipelines inside a user's function."""
+    if callable(thing):
+        yield thing
+    inside: list[Any] = []
+    if isinstance(thing, dict | list | tuple):
+        inside = list(thing.values() if isinstance(thing, dict) else thing) if len(thing) <= 64 else []
+    elif isinstance(thing, functools.partial):
+        inside = [thing.func, *thing.args, *thing.keywords.values()]
+    elif inspect.ismethod(thing):
+        inside = [thing.__self__, thing.__func__]
+    elif inspect.isfunction(thing):
+        inside = [thing.__globals__.get(name) for name in thing.__code__.co_names]
+        inside += [*(thing.__defaults__ or ()), *(_content(cell) for cell in thing.__closure__ or ())]
+    elif not (inspect.ismodule(thing) or inspect.isclass(thing) or is_albumentations(thing)):
+        inside = list(getattr(thing, "__dict__", {}).values())
+    for item in inside if depth else ():
+        yield from reachable(item, depth - 1)
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None  # not assigned yet
+
+
+def as_crop(crop: Any) -> crops.Chain:
+    """One view's crop, from any of the forms that `crop=` takes."""
+    if crop is None:
+        return crops.Chain()
+    if isinstance(crop, crops.Crop):
+        return crops.Chain((crop,))
+    if isinstance(crop, int | np.integer | tuple):
+        return crops.Chain((crops.RandomCrop(as_size("crop", crop)),))
+    if _module(crop).startswith("torchvision") or is_albumentations(crop):
+        steps = [(step, translate(step)) for step in steps_of(crop)]
+        for step, translated in steps:
+            if translated is None:
+                raise ValueError(
+                    f"crop= takes RandomCrop (with constant padding), CenterCrop, RandomResizedCrop and antialiased "
+                    f"Resize from torchvision, not {step!r}; pass that as transform="
+                )
+        return crops.Chain(tuple(translated for _, translated in steps if translated))
+    if callable(crop) and not inspect.isclass(crop):
+        return crops.Chain((crops.Custom(crop),))
+    raise TypeError(f"crop must be a size, a crop object, a function or a list of those, not {crop!r}")
+
+
+def translate(step: Any) -> crops.Crop | None:
+    """Our crop for a torchvision one, if there is one that does the same."""
+    if isinstance(step, crops.Crop):
+        return step
+    if is_torchvision(step, "CenterCrop"):
+        return crops.CenterCrop(tuple(step.size), pad=True)
+    if is_torchvision(step, "RandomCrop"):
+        return _random_crop(step)
+    if not is_torchvision(step, "Resize", "RandomResizedCrop") or step.size is None:
+        return None
+    method = str(getattr(step.interpolation, "value", step.interpolation)).removesuffix("-exact")
+    if method not in crops.INTERPOLATIONS or (method != "nearest" and not step.antialias):
+        return None
+    size = step.size if isinstance(step.size, int) else tuple(step.size)
+    if is_torchvision(step, "Resize"):
+        return crops.Resize(size, method, step.max_size)
+    return crops.RandomResizedCrop(size, tuple(step.scale), tuple(step.ratio), method)
+
+
+def _random_crop(step: Any) -> crops.Crop | None:
+    if not step.padding and not step.pad_if_needed:
+        return crops.RandomCrop(tuple(step.size))
+    if step.padding_mode != "constant" or not isinstance(step.fill, int | float):
+        return None
+    sides = np.resize(step.padding or 0, 4).tolist()
+    left, top, right, bottom = (sides[0], sides[2], sides[1], sides[3]) if is_v2(step) else sides
+    return crops.PaddedRandomCrop(tuple(step.size), (top, left, bottom, right), step.pad_if_needed, step.fill)
+
+
+def peel(transform: Any) -> tuple[crops.Chain, list[Any]] | None:
+    """The crops and resizes that a pipeline starts with, and the steps that remain."""
+    steps = steps_of(transform)
+    # After ToImage a plain crop reads only its own tiles anyway, but a resize would not find the overviews.
+    kept = steps[:1] if len(steps) > 1 and is_torchvision(steps[0], "ToImage") else []
+    leading = []
+    for step in steps[len(kept) :]:
+        if (translated := translate(step)) is None:
+            break
+        leading.append(translated)
+    chain = crops.Chain(tuple(leading))
+    if not leading or (kept and not chain._resizes()):
+        return None
+    return chain, kept + steps[len(kept) + len(leading) :]

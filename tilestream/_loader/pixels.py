@@ -1,0 +1,90 @@
+"""From a cut's tiles to tensors."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import numpy as np
+import torch
+
+from .._dataset.resample import resample
+from ..errors import CorruptError, MissingError
+from .clock import Clock
+from .failures import named
+from .recipe import Recipe, Work
+
+
+@cache
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def channels_first(pixels: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+
+
+def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
+    """torch has vector code for 8-bit pictures that is twice as fast as Pillow's, but it takes only whole pixels."""
+    if pixels.dtype != np.uint8 or method not in ("bilinear", "bicubic") or list(box) != [0, 0, *pixels.shape[:2]]:
+        return resample(pixels, box, size, method)
+    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(image, tuple(size), mode=method, antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def fetched(recipe: Recipe, work: Work, field: str, clock: Clock) -> list[bytes]:
+    """The tiles of a field's cut, read now unless they were fetched ahead."""
+    if work.blobs is not None:
+        return work.blobs[field]
+    reader, cut = recipe.view.catalog.readers[field], work.cuts[field]
+    clock.switch("fetch")
+    try:
+        return reader.fetch(cut.plan.tiles)
+    except (MissingError, CorruptError):
+        for row in range(len(work)):  # find the sample that it belongs to
+            with named(recipe.view, work.items.indices[row]):
+                reader.fetch(cut.samples(row, row + 1).plan.tiles)
+        raise
+    finally:
+        clock.switch("decode")
+
+
+def decoded(recipe: Recipe, work: Work, field: str, blobs: list[bytes]) -> Iterator[np.ndarray]:
+    """Each view of each sample as (height, width, channels), padded where its crop pads. Copy before changing."""
+    cut = work.cuts[field]
+    boxes = recipe.view.catalog.readers[field].decode(cut.plan, blobs, cut.methods, _resample)
+    for number, (height, width, top, left) in enumerate(cut.canvases.tolist()):
+        try:
+            pixels = next(boxes)
+        except Exception:
+            with named(recipe.view, work.items.indices[number // len(cut.methods)]):
+                raise
+        if pixels.shape[:2] != (height, width):
+            canvas = np.full((height, width, pixels.shape[2]), cut.fills[number % len(cut.fills)], pixels.dtype)
+            canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+            pixels = canvas
+        yield pixels
+
+
+def batched(recipe: Recipe, work: Work, field: str, clock: Clock) -> list[torch.Tensor | list[torch.Tensor]]:
+    """For each view, a (samples, channels, height, width) tensor, or a list if the sizes can differ."""
+    reader, cut = recipe.view.catalog.readers[field], work.cuts[field]
+    blobs = fetched(recipe, work, field, clock)
+    count = len(recipe.crops)
+    outs: list[np.ndarray | list[np.ndarray]] = []
+    for number, size in enumerate(recipe.sizes):
+        sizes = cut.canvases[number::count, :2]
+        if size and (sizes == sizes[0]).all():
+            outs.append(np.empty((len(work), reader.channels, *sizes[0]), reader.dtype))
+        else:
+            outs.append([np.empty((reader.channels, *own), reader.dtype) for own in sizes])
+
+    stack = reader.decode_stack(cut.plan, blobs) if count == 1 and isinstance(outs[0], np.ndarray) else None
+    if stack is not None and (cut.canvases[:, :2] == stack.shape[1:3]).all():
+        np.copyto(outs[0], stack.transpose(0, 3, 1, 2))  # type: ignore[arg-type]
+    else:
+        for number, pixels in enumerate(decoded(recipe, work, field, blobs)):
+            np.copyto(outs[number % count][number // count], pixels.transpose(2, 0, 1))
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.squeeze(-3) if reader.mask else array)
+
+    return [list(map(tensor, out)) if isinstance(out, list) else tensor(out) for out in outs]

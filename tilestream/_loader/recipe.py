@@ -1,0 +1,192 @@
+"""What to read for some samples: their boxes, the tiles under those, and their other values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .._common import counted
+from .._dataset.reader import Plan
+from .._dataset.subsets import snap
+from .._dataset.view import View
+from .._sampling import hashing
+from .._sampling.boxes import Boxes
+from .._sampling.crops import Chain, Custom, DoesNotFit, Draw
+from .pipelines import as_crop
+from .schedule import Items
+
+EXTRAS = ("index", "box", "padding", "seed")
+
+_PROBES = 64
+_EAGER_SIDE = 256  # an image of one tile gains nothing from being lazy, and loses the merging of requests
+_PLANNING_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One field's boxes, view by view within sample by sample."""
+
+    plan: Plan
+    canvases: np.ndarray
+    """Rows of (height, width, top, left): the delivered size, and where the pixels lie in it."""
+    methods: list[str]
+    fills: list[float]
+
+    def samples(self, start: int, stop: int) -> "Cut":
+        boxes = slice(start * len(self.methods), stop * len(self.methods))
+        return replace(self, plan=self.plan[boxes], canvases=self.canvases[boxes])
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that is needed to make some samples, without the table."""
+
+    items: Items
+    boxes: np.ndarray
+    """(samples, views, 4)."""
+    values: dict[str, np.ndarray | list[Any]]
+    cuts: dict[str, Cut]
+    layouts: dict[str, np.ndarray]
+    blobs: dict[str, list[bytes]] | None = None
+    """Each cut's tiles, if they were fetched ahead."""
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def samples(self, start: int, stop: int) -> "Work":
+        return Work(
+            self.items[start:stop],
+            self.boxes[start:stop],
+            {name: values[start:stop] for name, values in self.values.items()},
+            {name: cut.samples(start, stop) for name, cut in self.cuts.items()},
+            {name: layout[start:stop] for name, layout in self.layouts.items()},
+        )
+
+
+def batch_key(field: str) -> str:
+    """A column that shares its name with one of the loader's own keys gives way."""
+    return f"{field}_" if field in EXTRAS else field
+
+
+def choose_fields(view: View, fields: Sequence[str] | str | None) -> list[str]:
+    known = view.catalog.fields
+    chosen = list(known) if fields is None else [fields] if isinstance(fields, str) else list(fields)
+    for name in chosen:
+        if name not in known and name not in EXTRAS[:3]:
+            raise ValueError(f"there is no field {name!r}; the dataset has {list(known)}")
+    if not chosen:
+        raise ValueError(f"fields is empty; choose from {list(known)}")
+    return chosen
+
+
+class Recipe:
+    """`lazy_fields` are those that a transform may crop by itself. They are left unread where that pays."""
+
+    def __init__(self, view: View, fields: Sequence[str], crop: Any, lazy_fields: Sequence[str] = ()) -> None:
+        catalog = view.catalog
+        self.view = view
+        self.image_fields = [name for name in catalog.readers if name in fields]
+        self.columns = [name for name in catalog.fields if name in fields and name not in catalog.readers]
+        self.several = isinstance(crop, list)
+        self.crops = [as_crop(one) for one in (crop if self.several else [crop])]
+        if not self.crops:
+            raise ValueError("crop=[] gives no view of an image; pass at least one crop, or None")
+        self.lazy = list(lazy_fields) if crop is None and view.size_range()[1].max() > _EAGER_SIDE else []
+        self.resizes = any(chain._resizes() for chain in self.crops)
+        self.held_bytes = _PLANNING_BYTES + sum(map(catalog.stored_bytes, self.columns)) // len(catalog)
+        """What a planned sample takes in memory besides its tiles."""
+        self._snap = snap(view, self.image_fields)
+        for chain in self.crops:
+            self._check_fit(chain)
+        self.sizes = [self._common_size(chain) for chain in self.crops]
+        """For each view, the size that all samples have in the first image field, or None."""
+
+    @property
+    def remote(self) -> bool:
+        return any(store.remote for store in self.view.catalog.stores)
+
+    def _try(self, chain: Chain, sizes: np.ndarray, indices: np.ndarray) -> Boxes:
+        return chain._apply(Boxes.whole(sizes), Draw(hashing.mix(hashing.key("probe"), indices), indices, self._snap))
+
+    def _check_fit(self, chain: Chain) -> None:
+        size = chain._size()
+        if size and (size[0] % self._snap or size[1] % self._snap):
+            raise ValueError(f"an image field is {self._snap} times smaller, so crop={size} must be a multiple of that")
+        if any(isinstance(step, Custom) for step in chain.steps):
+            return
+        least, most = self.view.size_range()
+        extremes = np.array([least, (least[0], most[1]), (most[0], least[1]), [least.max()] * 2])
+        try:
+            self._try(chain, extremes, np.arange(4))
+            return
+        except DoesNotFit:
+            sizes = self.view.sizes(self.view.catalog.first_field)  # only now is it worth reading the whole table
+        try:
+            self._try(chain, sizes, np.arange(len(sizes)))
+        except DoesNotFit as error:
+            rows = np.flatnonzero(error.rows)
+            worst = int(rows[sizes[rows].min(axis=1).argmin()])
+            shown = size[0] if size and size[0] == size[1] else size
+            raise ValueError(
+                f"crop={shown} does not fit {len(rows):,} of {counted(len(sizes), 'image')} (smallest: "
+                f"{self.view.describe(worst)}, {sizes[worst, 0]}x{sizes[worst, 1]}); "
+                f"use ts.RandomCrop({shown}, pad=True) or ts.RandomResizedCrop({shown})"
+            ) from None
+
+    def _common_size(self, chain: Chain) -> tuple[int, int] | None:
+        view, first = self.view, self.view.catalog.first_field
+        if chain._size() or not len(view):
+            return chain._size()
+        least, most = view.size_range()
+        if any(isinstance(step, Custom) for step in chain.steps):
+            indices = np.linspace(0, len(view) - 1, _PROBES).astype(np.int64)
+            sizes = view.frames(first, indices)[:, 2:]
+        elif (least == most).all() or (view.whole and not chain.steps):
+            indices, sizes = np.arange(2), np.array([least, most])
+        else:
+            indices, sizes = np.arange(len(view)), view.sizes(first)
+        sizes = self._try(chain, sizes, indices).sizes
+        return (int(sizes[0, 0]), int(sizes[0, 1])) if (sizes == sizes[0]).all() else None
+
+    def sample_bytes(self) -> tuple[float, float]:
+        """Estimates for one sample: what is fetched and held for it, and its decoded size."""
+        catalog = self.view.catalog
+        fetched, decoded = float(self.held_bytes), 0.0
+        for name in self.image_fields:
+            reader, scale = catalog.readers[name], float(catalog.scale(name)) ** 2
+            whole = sum(segment.images[name].decoded_bytes for _, segment in catalog.segments) / len(catalog)
+            for size in self.sizes:
+                own = size[0] * size[1] * scale * reader.channels * reader.dtype.itemsize if size else whole
+                decoded += own
+                if name not in self.lazy:  # tiles overhang a crop, which takes about six times its own bytes
+                    fetched += catalog.stored_bytes(name) / len(catalog) * min(6 * own / whole, 1)
+        return fetched, decoded
+
+    def plan(self, items: Items) -> Work:
+        """Reads the table and shard indexes, and no pixels."""
+        view, catalog = self.view, self.view.catalog
+        samples = view.samples(items.indices)
+        layouts = {name: catalog.layout(name, samples) for name in {catalog.first_field, *self.image_fields}}
+        frames = view.frames(catalog.first_field, items.indices, layouts[catalog.first_field])
+        origin = np.tile(frames[:, :2], 2)
+        views = []
+        for number, chain in enumerate(self.crops):
+            draw = Draw(hashing.mix(items.keys, number), items.indices, self._snap)
+            boxes = chain._apply(Boxes.whole(frames[:, 2:]), draw)
+            views.append(replace(boxes, corners=boxes.corners + origin, limits=boxes.limits + origin))
+        cuts = {
+            name: self._cut(name, samples, layouts[name], views) for name in self.image_fields if name not in self.lazy
+        }
+        values = {name: catalog.values(name, samples) for name in self.columns}
+        reported = np.stack([boxes.reported() for boxes in views], axis=1)
+        return Work(items, reported, values, cuts, {name: layouts[name] for name in self.image_fields})
+
+    def _cut(self, field: str, samples: np.ndarray, layout: np.ndarray, views: list[Boxes]) -> Cut:
+        reader = self.view.catalog.readers[field]
+        views = [boxes.scaled(self.view.catalog.scale(field)) for boxes in views]
+        corners = np.stack([boxes.limits for boxes in views], axis=1).reshape(-1, 4)
+        places = np.stack([np.hstack([boxes.sizes, *boxes.content()]) for boxes in views], axis=1).reshape(-1, 6)
+        plan = reader.plan(samples.repeat(len(views)), layout.repeat(len(views), axis=0), corners, places[:, 4:])
+        fills = [boxes.mask_fill if reader.mask else boxes.fill for boxes in views]
+        return Cut(plan, places[:, :4], [boxes.method for boxes in views], fills)

@@ -1,0 +1,203 @@
+"""Which samples a rank gets in an epoch, and the cursor that a checkpoint saves."""
+
+import copy
+import os
+import warnings
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
+
+from .._common import whole_number
+from .._dataset.subsets import strata
+from .._dataset.view import View
+from .._sampling import hashing, order
+from . import seeding
+
+
+@dataclass(frozen=True)
+class Items:
+    """Some samples of an epoch."""
+
+    indices: np.ndarray
+    keys: np.ndarray
+    """All their randomness derives from these."""
+    padding: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, some: slice) -> "Items":
+        return Items(self.indices[some], self.keys[some], None if self.padding is None else self.padding[some])
+
+
+@dataclass(frozen=True)
+class Cursor:
+    epoch: int = 0
+    consumed: int = 0
+    """Positions of the epoch that all ranks together have been handed."""
+    layout: order.Layout | None = None
+    """Fixed by the epoch's first batch."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What is left of one epoch for one rank."""
+
+    schedule: "Schedule"
+    start: Cursor
+    rank: int
+    ranks: int
+    """1 if the sampler divides the work itself."""
+    sequence: np.ndarray | None
+    total: int
+
+    def __len__(self) -> int:
+        return self.schedule.per_rank(self.total - self.start.consumed, self.ranks)
+
+    def items(self, start: int, stop: int) -> Items:
+        schedule, repeats = self.schedule, self.schedule.crops_per_image
+        positions = self.start.consumed + np.arange(start, stop) * self.ranks + self.rank
+        padding = positions >= self.total if self.ranks > 1 else None
+        numbers = positions % self.total
+        if self.sequence is not None:
+            indices = self.sequence[numbers // repeats]  # a sampler may repeat an index, so its place tells crops apart
+        else:
+            if schedule.shuffle and self.start.layout:
+                numbers = order.shuffled(numbers, self.total, self.start.layout, schedule.seed, self.start.epoch)
+            indices, numbers = np.divmod(numbers, repeats)
+        keys = hashing.mix(hashing.mix(hashing.key("sample", schedule.seed, self.start.epoch), indices), numbers)
+        return Items(indices, keys, padding)
+
+    def after(self, count: int) -> Cursor:
+        """The cursor once this rank has been handed `count` samples."""
+        if count >= len(self):
+            return Cursor(self.start.epoch + 1)
+        return Cursor(self.start.epoch, self.start.consumed + count * self.ranks, self.start.layout)
+
+
+@dataclass
+class Schedule:
+    view: View
+    batch_size: int
+    crops_per_image: int
+    shuffle: bool
+    sampler: Any
+    seed: int
+    drop_last: bool
+    rank: int | None
+    world_size: int | None
+
+    def __post_init__(self) -> None:
+        self.batch_size = whole_number("batch_size", self.batch_size, 1)
+        self.crops_per_image = whole_number("crops_per_image", self.crops_per_image, 1)
+        self.seed = whole_number("seed", self.seed)
+        if self.rank is not None or self.world_size is not None:
+            if self.rank is None or self.world_size is None:
+                raise ValueError("pass both rank and world_size, or neither")
+            if not whole_number("rank", self.rank, 0) < whole_number("world_size", self.world_size, 1):
+                raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}")
+        if isinstance(self.sampler, str):
+            if self.sampler != "balanced":
+                raise ValueError(f"the only sampler with a name is 'balanced', not {self.sampler!r}")
+            self._strata = strata(self.view, "labels")
+        elif self.sampler is not None and not hasattr(self.sampler, "__len__"):
+            raise TypeError(f"sampler must have a length, so that ranks agree on it; pass list({self.sampler!r})")
+        elif isinstance(self.sampler, list | tuple | range | np.ndarray | torch.Tensor):
+            self.sampler = self._positions(self.sampler)
+
+    def place(self) -> tuple[int, int]:
+        """This process's rank and the world size, looked up when asked: the process group may come late."""
+        if isinstance(self.sampler, DistributedSampler):
+            return 0, 1
+        given = (int(self.rank or 0), int(self.world_size or 1))
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            found = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            found = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        else:
+            return given
+        if self.world_size is not None and found != given:
+            warnings.warn(f"(rank, world_size) is {found} in this distributed run, and not {given}", stacklevel=2)
+        return found
+
+    def total(self) -> int:
+        return (
+            len(self.view if self.sampler is None or isinstance(self.sampler, str) else self.sampler)
+            * self.crops_per_image
+        )
+
+    def per_rank(self, remaining: int, ranks: int) -> int:
+        if self.drop_last:
+            return remaining // (ranks * self.batch_size) * self.batch_size
+        return -(-remaining // ranks)
+
+    def stream(self, cursor: Cursor) -> Stream:
+        rank, ranks = self.place()
+        sequence = self._sequence(cursor.epoch)
+        total = self.total() if sequence is None else len(sequence) * self.crops_per_image
+        if cursor.layout is None:
+            catalog = self.view.catalog
+            image_bytes = max(map(catalog.stored_bytes, catalog.readers)) / len(catalog)
+            layout = order.Layout.choose(total, ranks, self.batch_size, image_bytes / self.crops_per_image)
+            cursor = Cursor(cursor.epoch, cursor.consumed, layout)
+        return Stream(self, cursor, rank, ranks, sequence, total)
+
+    def _sequence(self, epoch: int) -> np.ndarray | None:
+        """The sampler's indices for an epoch: the same on every rank, and after a restart."""
+        sampler = self.sampler
+        if sampler is None or isinstance(sampler, np.ndarray):
+            return sampler
+        key = hashing.key("sampler", self.seed, epoch)
+        if isinstance(sampler, str):
+            return order.balanced(self._strata, key)
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+            sampler = copy.copy(sampler)  # a generator that ran on would make the order depend on earlier passes
+            first = generator.initial_seed()
+            sampler.generator = torch.Generator().manual_seed(int(hashing.mix(key, first)[0]) if epoch else first)
+        with seeding.preserved():
+            seeding.seed_all(int(seeding.seeds(key)[0]))
+            return self._positions(list(sampler))
+
+    def _positions(self, indices: Any) -> np.ndarray:
+        indices = np.asarray(indices)
+        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise TypeError("sampler must yield single integer indices; a batch sampler or a mask does not")
+        return self.view.positions(indices)
+
+    def _identity(self) -> dict[str, Any]:
+        """What a saved state and this loader must share for the cursor to mean the same."""
+        sampler = self.sampler
+        return {
+            "version": order.VERSION,
+            "dataset": self.view.identity,
+            "samples": self.total(),
+            "crops_per_image": self.crops_per_image,
+            "shuffle": bool(self.shuffle),
+            "sampler": sampler if sampler is None or isinstance(sampler, str) else type(sampler).__name__,
+        }
+
+    def save(self, cursor: Cursor) -> dict[str, Any]:
+        return {**self._identity(), "seed": self.seed, **asdict(cursor)}
+
+    def restore(self, state: dict[str, Any]) -> Cursor:
+        try:
+            layout = state["layout"] and order.Layout(**{k: whole_number(k, v, 1) for k, v in state["layout"].items()})
+            epoch, consumed = (whole_number(key, state[key], 0) for key in ("epoch", "consumed"))
+            seed = whole_number("seed", state["seed"])
+            differing = {key: state[key] for key, value in self._identity().items() if state[key] != value}
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"this is not the state of a tilestream loader ({error!r})") from None
+        if "dataset" in differing:
+            raise ValueError("this state was saved from another dataset, or from another view of it")
+        if differing and consumed:
+            ours = {key: self._identity()[key] for key in differing}
+            raise ValueError(f"this state was saved in mid-epoch with {differing}, but the loader has {ours}")
+        if consumed > self.total():
+            raise ValueError(f"this state has consumed {consumed} samples of an epoch that has {self.total()}")
+        self.seed = seed
+        return Cursor(epoch, consumed, layout)

@@ -1,0 +1,111 @@
+"""Who waited for whom in a pass, and what to change."""
+
+import time
+from collections.abc import Iterator, Mapping
+
+from .._common import cores, format_bytes
+from .._storage.scope import Scope
+
+_TOLERABLE_WAIT = 0.1
+_STAGES = ("fetch", "decode", "transform")
+_COUNTS = ("bytes", "requests", "retries", "cache_hits", "cache_misses")
+
+
+class Stats(Mapping[str, float]):
+    """The figures of the current pass, or else of the last. A mapping from names to numbers, ready for a logger.
+
+    Seconds of fetch, decode and transform are summed over workers. Fetch counts only the time that someone waited.
+    """
+
+    def __init__(self, scope: Scope, buffer_bytes: int, remote: bool, whole_images: bool, workers: int) -> None:
+        self._scope, self._buffer_bytes = scope, buffer_bytes
+        self._remote, self._whole_images, self._workers = remote, whole_images, workers
+        self._started = self._first = self._last = time.perf_counter()
+        self._before_first: dict[str, float] = {}
+        self._waited = self._held = 0.0
+        self._batches = self._samples = 0
+
+    def _record(self, asked: float, samples: int, held_bytes: int) -> None:
+        self._last = time.perf_counter()
+        if self._batches:
+            self._waited += self._last - asked
+        else:
+            self._first, self._before_first = self._last, self._scope.counts()
+        self._batches += 1
+        self._samples += samples
+        self._held += held_bytes
+
+    def as_dict(self) -> dict[str, float]:
+        counts = self._scope.counts()
+        return {
+            "batches": self._batches,
+            "samples": self._samples,
+            "first_batch_seconds": self._first - self._started,
+            "samples_per_second": _ratio(self._samples, self._last - self._started),
+            "wait_share": _ratio(self._waited, self._last - self._first),
+            **{f"{stage}_seconds": counts.get(f"{stage}_seconds", 0.0) for stage in _STAGES},
+            **{name: int(counts.get(name, 0)) for name in _COUNTS},
+            "buffer_fill": min(_ratio(self._held, self._batches * self._buffer_bytes), 1.0),
+        }
+
+    def __getitem__(self, name: str) -> float:
+        return self.as_dict()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.as_dict())
+
+    def __len__(self) -> int:
+        return len(self.as_dict())
+
+    @property
+    def bottleneck(self) -> str | None:
+        """ "model", "fetch", "decode" or "transform". None before the second batch."""
+        if self._batches < 2:
+            return None
+        if self["wait_share"] < _TOLERABLE_WAIT:
+            return "model"
+        counts = self._scope.counts()
+        # What the first batch spent on starting up says little about the rest, unless nothing else was spent.
+        spent = {s: counts.get(f"{s}_seconds", 0) - 0.99 * self._before_first.get(f"{s}_seconds", 0) for s in _STAGES}
+        return max(spent, key=spent.__getitem__)
+
+    @property
+    def verdict(self) -> str:
+        stage, counts = self.bottleneck, self._scope.counts()
+        if stage is None:
+            return "Too few batches to tell where the time goes."
+        if stage == "model":
+            return "The loader keeps up and your model is the bottleneck; nothing to change here."
+        if _ratio(counts.get("lazy_share", 0), counts.get("lazy_reads", 0)) > 0.5 or self._whole_images:
+            reader = "transform" if counts.get("transform_seconds") else "loader"
+            if stage != "transform" or counts.get("decode_seconds", 0) > counts["transform_seconds"] / 4:
+                return f"Your {reader} reads whole images; pass crop=, so that only the pixels you use are read."
+        if stage == "fetch":
+            source = "network" if self._remote else "disk"
+            return f"The {source} is the bottleneck; raise shuffle_buffer_mb, or open the dataset with disk_cache=."
+        more = "raise num_workers" if self._workers < cores() else "use more cores"
+        if stage == "transform":
+            return f"Your transform is the bottleneck; {more}, or move work to batch_transform."
+        return f"Decoding is the bottleneck; {more}, or open the dataset with a memory_cache_mb that holds it decoded."
+
+    def __repr__(self) -> str:
+        f = self.as_dict()
+        cache = f", {f['cache_hits']:,} cache hits and {f['cache_misses']:,} misses" * any(
+            (f["cache_hits"], f["cache_misses"])
+        )
+        return (
+            f"{f['samples']:,} samples at {f['samples_per_second']:,.0f} a second, "
+            f"the first batch after {f['first_batch_seconds']:.3f} s; the loop waited {f['wait_share']:.0%} of the time\n"
+            + ", ".join(f"{stage} {f[f'{stage}_seconds']:.2f} s" for stage in _STAGES)
+            + f"\n{format_bytes(f['bytes'])} in {f['requests']:,} requests ({f['retries']:,} retries){cache}; "
+            f"buffer {f['buffer_fill']:.0%} full\n{self.verdict}"
+        )
+
+    def _repr_html_(self) -> str:
+        from .._display.chart import stats_html
+
+        return stats_html(self.as_dict(), self.verdict)
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
