@@ -1,0 +1,1 @@
+"""Pictures and HTML for notebooks, made with Pillow and NumPy alone."""

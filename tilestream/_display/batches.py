@@ -1,0 +1,89 @@
+"""`tilestream.show`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .._common import counted
+from . import colours
+from .picture import Panel, Picture
+from .unpack import Contents, channels_last, to_numpy, unpack
+
+_MOST_PANELS, _SIDE = 32, 128
+
+
+def show_batch(batch: Any, classes: Sequence[str] | None = None) -> Picture:
+    """The first samples of a batch. It holds only class ids, so names need `classes`."""
+    contents = unpack(batch)
+    fields = contents.pictures or contents.masks
+    total = len(next(iter(fields.values()))[0])
+    count = min(total, max(_MOST_PANELS // sum(map(len, fields.values())), 1))
+    layers = _layers(contents, count)
+    panels = []
+    for row in range(count):
+        heading, *details = _caption(contents.others, row, total, classes)
+        for number, (name, images) in enumerate(layers.items()):
+            caption = [f"{heading} ({name})" if len(layers) > 1 else heading, *([] if number else details)]
+            panels += [Panel(image, caption) for image in images[row : row + 1]]
+    title = f"A batch of {counted(total, 'sample')}" + (f", the first {count}" if count < total else "")
+    return Picture(title, panels).shown()
+
+
+def _layers(contents: Contents, count: int) -> dict[str, list[Image.Image]]:
+    """The images of each field and view. Masks lie over the same view of the first field."""
+    layers = {}
+    for name, views in contents.pictures.items():
+        for number, view in enumerate(views):
+            images = colours.to_images([_thinned(channels_last(sample)) for sample in view[:count]])
+            layers[name, number] = [colours.resized(image, _SIDE) for image in images]
+    first = next(iter(contents.pictures), "")
+    for name, views in contents.masks.items():
+        for number, view in enumerate(views):
+            masks = [_class_ids(sample) for sample in view[:count]]
+            blank = [Image.new("RGB", colours.fit(mask.shape, _SIDE)[::-1]) for mask in masks]
+            under = layers.get((first, number), blank)
+            key = first if first and len(contents.masks) == 1 else name
+            layers[key, number] = list(map(colours.overlay, under, masks))
+    several_fields, several_views = (len(set(names)) > 1 for names in zip(*layers, strict=True))
+    return {
+        ", ".join([name] * several_fields + [f"view {number}"] * several_views): images
+        for (name, number), images in layers.items()
+    }
+
+
+def _thinned(pixels: np.ndarray) -> np.ndarray:
+    """Enough pixels for a thumbnail, so that whole photos are not stretched in floating point."""
+    step = max(max(pixels.shape[:2]) // (2 * _SIDE), 1)
+    return pixels[::step, ::step]
+
+
+def _class_ids(mask: Any) -> np.ndarray:
+    planes = np.atleast_3d(to_numpy(mask)) if np.ndim(mask) == 2 else channels_last(mask)
+    return planes[..., 0] if planes.shape[2] == 1 else planes.argmax(axis=2)
+
+
+def _caption(others: dict[str, Any], row: int, total: int, classes: Sequence[str] | None) -> list[str]:
+    values = {name: value[row] for name, value in others.items() if len(value) == total}
+    index = to_numpy(values["index"]).tolist() if "index" in values else row
+    # A tuple has no names. By custom its second item is the target.
+    label = next((values[name] for name in ("labels", "label", "[1]", "[2]") if name in values), None)
+    words = [f"#{index}", "" if label is None or isinstance(label, str) else _label(label, classes)]
+    if "padding" in values and to_numpy(values["padding"]).all():
+        words.append("(padding)")
+    texts = [value for value in values.values() if isinstance(value, str)]
+    return [" ".join(filter(None, words)), *texts[:2]]
+
+
+def _label(label: Any, classes: Sequence[str] | None) -> str:
+    if not hasattr(label, "shape") and not isinstance(label, int | float):
+        return ""
+    values = to_numpy(label)
+    multi_hot = values.ndim == 1 and bool(np.isin(values, (0, 1)).all())
+    if not multi_hot and (values.ndim or values.dtype.kind not in "iu"):
+        return np.array2string(values, precision=2, threshold=4, edgeitems=2) if values.ndim <= 1 else ""
+    ids = np.flatnonzero(values).tolist() if multi_hot else [int(values)]
+    if classes is not None and all(0 <= i < len(classes) for i in ids):
+        return ", ".join(str(classes[i]) for i in ids)
+    return f"{'labels' if multi_hot else 'label'} {', '.join(map(str, ids)) or 'none'}"

@@ -1,0 +1,28 @@
+"""`Dataset.show`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._common import counted
+from .._dataset.view import View
+from .picture import Picture
+from .thumbnails import sample_panels, spread
+from .tile_map import tile_map
+
+_BY_DEFAULT, _MOST = 12, 64
+_MOST_PIXELS = 50_000_000
+
+
+def show_samples(view: View, index: Any = None, box: Sequence[int] | None = None) -> Picture:
+    """A spread of samples or the chosen ones; with `box`, the tiles that it touches in one."""
+    index = index.tolist() if hasattr(index, "cpu") else index  # a batch's "index", on any device
+    positions = spread(len(view), _BY_DEFAULT) if index is None else view.positions(index)
+    if box is not None:
+        if len(positions) != 1:
+            raise ValueError("box= needs one sample, as in ds.show(0, box=(top, left, height, width))")
+        return tile_map(view, int(positions[0]), box).shown()
+    title = f"{min(len(positions), _MOST):,} of {counted(len(view), 'sample')}"
+    if len(positions) > _MOST:
+        title += f", the first of the {len(positions):,} asked for"
+    side = 512 if len(positions) == 1 else 256 if len(positions) <= 4 else 160
+    return Picture(title, sample_panels(view, positions[:_MOST], side, _MOST_PIXELS)).shown()

@@ -1,0 +1,116 @@
+"""What a dataset looks like as a cell's result. It makes a bounded number of requests, whatever the size."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._common import counted, format_bytes
+from .._dataset.view import View
+from . import markup
+from .picture import panels_html
+from .thumbnails import sample_panels, spread
+
+_THUMBNAILS, _SIDE, _MOST_PIXELS = 6, 128, 4_000_000
+_MOST_FIELDS, _MOST_CLASSES, _MOST_PLACES = 20, 8, 3
+
+_WHOLE_COLUMN = 2_000_000  # samples in the stores up to which a class column is a few hundred small requests at most
+_PROBES, _NEIGHBOURS = 256, 32
+_MOST_LABEL_SETS, _MULTI_HOT_CELLS = 20_000, 20_000_000
+
+_KINDS = {
+    "class": "one class each",
+    "classes": "several classes each",
+    "ragged": "lists of numbers",
+    "npy": "arrays",
+    "json": "JSON values",
+    "mixed": "values of several kinds",
+}
+
+
+def dataset_html(view: View) -> str:
+    catalog = view.catalog
+    heading = f"<b>tilestream.Dataset</b>: {counted(len(view), 'sample' if view.windows is None else 'window')}"
+    if not view.whole:
+        heading += f", a view of {counted(len(catalog), 'stored sample')}"
+    places = [markup.escape(store.url, 120) for store in catalog.stores[:_MOST_PLACES]]
+    places += _more(len(catalog.stores) - _MOST_PLACES, "store", "stores")
+    labels = next((field for field in catalog.fields if catalog.kind(field) in ("class", "classes")), None)
+    tables = [_fields(view)]
+    if labels and len(view):
+        tables.append(_unless_unreadable("class counts", lambda: _classes(view, labels)))
+    return markup.page(
+        markup.div(heading + markup.div(", ".join(places), markup.FAINT)),
+        markup.side_by_side(tables, 40),
+        _unless_unreadable("thumbnails", lambda: _thumbnails(view)),
+    )
+
+
+def class_counts(view: View, field: str) -> tuple[np.ndarray, int]:
+    """The count of each class among some samples, and how many those are: all, where that is cheap."""
+    catalog = view.catalog
+    several = catalog.kind(field) == "classes"
+    most = max(min(_MOST_LABEL_SETS, _MULTI_HOT_CELLS // max(len(catalog.classes), 1)), 1) if several else _WHOLE_COLUMN
+    if len(catalog) <= _WHOLE_COLUMN:
+        positions = spread(len(view), most)
+    else:
+        # Each probe costs a request. Its neighbours in the store come with it.
+        run = _NEIGHBOURS if isinstance(view.chosen, range) and abs(view.chosen.step) == 1 else 1
+        run = max(min(run, most // _PROBES), 1)
+        positions = (spread(-(-len(view) // run), _PROBES)[:, None] * run + np.arange(run)).ravel()
+        positions = positions[positions < len(view)]
+    values = np.asarray(catalog.values(field, view.samples(positions)))
+    return values.sum(axis=0) if several else np.bincount(values, minlength=len(catalog.classes)), len(positions)
+
+
+def _classes(view: View, field: str) -> str:
+    counts, among = class_counts(view, field)
+    exact = among == len(view)
+    rows = [
+        (
+            str(view.catalog.classes[i]),
+            counts[i] / max(counts.max(), 1),
+            f"{counts[i]:,}" if exact else f"about {counts[i] / among:.1%}",
+        )
+        for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES]
+    ]
+    notes = _more(len(counts) - _MOST_CLASSES, "class", "classes")
+    notes += [] if exact else [f"estimated from {counted(among, 'sample')}"]
+    return markup.div(markup.bars(rows) + markup.div("; ".join(notes), markup.FAINT))
+
+
+def _fields(view: View) -> str:
+    catalog = view.catalog
+    rows = [[f"<b>{markup.escape(field, 40)}</b>", _describe(view, field)] for field in catalog.fields[:_MOST_FIELDS]]
+    notes = _more(len(catalog.fields) - _MOST_FIELDS, "field", "fields")
+    if not view.whole:
+        notes.append("bytes and image sizes are those of the whole store")
+    return markup.div(markup.columns(rows, "max-content auto") + markup.div("; ".join(notes), markup.FAINT))
+
+
+def _describe(view: View, field: str) -> str:
+    catalog, kind = view.catalog, view.catalog.kind(field)
+    if kind == "images":
+        reader = catalog.readers[field]
+        sizes = " to ".join(dict.fromkeys("{:,} x {:,}".format(*size) for size in catalog.size_range(field)))
+        content = "class ids" if reader.mask else counted(reader.channels, "channel")
+        return f"{sizes}, {content}, {reader.dtype}, {format_bytes(catalog.stored_bytes(field))}"
+    if kind == "numbers":
+        values = catalog.segments[0][1].columns[field].values
+        return markup.escape(values.dtype + (f" {values.shape[1:]}" if values.shape[1:] else ""))
+    return _KINDS.get(kind, kind) + (f", of {len(catalog.classes):,}" if kind in ("class", "classes") else "")
+
+
+def _thumbnails(view: View) -> str:
+    return panels_html(sample_panels(view, spread(len(view), _THUMBNAILS), _SIDE, _MOST_PIXELS))
+
+
+def _more(count: int, noun: str, plural: str) -> list[str]:
+    return [f"and {counted(count, f'more {noun}', f'more {plural}')}"] if count > 0 else []
+
+
+def _unless_unreadable(what: str, make: Callable[[], str]) -> str:
+    """Someone who looks at a damaged dataset needs the rest of the summary, and the fault beside it."""
+    try:
+        return make()
+    except OSError as error:
+        return markup.div(markup.escape(f"No {what}: {error}"), f"color:{markup.ORANGE}")

@@ -1,0 +1,87 @@
+"""Small pictures of a view's samples, read from overviews with a field's requests all at once."""
+
+import numpy as np
+from PIL import Image
+
+from .._dataset.view import View
+from .._format.manifest import PART, is_mask
+from .._format.part import Part
+from . import colours
+from .picture import Panel
+
+_MIDDLE_SIDE = 1024
+
+
+def spread(total: int, count: int) -> np.ndarray:
+    """A position from each of `count` equal stretches. Even steps could fall in phase with repeating labels."""
+    if total <= count:
+        return np.arange(total)
+    edges = np.arange(count + 1) * total // count
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+def parts_of(view: View, field: str, layout: np.ndarray) -> list[Part]:
+    parts = [part for _, segment in view.catalog.segments for part in segment.images[field].parts]
+    return [parts[number] for number in layout[:, PART]]
+
+
+def sample_panels(view: View, positions: np.ndarray, side: int, most_pixels: int) -> list[Panel]:
+    """A panel for each sample and image field. An image over `most_pixels` with no overviews shows only its middle."""
+    if not len(positions):
+        return []
+    first = view.catalog.first_field
+    layout = view.catalog.layout(first, view.samples(positions))
+    sizes = view.frames(first, positions, layout)[:, 2:]
+    costly = (sizes.prod(axis=1) > most_pixels) & [not part.overviews for part in parts_of(view, first, layout)]
+    extents = np.where(costly[:, None], np.minimum(sizes, _MIDDLE_SIDE), sizes)
+    corners = np.hstack([(sizes - extents) // 2, (sizes + extents) // 2])
+    layers = read_layers(view, positions, corners, side)
+
+    panels = []
+    for row, (name, *details) in enumerate(captions(view, positions)):
+        details.append("{:,} x {:,}".format(*sizes[row]) + (", middle only" if costly[row] else ""))
+        for number, (field, images) in enumerate(layers.items()):
+            heading = f"{name} ({field})" if len(layers) > 1 else name
+            panels.append(Panel(images[row], [heading] if number else [heading, *details]))
+    return panels
+
+
+def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: int) -> dict[str, list[Image.Image]]:
+    """Boxes (y0, x0, y1, x1) of the first image field, as each field shows them. Masks lie over the first picture."""
+
+    def read(field: str) -> list[np.ndarray]:
+        scale = view.catalog.scale(field)
+        low = corners[:, :2] * scale.numerator // scale.denominator
+        high = -(-corners[:, 2:] * scale.numerator // scale.denominator)
+        sizes = np.minimum([colours.fit(extent, side) for extent in (high - low).tolist()], high - low)
+        return view.read(field, positions, np.hstack([low, high]), sizes)
+
+    layers = {
+        field: [colours.resized(image, side) for image in colours.to_images(read(field))]
+        for field in view.catalog.readers
+        if not is_mask(field)
+    }
+    masks = list(filter(is_mask, view.catalog.readers))
+    blank = [Image.new("RGB", colours.fit(box[2:] - box[:2], side)[::-1]) for box in corners]
+    name, under = next(iter(layers.items()), (None, blank))
+    for field in masks:
+        tinted = [colours.overlay(image, mask[..., 0]) for image, mask in zip(under, read(field), strict=True)]
+        layers[name if name and len(masks) == 1 else field] = tinted
+    return layers
+
+
+def captions(view: View, positions: np.ndarray) -> list[list[str]]:
+    """For each sample: its position and classes, then its first text field and its path."""
+    catalog, samples = view.catalog, view.samples(positions)
+    lines = [[f"#{position}"] for position in positions]
+    texts = [field for field in catalog.fields if catalog.kind(field) == "text" and field != "paths"][:1]
+    for field in catalog.fields:
+        kind = catalog.kind(field)
+        if kind in ("class", "classes"):
+            for line, value in zip(lines, catalog.values(field, samples), strict=True):
+                ids = np.flatnonzero(value) if kind == "classes" else [value]
+                line[0] += " " + ", ".join(str(catalog.classes[i]) for i in ids)
+        elif field in ("labels", "paths", *texts):
+            for line, value in zip(lines, catalog.values(field, samples), strict=True):
+                line.append(str(value))
+    return lines
