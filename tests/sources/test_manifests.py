@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import sys
@@ -46,8 +47,10 @@ def table(tmp_path):
         CLEAN.replace("é", "e\u0301"),
         CLEAN.replace("image,label", " File Name ,Class").replace("cat", " cat "),
         gzip.compress(CLEAN.encode(), mtime=0),
+        GERMAN.encode("cp1252"),
+        GERMAN.replace(";", "\t").encode("utf-16"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_spreadsheet_forms_equal_the_clean_one(text, table):
     clean = open_source(table(CLEAN), None).fingerprint
@@ -58,8 +61,9 @@ def test_spreadsheet_forms_equal_the_clean_one(text, table):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.encode("cp1252"), "line 3 .*cp1252.*CSV UTF-8"),
-        (CLEAN.encode("utf-16"), "UTF-16"),
+        (CLEAN.encode() + b"img/\xe9.png\n", "line 4 .*neither UTF-8 nor cp1252.*CSV UTF-8"),
+        (b"image,label\nimg/a.png,\x81\n", "line 2 .*neither"),
+        (CLEAN.encode("utf-16-le"), "UTF-16"),
         (b"PK\x03\x04", "workbook"),
         ("", "no rows"),
         ("image,label\n", "no rows"),
@@ -175,3 +179,13 @@ def test_arguments_are_checked(table):
         records(Manifest(table(CLEAN), root="nowhere"))
     with pytest.raises(MissingError, match=r"nothing\.csv"):
         records("nothing.csv")
+
+
+def test_a_guessed_encoding_is_noted(table):
+    assert "cp1252" in open_source(table(CLEAN.encode("cp1252")), None).notes[0]
+
+
+def test_a_long_cell_leaves_the_limit_of_the_csv_module_alone(table):
+    limit = csv.field_size_limit()
+    assert values(table(f"image,rle\nimg/a.png,{'x' * (limit + 1)}\n"))[0]["rle"] == "x" * (limit + 1)
+    assert csv.field_size_limit() == limit

@@ -131,6 +131,8 @@ class Classes:
 
 
 def _names(label: Any) -> Sequence[str] | None:
+    if isinstance(label, np.ndarray) and label.dtype.kind in "OU":
+        label = label.tolist()
     if isinstance(label, str):
         return [label]
     return label if isinstance(label, list | tuple) and all(isinstance(name, str) for name in label) else None

@@ -19,6 +19,7 @@ from .records import Picture, Raster
 
 _OVERVIEW_QUALITY = 90
 _FIRST_REDUCTION = 4
+_NEGLIGIBLE_PIXELS = 64 * 64  # the room that so few take as zstd is not worth a note
 _LOSSY_PIXELS = 1 << 28  # a JPEG is encoded whole
 
 Block = tuple[Part, int, int, dict[tuple[int, int], bytes]]
@@ -49,10 +50,12 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
         except parse.Truncated:
             raise SourceError(f"{picture.name} is truncated or damaged: its JPEG data ends early") from None
         except parse.Unsupported:
-            picture.notes.append("JPEG of a kind that cannot be re-cut, stored as zstd")
+            pass
 
     raster = picture.pixels()
     height, width, channels = raster.shape
+    if picture.jpeg is not None and options.codec == "exact" and height * width > _NEGLIGIBLE_PIXELS:
+        picture.notes.append("JPEG of a kind that cannot be re-cut, stored as zstd")
     if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE and 0 < channels <= MAX_CHANNELS):
         raise SourceError(
             f"{picture.name} is {height}x{width} with {channels} channels; "

@@ -1,9 +1,12 @@
 """Where jobs run: on this machine's cores, or on the user's executor or Dask cluster."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from .._common import cores
 from .._storage.scope import Scope
@@ -25,10 +28,33 @@ def running(executor: Any) -> Iterator[tuple[Submit, int]]:
         with _own_threads() as submit:
             yield submit, cores()
     elif isinstance(executor, Executor):
-        yield lambda task: executor.submit(worker.run, task), getattr(executor, "_max_workers", cores())
+        with _borrowed(executor) as submit:
+            yield submit, getattr(executor, "_max_workers", cores())
     else:
         on_cluster = executor.get_executor(pure=False)  # else Dask hashes every task's pixels to name it
-        yield lambda task: on_cluster.submit(worker.run, task), max(sum(executor.nthreads().values()), cores())
+        yield partial(_to_dask, on_cluster), max(sum(executor.nthreads().values()), cores())
+
+
+def _to_dask(on_cluster: Executor, task: worker.Task) -> "Future[Receipt]":
+    with warnings.catch_warnings():
+        # An iterable's pixels have to travel somehow, and data that is scattered is lost with its worker.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return on_cluster.submit(partial(worker.run, task))  # Dask would search an argument for its own collections
+
+
+@contextmanager
+def _borrowed(executor: Executor) -> Iterator[Submit]:
+    started: WeakSet[Future[Receipt]] = WeakSet()
+
+    def submit(task: worker.Task) -> "Future[Receipt]":
+        started.add(future := executor.submit(worker.run, task))
+        return future
+
+    try:
+        yield submit
+    except Exception:
+        wait([future for future in started if not future.cancel()])  # or they would write after we have cleaned up
+        raise
 
 
 @contextmanager

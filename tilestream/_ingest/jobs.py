@@ -1,10 +1,12 @@
 """Dividing a source into jobs: runs of records that fill shards of their own, so that writers never meet."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from .._common import MB
-from .records import Record
+from .records import Record, digest
 
 _MOST_ROWS = 4096
 
@@ -16,6 +18,13 @@ class Job:
     rows: int
     """The rows set aside for it: a power of two, so that every shard lies within one job."""
     records: list[Record]
+
+    @cached_property
+    def content(self) -> str:
+        """Identifies what it writes and reports, wherever the source lies. Other values have no part in that."""
+        images = hashlib.blake2b(b"/".join(b"!" if record.problem else record.digest for record in self.records))
+        fields = next((list(record.images) for record in self.records if not record.problem), [])
+        return digest(self.rows, fields, images.digest(), [record.values.get("paths") for record in self.records])
 
 
 def divide(records: Iterable[Record], total_weight: int | None) -> Iterator[Job]:

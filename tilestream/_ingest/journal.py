@@ -4,21 +4,20 @@ Every top-level folder that tilestream writes carries the generation that it was
 committed, no writer for it can commit any more, so the folders that the manifest does not name are garbage.
 """
 
-import hashlib
 import re
 import secrets
 
 from .._format import zarr_metadata
-from .._format.manifest import Manifest, Root
+from .._format.manifest import Manifest, Root, read_root
 from .._storage import Store
-from ..errors import ConflictError
+from .._storage.base import conflict
+from ..errors import ConflictError, StorageError
+from .jobs import Job
 from .receipt import Receipt
+from .records import digest
+from .sources.warn import warn
 
 _OWN_FOLDER = re.compile(r"(?:tiles|table|pending)-(\d+)-[0-9a-f]{16}")
-
-
-def digest(*things: object) -> str:
-    return hashlib.blake2b(repr(things).encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
 def new_folder(kind: str, generation: int) -> str:
@@ -26,28 +25,50 @@ def new_folder(kind: str, generation: int) -> str:
 
 
 class Journal:
-    """Gives each job a folder for its parts: the same as in an earlier run, as long as the content is the same."""
+    """Finds the jobs that earlier runs finished, and gives the others a folder for their parts.
 
-    def __init__(self, store: Store, generation: int, call: str) -> None:
-        self._store, self._generation = store, generation
+    A receipt is filed under its job's content and names its own parts, so it also serves a run whose source differs
+    elsewhere. No key of a folder is ever written with two contents, whatever other writers do.
+    """
+
+    def __init__(self, store: Store, root: Root, generation: int, call: str, fingerprint: str | None) -> None:
+        self._store, self._root, self._generation = store, root, generation
         self._notes = f"pending-{generation}-{call}"
         self._earlier = set(store.children(self._notes))
-        self._folder = self._name_folder("folder")
-        self.folders = {self._notes, self._folder}
+        self._existing = set(store.children()) if self._earlier else set()
+        self._foreseen = fingerprint is not None
+        self._folder = self._name_folder(f"folder-{digest(fingerprint)}")
 
-    def place(self, first_row: int, content: str | None) -> tuple[str, str, Receipt | None]:
-        """A job's folder, the key for its receipt, and the receipt if an earlier run finished it.
+    def receipt_key(self, job: Job) -> str:
+        return f"{self._notes}/receipt-{job.first_row}-{job.content}"
 
-        `content` identifies the job's images where the call's fingerprint does not. An iterable can yield other
-        images when it runs again, and those must not go under keys that were written with the earlier ones.
+    def finished(self, job: Job) -> Receipt | None:
+        key = self.receipt_key(job)
+        found = self._store.read_versioned(key) if key.partition("/")[2] in self._earlier else None
+        receipt = Receipt.decode(found[0]) if found else None
+        return receipt if receipt and receipt.folders <= self._existing else None
+
+    def folder(self, job: Job) -> str:
+        """The same as in an earlier run, unless that gave the job's rows to other images, as an iterable can.
+
+        Call it for every job in order: runs share a folder only while all their jobs agree, so rows never overlap.
         """
-        while content and self._claim(f"{self._folder}-{first_row}-content", content) != content:
-            self._folder = self._name_folder(f"folder-{digest(self._folder, first_row, content)}")
-            self.folders.add(self._folder)
-        name = f"{self._folder}-{first_row}-receipt"
-        key = f"{self._notes}/{name}"
-        found = self._store.read_versioned(key) if name in self._earlier else None
-        return self._folder, key, Receipt.decode(found[0]) if found else None
+        if self._foreseen:
+            return self._folder
+        while self._claim(f"{self._folder}-{job.first_row}", job.content) != job.content:
+            self._folder = self._name_folder(f"folder-{digest(self._folder, job.first_row, job.content)}")
+        # A commit deletes the notes, so after one a claim succeeds even on rows that the store now reads.
+        if read_root(self._store).version != self._root.version:
+            raise conflict(self._store.url)
+        return self._folder
+
+    def check_arrived(self, keys: list[str]) -> None:
+        """Workers on other machines can succeed in writing to a disk that is not ours."""
+        if not set(keys) <= {f"{self._notes}/{name}" for name in self._store.children(self._notes)}:
+            raise StorageError(
+                f"what the workers wrote is not in {self._store.url}: it was deleted, or they see another disk there. "
+                "Choose a destination that they all share, such as s3://bucket/path"
+            )
 
     def _name_folder(self, note: str) -> str:
         folder = self._claim(note, new_folder("tiles", self._generation))
@@ -86,7 +107,10 @@ def check_destination(store: Store, root: Root) -> None:
 def sweep(store: Store, manifest: Manifest) -> None:
     """Delete the folders of overwritten datasets, and of ingests that can no longer commit."""
     kept = {folder for segment in manifest.segments for folder in segment.folders}
-    for name in store.children():
-        match = _OWN_FOLDER.fullmatch(name)
-        if match and int(match[1]) <= manifest.generation and name not in kept:
-            store.delete_tree(name)
+    try:
+        for name in store.children():
+            match = _OWN_FOLDER.fullmatch(name)
+            if match and int(match[1]) <= manifest.generation and name not in kept:
+                store.delete_tree(name)
+    except OSError as error:
+        warn(f"{store.url} is whole, but files that it no longer needs remain until the next ingest: {error}")

@@ -46,6 +46,9 @@ def _classes(classes: Any) -> tuple[tuple[str, ...] | None, dict[tuple[int, ...]
     if isinstance(classes, Mapping):
         ids = {key: whole_number(f"the id of class {key!r}", value, 0) for key, value in classes.items()}
         colours = {tuple(map(int, key)): ids.pop(key) for key in list(ids) if isinstance(key, tuple)}
+        for colour in colours:
+            if len(colour) not in (3, 4) or not all(0 <= value <= 255 for value in colour):
+                raise ValueError(f"a colour in classes is (r, g, b) or (r, g, b, a) from 0 to 255, not {colour}")
         if sorted(ids.values()) != list(range(len(ids))):
             raise ValueError(f"the ids in classes must count up from 0 with no gap or repeat, not {list(ids.values())}")
         classes = sorted(ids, key=ids.__getitem__)

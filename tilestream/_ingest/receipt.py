@@ -29,6 +29,10 @@ class Receipt:
     """A record's place in the job, and the reason."""
     notes: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def folders(self) -> set[str]:
+        return {part.path.partition("/")[0] for written in self.fields.values() for part in written.parts}
+
     def encode(self) -> bytes:
         fields = {name: {**vars(w), "parts": list(map(asdict, w.parts))} for name, w in self.fields.items()}
         return chunks.seal(json.dumps({**vars(self), "fields": fields}).encode())

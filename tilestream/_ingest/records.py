@@ -1,5 +1,6 @@
 """What sources and decoders hand to the writer."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -7,7 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 
 
-@dataclass
+def digest(*things: object) -> str:
+    return hashlib.blake2b(repr(things).encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+@dataclass(slots=True)
 class Record:
     """One sample, before any pixel is decoded."""
 
@@ -20,7 +25,7 @@ class Record:
     weight: int
     """Bytes that its images take in the source: the sizes of files, or of pixels that are already decoded."""
     digest: bytes = b""
-    """Identifies its images' content. Needed only where the source has no fingerprint."""
+    """Identifies its images' content."""
     problem: str | None = None
     """Why it cannot be ingested, such as a missing file or partner. Raised or skipped as `on_error` says."""
 
@@ -40,6 +45,10 @@ class Source:
     """Class names that the source itself declares for whole-number labels, in the order of their ids."""
     notes: list[str] = field(default_factory=list)
     """Sentences for the closing report."""
+    wrappers: tuple[str, ...] = ()
+    """If it has no class folders: the nested lone sub-folders that hold all of it, one of which may be its class."""
+    again: Callable[[], Iterable[Record]] | None = None
+    """Its records once more, if it has no fingerprint but lies in memory."""
 
 
 class Raster(Protocol):

@@ -14,10 +14,11 @@ def closing_report(
     segment = manifest.segments[-1]
     stored = sum(images.stored_bytes for images in segment.images.values())
     total = sum(s.count for s in manifest.segments)
+    ratio = stored / max(source_bytes, 1)
     lines = [
         f"Ingested {counted(segment.count, 'sample')} into {url}"
         + (f", which now has {total:,}" if total > segment.count else ""),
-        f"size: {format_bytes(stored)}, {stored / max(source_bytes, 1):.2f} times the source's {format_bytes(source_bytes)}",
+        f"size: {format_bytes(stored)}, {ratio:.2f} times the source's {format_bytes(source_bytes)}",
     ]
     for name, images in segment.images.items():
         sizes = dict.fromkeys("{}x{}".format(*size) for size in (images.smallest, images.largest))

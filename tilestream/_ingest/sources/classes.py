@@ -1,5 +1,6 @@
 """Which sub-folders are classes."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ class ClassFolders:
         while len(names := {parts[self._depth] for parts in folders if len(parts) > self._depth}) == 1:
             self._depth += 1
         self._names = sorted(names)
+        common = "" if names else posixpath.commonpath([file.path.rpartition("/")[0] for file in files])
+        self.wrappers = tuple(filter(None, common.split("/")))
         if names:
             wrapper = next(parts[: self._depth] for parts in folders if len(parts) > self._depth)
             self._warn(files[0].root.shown + "".join(part + "/" for part in wrapper))

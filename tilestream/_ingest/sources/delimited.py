@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -13,6 +14,7 @@ from tilestream.errors import SourceError
 
 _DELIMITERS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\r?$', re.MULTILINE)
+_limit_lock = threading.Lock()
 
 Row = tuple[int, list[str]]
 """The line on which it starts, and its cells."""
@@ -21,7 +23,15 @@ Row = tuple[int, list[str]]
 def parse(text: str, name: str, wanted: list[str]) -> tuple[dict[str, list[str]], list[int], str]:
     """The columns, each row's line, and the delimiter."""
     # A run-length mask can be longer than the csv module's limit for a cell, which can only be set globally.
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    with _limit_lock:
+        limit = csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+        try:
+            return _parse(text, name, wanted)
+        finally:
+            csv.field_size_limit(limit)
+
+
+def _parse(text: str, name: str, wanted: list[str]) -> tuple[dict[str, list[str]], list[int], str]:
     declared = _DECLARED.match(text)
     known = {column_names.key(column) for column in wanted} or column_names.KNOWN
     headers = {mark: _find_header(text, mark, known) for mark in (declared[1] if declared else _DELIMITERS)}

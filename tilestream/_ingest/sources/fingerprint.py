@@ -16,6 +16,7 @@ CONTENT_BYTES = 2 << 30
 Beyond it their modification times stand in, since a finished ingest should return at once.
 """
 _COST_OF_OPENING = 16 << 10
+_DIGEST_SIZE = 16
 
 
 def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> Source:
@@ -36,10 +37,22 @@ def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> So
         return value.tolist() if hasattr(value, "tolist") else repr(value)
 
     encode = json.JSONEncoder(default=plain, skipkeys=True).encode
-    digest = hashlib.sha256()
-    for line in overlapped(lambda one: encode([one.images, one.values, bool(one.problem)]), records(), unstamped):
-        digest.update(line.encode())
-    return Source(records(), digest.hexdigest(), count, weight, notes=notes)
+
+    def describe(record: Record) -> tuple[bytes, bytes]:
+        images = hashlib.blake2b(encode(record.images).encode(), digest_size=_DIGEST_SIZE).digest()
+        return images, encode([record.values, bool(record.problem)]).encode()
+
+    fingerprint, digests = hashlib.sha256(), bytearray()
+    for images, values in overlapped(describe, records(), unstamped):
+        fingerprint.update(images + values)
+        digests += images
+
+    def with_digests() -> Iterator[Record]:
+        for record, start in zip(records(), range(0, len(digests), _DIGEST_SIZE), strict=True):
+            record.digest = bytes(digests[start : start + _DIGEST_SIZE])
+            yield record
+
+    return Source(with_digests(), fingerprint.hexdigest(), count, weight, notes=notes)
 
 
 def version(file: File, by_content: bool) -> str:

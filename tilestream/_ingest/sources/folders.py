@@ -1,6 +1,7 @@
 """Sources that are only image files: a folder, zip, glob, single file or list of paths."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilestream._ingest.decoding import formats
 from tilestream._ingest.decoding.files import File
@@ -27,7 +28,7 @@ def from_location(location: str, places: Places) -> Source:
             values, problem = classes.describe(file)
             yield Record(file.name, {"images": file}, values, file.size, problem=problem)
 
-    return file_source(records, notes)
+    return replace(file_source(records, notes), wrappers=classes.wrappers)
 
 
 def from_paths(paths: list[str], places: Places) -> Source:

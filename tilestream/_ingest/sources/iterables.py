@@ -27,7 +27,9 @@ def from_iterable(source: Any, places: Places) -> Source:
     label_key = next((key for key, name in layout.names.items() if name == "labels"), None)
     reused = not isinstance(source, list | tuple | np.ndarray)
     records = _records(chain([first], stream), layout, places, reused)
-    return Source(records, None, count, classes=None if label_key is None else datasets.classes(source, label_key))
+    classes = None if label_key is None else datasets.classes(source, label_key)
+    again = None if reused else lambda: _records(_items(source)[0], layout, places, reused)
+    return Source(records, None, count, classes=classes, again=again)
 
 
 def from_columns(columns: Mapping[Any, Any], places: Places) -> Source:

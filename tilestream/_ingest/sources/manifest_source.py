@@ -1,11 +1,13 @@
 """Turn a manifest's rows into records."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources import cells, iterables, lookup, tables
 from tilestream._ingest.sources import manifest_columns as columns
+from tilestream._ingest.sources.exported import SUFFIX, Types
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path
 from tilestream._ingest.sources.manifest import Manifest
@@ -18,9 +20,13 @@ def from_manifest(manifest: Manifest, places: Places) -> Source:
     table = _read(manifest, places)
     if not len(table):
         raise SourceError(f"{table.name} is empty: it has no rows")
-    notes: list[str] = []
+    notes = table.notes
+    if types := _exported_types(manifest, places):
+        files, values = types.read(table, notes)
+        source = _from_names(table, files, values, _root(manifest, places), places, notes, add_paths=False)
+        return replace(source, classes=types.classes or None)
     files, label_columns = _choose(manifest, table)
-    values: dict[str, list[Any]] = {}
+    values = {}
     classes = None
     if manifest.labels is not None and not isinstance(manifest.labels, str):
         values["labels"], flags = columns.labels_across(table, label_columns, notes)
@@ -55,6 +61,16 @@ def _read(manifest: Manifest, places: Places) -> tables.Table:
     if file is None:
         raise MissingError(f"the manifest {shown(manifest.table)!r} is not a file{places.hint(manifest.table)}")
     return tables.from_file(file, [manifest.images] if manifest.images else [])
+
+
+def _exported_types(manifest: Manifest, places: Places) -> Types | None:
+    """What `export` left beside its manifest, unless the user gives the columns their roles."""
+    if manifest.images or manifest.labels or manifest.masks or manifest.label_sep:
+        return None
+    if not isinstance(manifest.table, str) or not manifest.table.endswith(("manifest.csv", "manifest.jsonl")):
+        return None
+    file = places.file(manifest.table + SUFFIX)
+    return None if file is None else Types.decode(file.read(), file.name)
 
 
 def _choose(manifest: Manifest, table: tables.Table) -> tuple[dict[str, str], list[str]]:
@@ -92,12 +108,14 @@ def _from_names(
     root: Tree,
     places: Places,
     notes: list[str],
+    add_paths: bool = True,
 ) -> Source:
+    first = next(iter(files))
     names = {field: [lookup.cleaned(cell) for cell in table.columns[column]] for field, column in files.items()}
     found = {field: lookup.find_all(names[field], root, places) for field in files}
 
     def records() -> Iterator[Record]:
-        for row, path in enumerate(names["images"]):
+        for row, path in enumerate(names[first]):
             record = Record(shown(path) or table.where(row), {}, {key: values[key][row] for key in values}, 0)
             for field in files:
                 matches = found[field][row]
@@ -107,10 +125,11 @@ def _from_names(
                 elif record.problem is None:
                     where = f"{table.where(row)} (column {files[field]!r})"
                     record.problem = lookup.why_not(names[field][row], matches, root, where)
-            if image := record.images.get("images"):
+            if image := record.images.get(first):
                 record.name = image.name
                 path = image.path if image.root is root.root else path
-            record.values["paths"] = path
+            if add_paths:
+                record.values["paths"] = path
             if record.problem is None and record.values.get("labels", "") is None:
                 record.problem = f"{record.name} has no label on {table.where(row)}; fill it in, or remove the row"
             yield record

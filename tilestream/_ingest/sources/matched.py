@@ -59,7 +59,7 @@ def from_folders(fields: Mapping[Any, Any], places: Places) -> Source:
                     record.weight += partner.size
             yield record
 
-    source = file_source(records, notes)
+    source = replace(file_source(records, notes), wrappers=classes.wrappers if classes else ())
     return replace(source, records=overlapped(_read_texts, source.records, images[0].remote)) if texts else source
 
 

@@ -1,0 +1,38 @@
+"""One pass over a source, job by job, which also learns its weight and fingerprint."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .jobs import Job, divide
+from .options import Options
+from .records import Record, Source, digest
+
+
+class Walk:
+    def __init__(self, source: Source, options: Options, records: Iterable[Record]) -> None:
+        self._source, self._options, self._records = source, options, records
+        self._seen = hashlib.blake2b()
+        self.weight = 0
+
+    def __iter__(self) -> Iterator[Job]:
+        for job in divide(self._records, self._source.weight):
+            self.weight += sum(record.weight for record in job.records)
+            if self._source.fingerprint is None:
+                values = json.dumps([record.values for record in job.records], default=_hashable, skipkeys=True)
+                self._seen.update(f"{job.content}{values}".encode())
+            yield job
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the source and the options. If the source has none of its own, it is known only after the pass."""
+        return digest(self._options, self._source.classes, self._source.fingerprint or self._seen.hexdigest())
+
+
+def _hashable(value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return f"{value.dtype}{value.shape}{hashlib.blake2b(value.tobytes()).hexdigest()}"
+    return repr(value.tolist() if isinstance(value, np.ndarray) else value)
