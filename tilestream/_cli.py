@@ -1,0 +1,192 @@
+"""The `tilestream` command."""
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tilestream as ts
+
+from ._common import counted, format_bytes
+
+_FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits with 0, with 1 after an error, with 2 for a wrong command line, or with 130 on Ctrl-C."""
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            options.run(options)
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        resume = "; run the same command again to resume" if options.run is _ingest else ""
+        print(f"tilestream: interrupted{resume}", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it flushes at exit
+        return _PIPE_CLOSED
+    except (ts.errors.TilestreamError, OSError, ValueError, TypeError, ImportError) as error:
+        print(f"tilestream: error: {error}", file=sys.stderr)
+        return _FAILED
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"tilestream: warning: {message}", file=sys.stderr)
+
+
+def _ingest(options: argparse.Namespace) -> None:
+    source: Any = options.source[0] if len(options.source) == 1 else options.source
+    table = {name: getattr(options, name) for name in ("images", "labels", "masks", "root", "label_sep")}
+    as_manifest = any(value is not None for value in table.values())
+    if (as_manifest or options.field) and len(options.source) > 1:
+        raise ValueError(f"--field and the options for manifests take one source, not {len(options.source)}")
+    if as_manifest and options.field:
+        raise ValueError("--field matches folders, and cannot be combined with the options for manifests")
+    if as_manifest:
+        if options.labels and len(options.labels) == 1:
+            table["labels"] = options.labels[0]
+        source = ts.Manifest(source, **table)
+    elif options.field:
+        source = {"images": source, **dict(options.field)}
+    classes = options.classes
+    if options.colour:
+        classes = {name: i for i, name in enumerate(classes or ())} | dict(options.colour)
+    ts.ingest(
+        source,
+        options.store,
+        mode=options.mode,
+        on_error=options.on_error,
+        classes=classes,
+        channels=options.channels,
+        codec=options.codec,
+        tile=options.tile,
+        overviews=not options.no_overviews,
+        storage_options=options.storage_options,
+        progress=not options.quiet,
+    )
+
+
+def _open(options: argparse.Namespace) -> ts.Dataset:
+    return ts.open(options.store, storage_options=options.storage_options)
+
+
+def _info(options: argparse.Namespace) -> None:
+    dataset = _open(options)
+    catalog = dataset._view.catalog
+    lines = [f"{catalog.stores[0].url}: {counted(len(dataset), 'sample')}"]
+    for field in dataset.fields:
+        kind = catalog.kind(field)
+        if kind == "images":
+            reader = catalog.readers[field]
+            sizes = " to ".join(dict.fromkeys("{}x{}".format(*size) for size in catalog.size_range(field)))
+            stored = format_bytes(catalog.stored_bytes(field))
+            kind = f"{sizes}, {counted(reader.channels, 'channel')}, {reader.dtype}, {stored}"
+        elif kind in ("class", "classes"):
+            names = ", ".join(catalog.classes[:10]) + (", ..." if len(catalog.classes) > 10 else "")
+            several = ", several to a sample" if kind == "classes" else ""
+            kind = f"{counted(len(catalog.classes), 'class', 'classes')} ({names}){several}"
+        lines.append(f"{field}: {kind}")
+    if skipped := dataset.skipped:
+        lines += [f"skipped {counted(len(skipped), 'input')}:", *(f"  {name.reason}" for name in skipped)]
+    print("\n  ".join(lines).encode(errors="backslashreplace").decode())
+
+
+def _verify(options: argparse.Namespace) -> None:
+    dataset = _open(options)
+    dataset.verify(progress=not options.quiet)
+    if not options.quiet:
+        print(f"OK: {counted(len(dataset), 'sample')}, no damage")
+
+
+def _export(options: argparse.Namespace) -> None:
+    dataset = _open(options)
+    dataset.export(options.folder, progress=not options.quiet)
+    if not options.quiet:
+        print(f"Exported {counted(len(dataset), 'sample')} to {options.folder}")
+
+
+def _demo(options: argparse.Namespace) -> None:
+    print("Loading PyTorch ...", flush=True)
+    from ._demo import demo
+
+    demo(options.photos, options.megapixels, options.seconds)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        # The text is not repeated, since it may hold a secret.
+        raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"anon": true}'""") from None
+
+
+def _field(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not name or not folder:
+        raise argparse.ArgumentTypeError(f"expected NAME=FOLDER, such as masks=annotations/, not {text!r}")
+    return name, folder
+
+
+def _colour(text: str) -> tuple[tuple[int, ...], int]:
+    colour, _, class_id = text.partition("=")
+    try:
+        return tuple(map(int, colour.split(","))), int(class_id)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected R,G,B=ID, such as 255,0,0=1, not {text!r}") from None
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tilestream", description=ts.__doc__)
+    parser.add_argument("--version", action="version", version=f"tilestream {ts.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(name: str, run: Callable[[argparse.Namespace], None], purpose: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=purpose, description=purpose)
+        own.set_defaults(run=run)
+        if run is _ingest:
+            own.add_argument("source", nargs="+", help="a folder, zip, glob or manifest, or image files")
+        if run is not _demo:
+            own.add_argument("store", help="a folder, or a URL such as s3://bucket/photos.zarr")
+            own.add_argument("--storage-options", type=_json_object, metavar="JSON", help="as for s3fs")
+        if run not in (_demo, _info):
+            own.add_argument("-q", "--quiet", action="store_true", help="no progress bar and no report")
+        return own
+
+    ingest = command("ingest", _ingest, "store images as tiles; run it again to resume")
+    add = ingest.add_argument
+    add("--mode", choices=["create", "append", "overwrite"], default="create")
+    add("--on-error", choices=["raise", "skip"], default="raise", help="what to do about an unreadable input")
+    add("--classes", type=_names, metavar="A,B,...", help="class names in the order of their ids")
+    add("--colour", "--color", type=_colour, action="append", metavar="R,G,B=ID", help="the id of a colour in masks")
+    add("--channels", type=int, help="the channel count of pictures")
+    add("--codec", default="exact", help="exact (the default), zstd, jpeg or jpeg:QUALITY")
+    add("--tile", type=int, help="the side of a tile, a multiple of 16")
+    add("--no-overviews", action="store_true", help="store no reduced copies")
+    add("--field", type=_field, action="append", metavar="NAME=FOLDER", help="files that match the images by stem")
+    add = ingest.add_argument_group("manifests").add_argument
+    add("--images", metavar="COLUMN", help="the column of image files")
+    add("--labels", type=_names, metavar="COLUMN[,...]", help="the column of labels, or several of 0 and 1")
+    add("--masks", metavar="COLUMN", help="the column of mask files")
+    add("--root", metavar="FOLDER", help="the folder or zip that the file names refer to")
+    add("--label-sep", metavar="TEXT", help="what separates several labels in one cell")
+
+    command("info", _info, "show what a store holds")
+    command("verify", _verify, "read every stored byte and name what is damaged")
+    command("export", _export, "write a store's images as files, with a manifest").add_argument(
+        "folder", help="a new or empty local folder"
+    )
+    add = command("demo", _demo, "compare crops from generated photos with a plain DataLoader's").add_argument
+    add("--photos", type=int, default=16, help="how many to generate (default: %(default)s)")
+    add("--megapixels", type=float, default=12, help="the size of each (default: %(default)s)")
+    add("--seconds", type=float, default=3, help="the length of each measurement (default: %(default)s)")
+    return parser

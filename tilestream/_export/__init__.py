@@ -1,0 +1,38 @@
+"""A dataset as ordinary files, with a manifest that `ingest` reads back."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .._common import cores, progress_bar
+from .._dataset.view import View
+from ..errors import ConflictError
+from . import images, names, table
+
+_AT_ONCE = 1024
+
+
+def export(view: View, folder: str | os.PathLike[str], progress: bool) -> None:
+    """The manifest is written last, so a folder that has one is complete."""
+    if "://" in os.fspath(folder) or not os.fspath(folder):
+        raise ValueError(f"export writes to a local folder, not to {os.fspath(folder)!r}")
+    if not len(view):
+        raise ValueError("there is nothing to export: the dataset is empty")
+    root = Path(folder).expanduser()
+    if root.exists() and (not root.is_dir() or any(not name.startswith(".") for name in os.listdir(root))):
+        raise ConflictError(f"{root} is not an empty folder, and export overwrites nothing; choose a new one")
+
+    values, types = table.gather(view)
+    stems = names.stems(len(view), values.get("paths"), values.get("labels"))
+    folders = dict(zip(types.images, names.distinct(map(names.safe, types.images)), strict=True))
+
+    def write(position: int) -> list[str]:
+        return [images.write(view, field, position, root, f"{folders[field]}/{stems[position]}") for field in folders]
+
+    files = []
+    with ThreadPoolExecutor(cores(), "tilestream-export") as pool, progress_bar("export", len(view), progress) as bar:
+        for start in range(0, len(view), _AT_ONCE):
+            for written in pool.map(write, range(start, min(start + _AT_ONCE, len(view)))):
+                files.append(written)
+                bar.update()
+    table.write(root, {field: [row[n] for row in files] for n, field in enumerate(folders)} | values, types)

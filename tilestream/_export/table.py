@@ -1,0 +1,85 @@
+"""The manifest of an export: CSV where that holds the values safely, else JSON Lines."""
+
+import csv
+import io
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._dataset.view import View
+from .._ingest.columns import encode_values, plain
+from .._ingest.sources import delimited
+from .._ingest.sources.exported import SUFFIX, Types, to_cell
+from ..errors import SourceError
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_AT_ONCE = 4096
+
+
+def gather(view: View) -> tuple[dict[str, list[Any]], Types]:
+    """The cells of every field that is not an image, and what it takes to read them back."""
+    catalog = view.catalog
+    cells, types = {}, Types(list(catalog.readers), {}, list(catalog.classes))
+    for field in catalog.fields:
+        kind = catalog.kind(field)
+        if kind == "images":
+            continue
+        values: list[Any] = []
+        for start in range(0, len(view), _AT_ONCE):
+            some = catalog.values(field, view.samples(np.arange(start, min(start + _AT_ONCE, len(view)))))
+            if kind == "class":
+                some = [catalog.classes[label] for label in some]
+            elif kind == "classes":
+                some = [[catalog.classes[label] for label in np.flatnonzero(hot)] for hot in some]
+            values.extend(some)
+        if kind == "mixed":  # appends stored it in different ways
+            kind = encode_values(field, values)[0]
+            values = plain(values) if kind == "json" else values
+        types.columns[field] = {"kind": kind}
+        if kind in ("numbers", "ragged"):
+            types.columns[field]["dtype"] = np.result_type(*{np.asarray(value).dtype for value in values}).name
+        if kind == "ragged":
+            types.columns[field]["row"] = max((np.shape(value)[1:] for value in values), key=len)
+        cells[field] = [to_cell(value, kind) for value in values]
+    return cells, types
+
+
+def write(root: Path, cells: dict[str, list[Any]], types: Types) -> None:
+    name, text = "manifest.csv", _csv(cells, types)
+    if text is None:
+        rows = (dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True))
+        name, text = "manifest.jsonl", "".join(json.dumps(row) + "\n" for row in rows)
+    # Without the BOM, Excel reads UTF-8 as cp1252.
+    for path, data in [
+        (name + SUFFIX, types.encode()),
+        (name, text.encode("ascii" if text.isascii() else "utf-8-sig")),
+    ]:
+        with open(root / path, "xb") as file:
+            file.write(data)
+
+
+def _csv(cells: dict[str, list[Any]], types: Types) -> str | None:
+    """None if a cell is no plain text or number, could run as a formula, or would not be read back as it is."""
+    if any(column["kind"] not in ("text", "class", "numbers") for column in types.columns.values()):
+        return None
+    if not all(_fits(name) and all(map(_fits, column)) for name, column in cells.items()):
+        return None
+    if any(column.get("dtype", "").startswith("complex") for column in types.columns.values()):
+        return None
+    texts = {name: [c if isinstance(c, str) else json.dumps(c) for c in column] for name, column in cells.items()}
+    stream = io.StringIO()
+    csv.writer(stream).writerows([list(texts), *zip(*texts.values(), strict=True)])
+    try:
+        return stream.getvalue() if delimited.parse(stream.getvalue(), "", [])[0] == texts else None
+    except SourceError:
+        return None
+
+
+def _fits(cell: Any) -> bool:
+    if isinstance(cell, str):
+        # Where semicolons separate cells, a spreadsheet starts a new one after each.
+        return cell.isprintable() and not any(part.lstrip(' "').startswith(_FORMULA_STARTS) for part in cell.split(";"))
+    return isinstance(cell, int | float) and math.isfinite(cell)
