@@ -56,6 +56,10 @@ def test_one_sample_and_numpy(ds):
     assert pixels(ts.show(np.zeros((2, 16, 32, 3), np.uint8))).shape == (64, 128, 3)
 
 
+def test_a_tuple_may_start_with_something_else():
+    assert len(ts.show((torch.zeros(2), torch.zeros(2, 3, 8, 8))).panels) == 2
+
+
 def test_captions():
     batch = {
         "images": torch.zeros(40, 3, 8, 8),

@@ -23,7 +23,7 @@ def test_fields_sizes_classes_and_thumbnails(pets):
 
 
 def test_views_describe_their_own_samples(pets):
-    assert "cat1dog1" in Page(pets[:2]).text.replace("dog1cat1", "cat1dog1")
+    assert "dog2cat1" in Page(pets[:3]).text
     assert "0 samples" in Page(pets[:0]).text
     assert "windows" in Page(pets.grid(32)).text
     assert "24 samples" in Page(ts.concat([pets, pets])).text

@@ -28,7 +28,7 @@ def div(content: str, style: str = "") -> str:
 
 
 def page(*blocks: str) -> str:
-    style = "display:flex;flex-direction:column;gap:10px;font-size:13px;line-height:1.4;overflow-wrap:anywhere"
+    style = "display:flex;flex-direction:column;gap:10px;padding:4px 0;font-size:13px;overflow-wrap:anywhere"
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(filter(None, blocks))}</div>'
 
 

@@ -55,7 +55,7 @@ def channels_last(sample: Any) -> np.ndarray:
 def _named(batch: Any) -> dict[str, Any]:
     if isinstance(batch, Mapping):
         return {str(name): value for name, value in batch.items()}
-    if isinstance(batch, list | tuple) and batch and len(_shape(batch[0])) >= 4:
+    if isinstance(batch, list | tuple) and any(len(_shape(value)) >= 4 for value in batch):
         return {f"[{number}]": value for number, value in enumerate(batch)}
     return {"images": batch}
 
