@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from .._common import MB, counted, progress_bar
+from .._format.manifest import PART, ROW
 from .._format.table import TableReader, groups
 from ..errors import CorruptError, MissingError
 from .catalog import Catalog
 from .view import View
 
 _BYTES_AT_ONCE = 64 * MB
-_SMALLEST_SHARD_BYTES = MB // 4
 _FAULTS_SHOWN = 20
 
 
@@ -61,21 +61,25 @@ def verify(view: View, progress: bool) -> None:
                 with _noting(faults):
                     next(member.table.chunks(array, [chunk]))
     for field, samples in _stretches(replace(view, catalog=catalog), "verify", progress):
-        _verify_images(catalog, field, samples, faults)
+        with _noting(faults):
+            _verify_images(catalog, field, catalog.layout(field, samples), faults)
     if faults:
         listed = "\n".join(list(faults)[:_FAULTS_SHOWN])
         raise CorruptError(f"the dataset has {counted(len(faults), 'fault')}:\n{listed}")
 
 
-def _verify_images(catalog: Catalog, field: str, samples: np.ndarray, faults: dict[str, None]) -> None:
+def _verify_images(catalog: Catalog, field: str, layout: np.ndarray, faults: dict[str, None]) -> None:
     reader = catalog.readers[field]
     try:
-        levels = reader.whole_images(catalog.layout(field, samples), overviews=True)
+        levels = reader.whole_images(layout, overviews=True)
     except (CorruptError, MissingError) as error:
         faults[str(error)] = None
-        # Go on with the others, in parts that are small enough to lie in other shards than the lost one.
-        if len(samples) > max(_SMALLEST_SHARD_BYTES * len(catalog) // catalog.stored_bytes(field), 1):
-            for half in np.array_split(samples, 2):
+        # Go on with the others, halving until only images that share their shards are left.
+        shard_rows = np.array([part.shard_rows for _, s in catalog.segments for part in s.images[field].parts])
+        shards = layout[:, PART] << 32 | layout[:, ROW] // shard_rows[layout[:, PART]]
+        if len(distinct := np.unique(shards)) > 1:
+            lower = shards < distinct[len(distinct) // 2]
+            for half in (layout[lower], layout[~lower]):
                 _verify_images(catalog, field, half, faults)
         return
     for located in levels:

@@ -111,7 +111,7 @@ class Classes:
             if self._open_ended:
                 if not 0 <= min(labels) <= max(labels) < _MOST_UNNAMED_CLASSES:
                     return encode_values("labels", labels)
-                self._numbered = [str(i) for i in range(max(labels) + 1)]
+                self._numbered = [str(i) for i in range(int(max(labels)) + 1)]
                 self.names = list(dict.fromkeys([*self.names, *self._numbered]))
             labels = [self._numbered[label] for label in labels]
         elif not self._seen and not (several or self.names):
