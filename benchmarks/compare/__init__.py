@@ -1,0 +1,1 @@
+"""tilestream beside its peers, on the same data and cores."""

@@ -1,0 +1,92 @@
+"""A contender's own process. It does one task, and sends the result to the parent as one pickle."""
+
+import importlib
+import os
+import pickle
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from .job import Job
+from .loading import Batch
+
+Reply = Callable[[dict[str, Any]], None]
+
+_MODULES = {"opencv": "cv2", "torchvision": "torchvision", "simplejpeg": "simplejpeg", "imagecodecs": "imagecodecs"}
+
+
+def prepare(peer: ModuleType, job: Job, reply: Reply) -> None:
+    started = time.perf_counter()
+    peer.prepare(job)
+    reply({"ingest_seconds": time.perf_counter() - started})
+
+
+def count(peer: ModuleType, job: Job, reply: Reply) -> None:
+    """One pass to its end, so that nothing was fetched that was not delivered."""
+    reply({"crops": sum(len(images) for images, _ in peer.batches(job))})
+
+
+def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
+    """The consumer never pauses, so no backlog of batches builds up that the timed stretch could draw on."""
+    if hasattr(peer, "rate"):
+        return reply({"rate": peer.rate(job)})
+    started = time.perf_counter()
+    stream = _endless(peer.batches(job))
+    images, places = next(stream)
+    first = time.perf_counter() - started
+    if images.dtype != torch.uint8 or images.shape[:2] != (job.workload.batch_size, 3) or not images.is_contiguous():
+        raise TypeError(f"expected a contiguous uint8 (B, 3, H, W) batch, not {images.dtype} {images.shape}")
+    result = {"first_batch_seconds": first, "images": images.numpy().copy(), "places": np.array(places)}
+
+    # Workers finish their batches at about the same time, so the clock starts and stops only between such bursts.
+    burst = job.settings.get("threads") or job.settings.get("workers", 1)
+    for _ in range(burst - 1):
+        next(stream)
+    _consume(stream, burst, started + job.seconds / 2)
+    started = time.perf_counter()
+    crops = _consume(stream, burst, started + job.seconds)
+    reply({**result, "rate": crops / (time.perf_counter() - started)})
+    for _ in stream:  # while the parent samples our memory
+        pass
+
+
+def _endless(passes: Iterable[Batch]) -> Iterator[Batch]:
+    while True:
+        yield from passes
+
+
+def _consume(stream: Iterator[Batch], burst: int, deadline: float) -> int:
+    crops = 0
+    while time.perf_counter() < deadline:
+        crops += sum(len(next(stream)[0]) for _ in range(burst))
+    return crops
+
+
+def _import_ahead(job: Job) -> None:
+    """What the libraries would import on first use, since imports are not timed."""
+    names = [_MODULES[value] for value in job.settings.values() if value in _MODULES]
+    for name in [*names, "s3fs"] if job.s3 else names:
+        importlib.import_module(name)
+
+
+def main() -> None:
+    task, job = pickle.load(sys.stdin.buffer)
+
+    def reply(result: dict[str, Any]) -> None:
+        with os.fdopen(int(sys.argv[1]), "wb") as pipe:
+            pickle.dump(result, pipe)
+
+    warnings.simplefilter("ignore")
+    peer = importlib.import_module(f"{__package__}.peers.{job.module}")
+    _import_ahead(job)
+    {"prepare": prepare, "count": count, "measure": measure}[task](peer, job, reply)
+
+
+if __name__ == "__main__":
+    main()

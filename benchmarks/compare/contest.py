@@ -1,0 +1,114 @@
+"""One workload: prepares its contenders, then lets them take turns."""
+
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from tests.support.proxy import Proxy
+from tests.support.s3_server import options_for
+
+from .accuracy import Reference
+from .bucket import Bucket
+from .contenders import Contender, needed_packages
+from .job import Job
+from .process import ContenderError, run_task
+from .results import Row, Table
+from .sources import load_sources
+from .stores import Store, load_store
+from .workloads import Workload
+
+SLOW_RATE = 100
+"""Crops a second below which one measurement takes so long that it is repeated only on request."""
+
+
+@dataclass
+class _Entry:
+    contender: Contender
+    python: str
+    job: Job
+    store: Store
+    row: Row
+
+
+class Contest:
+    def __init__(self, workload: Workload, options: Namespace) -> None:
+        self._workload, self._options = workload, options
+        self._sources = load_sources(workload.sources, options.photos, options.work)
+        self._reference = Reference(self._sources)
+        self._entries: list[_Entry] = []
+        self._proxy: Proxy | None = None
+
+    def run(self, contenders: list[Contender]) -> Table:
+        rows = [self._enter(contender) for contender in contenders]
+        with ExitStack() as stack:
+            if self._workload.remote and self._entries:
+                self._move_to_s3(stack)
+            for number in range(self._options.rounds):
+                for entry in self._entries[:: -1 if number % 2 else 1]:
+                    slow = (entry.row.median("rate") or SLOW_RATE) < SLOW_RATE
+                    if not entry.row.absent and (not slow or entry.contender.name in self._options.only):
+                        with self._noting_failure(entry.row):
+                            self._measure(entry, number)
+        return Table(self._workload, len(self._sources), self._sources.nbytes, rows)
+
+    def _enter(self, contender: Contender) -> Row:
+        settings = {**contender.settings[self._workload.name], **self._options.settings.get(contender.name, {})}
+        row = Row(contender.name, contender.label, settings)
+        python = self._options.deeplake_python if contender.module == "deeplake" else sys.executable
+        if self._workload.remote and not shutil.which("minio"):
+            row.absent = "needs minio on PATH"
+        elif not python or (python == sys.executable and not all(map(find_spec, needed_packages(contender, settings)))):
+            row.absent = "not installed"
+        else:
+            with self._noting_failure(row):
+                job = Job(contender.module, self._workload, self._sources, settings, store="")
+                store = load_store(python, job, self._options.work)
+                if contender.module != "floor":
+                    row.size_ratio, row.ingest_seconds = store.nbytes / self._sources.nbytes, store.ingest_seconds
+                job = replace(job, store=str(store.folder), seconds=self._options.seconds)
+                self._entries.append(_Entry(contender, python, job, store, row))
+        return row
+
+    def _move_to_s3(self, stack: ExitStack) -> None:
+        bucket = Bucket(self._options.work)
+        stack.enter_context(bucket)
+        self._proxy = stack.enter_context(Proxy(bucket.port))
+        s3 = options_for(self._proxy.endpoint)
+        for entry in self._entries:
+            # Twice as long, since connections take time to open and loaders read further ahead.
+            entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=2 * entry.job.seconds)
+
+    def _measure(self, entry: _Entry, number: int) -> None:
+        if self._proxy:
+            self._proxy.reset()
+            self._proxy.delay(entry.contender.latency)
+        elif number == 0:
+            entry.store.warm()
+        run = run_task(entry.python, "measure", replace(entry.job, seed=number))
+        if "images" in run:
+            run.update(self._reference.error(run.pop("images"), run.pop("places")))
+        entry.row.runs.append(run)
+        print(f"{self._workload.name}, {entry.row.name}: {run['rate']:,.0f} crops a second", file=sys.stderr)
+        if self._proxy and number == 0:
+            self._count_traffic(entry, self._proxy, run["rate"])
+
+    def _count_traffic(self, entry: _Entry, proxy: Proxy, rate: float) -> None:
+        """In a pass of its own, since a timed run is stopped with its read-ahead unused."""
+        epochs = max(round(rate * self._options.seconds / len(self._sources)), 1)
+        proxy.reset()
+        crops = run_task(entry.python, "count", replace(entry.job, crops=epochs * len(self._sources)))["crops"]
+        traffic = proxy.traffic()
+        entry.row.gets_per_crop, entry.row.bytes_per_crop = traffic.requests["GET"] / crops, traffic.bytes / crops
+
+    @contextmanager
+    def _noting_failure(self, row: Row) -> Iterator[None]:
+        try:
+            yield
+        except ContenderError as error:
+            print(f"{self._workload.name}, {row.name} failed:\n{error}", file=sys.stderr)
+            row.absent = "failed"
+            row.runs.clear()

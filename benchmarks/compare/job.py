@@ -1,0 +1,26 @@
+"""All that a contender's process is told."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from .sources import Sources
+from .workloads import Workload
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Job:
+    module: str
+    workload: Workload
+    sources: Sources
+    settings: dict[str, Any]
+    store: str
+    """A folder, or an s3:// URL."""
+    s3: dict[str, str] | None = None
+    """`endpoint_url`, `key` and `secret`, as s3fs takes them."""
+    crops: int = 1 << 20
+    """The length of a pass, for contenders that draw crops at will. For the others it is an epoch."""
+    seconds: float = 0
+    seed: int = 0

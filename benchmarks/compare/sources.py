@@ -1,0 +1,120 @@
+"""Makes each workload's folder of images from a few photos."""
+
+import io
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+_CLASSES = 4
+_SMALL_BYTES = 110_000  # ImageNet's mean
+
+
+@dataclass(frozen=True)
+class Sources:
+    folder: Path
+    names: list[str]
+    """Sorted, and relative to the folder."""
+    shapes: list[tuple[int, int]]
+    nbytes: int
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path(self, index: int) -> str:
+        return f"{self.folder}/{self.names[index]}"
+
+    def read(self, index: int) -> bytes:
+        with open(self.path(index), "rb") as file:
+            return file.read()
+
+    def pixels(self, index: int) -> np.ndarray:
+        with Image.open(self.path(index)) as image:
+            return np.asarray(image)
+
+
+def load_sources(name: str, photos: Path, work: Path) -> Sources:
+    """The folder of that name, made on first use."""
+    folder, listing = work / "sources" / name, work / "sources" / f"{name}.json"
+    if not listing.exists():
+        print(f"making the {name} images", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        make, copies, suffix = _RECIPES[name]
+        listing.write_text(json.dumps(_write(folder, list(make(photos)), copies, suffix)))
+    return Sources(folder, **json.loads(listing.read_text()))
+
+
+def _write(folder: Path, files: list[bytes], copies: int, suffix: str) -> dict[str, object]:
+    """Copies are hard links here, but every store holds each of them separately."""
+    count = len(files) * copies
+    names = [f"class{i * _CLASSES // count}/{i:06}.{suffix}" for i in range(count)]
+    for i, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if i < len(files):
+            (folder / name).write_bytes(files[i])
+        else:
+            os.link(folder / names[i % len(files)], folder / name)
+    shapes = [Image.open(io.BytesIO(data)).size[::-1] for data in files]
+    return {"names": names, "shapes": shapes * copies, "nbytes": sum(map(len, files)) * copies}
+
+
+def _jpegs(folder: Path) -> list[Path]:
+    if paths := sorted(folder.glob("*.jpg")):
+        return paths
+    raise SystemExit(f"--photos needs the folders aerial/ and mixed/ of large RGB JPEGs, but {folder} has no *.jpg")
+
+
+def _encoded(image: Image.Image, kind: str, **options: int) -> bytes:
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def _large(photos: Path) -> Iterator[bytes]:
+    return (path.read_bytes() for path in _jpegs(photos / "aerial"))
+
+
+def _mixed(photos: Path) -> Iterator[bytes]:
+    """The photos, and a 36 MP mosaic of them: enlarging one would make it smooth, and cheap to decode."""
+    paths = _jpegs(photos / "mixed")
+    yield from (path.read_bytes() for path in paths)
+    mosaic = Image.new("RGB", (7360, 4912))
+    for i in range(6):
+        with Image.open(paths[i % len(paths)]) as image:
+            mosaic.paste(image.crop((0, 0, 2454, 2456)), (i % 3 * 2454, i // 3 * 2456))
+    yield _encoded(mosaic, "JPEG", quality=92, subsampling=1)
+
+
+def _patches(photos: Path, count: int, reduction: int, size: tuple[int, int]) -> Iterator[Image.Image]:
+    rng, pictures = np.random.default_rng(0), []
+    for path in _jpegs(photos / "aerial") + _jpegs(photos / "mixed"):
+        with Image.open(path) as image:
+            pictures.append(image.reduce(reduction))
+    for i in range(count):
+        picture = pictures[i % len(pictures)]
+        left, top = (int(rng.integers(picture.size[axis] - size[axis] + 1)) for axis in (0, 1))
+        yield picture.crop((left, top, left + size[0], top + size[1]))
+
+
+def _small(photos: Path) -> Iterator[bytes]:
+    for patch in _patches(photos, 512, 3, (500, 375)):
+        choices = (_encoded(patch, "JPEG", quality=quality, subsampling=0) for quality in (90, 93, 96, 98))
+        yield min(choices, key=lambda data: abs(len(data) - _SMALL_BYTES))
+
+
+def _tiny(photos: Path) -> Iterator[bytes]:
+    return (_encoded(patch, "PNG") for patch in _patches(photos, 50_000, 16, (32, 32)))
+
+
+# Enough large images that the crops which a loader has in flight seldom touch, and so seldom share a request.
+_RECIPES = {
+    "large": (_large, 16, "jpg"),
+    "mixed": (_mixed, 4, "jpg"),
+    "small": (_small, 8, "jpg"),
+    "tiny": (_tiny, 1, "png"),
+}
