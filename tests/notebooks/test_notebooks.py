@@ -1,0 +1,65 @@
+"""Each notebook runs in a real kernel, followed by a cell that checks what its text claims."""
+
+import nbformat
+import pytest
+
+from tests.notebooks.support import NOTEBOOKS, execute, shown
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def cells_of(name):
+    return nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
+def test_stored_without_outputs(name):
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells_of(name))
+
+
+def test_quick_start(tmp_path):
+    claims = """
+original = np.asarray(Image.open(source / ds.paths[0]))
+assert np.array_equal(window, original[top : top + 224, left : left + 224])
+assert batch["images"].shape == (32, 3, 224, 224)
+assert batch["index"].bincount().tolist() == [4] * 8
+assert streamed(sizes[0]) == streamed(sizes[-1])
+assert ours[0]["classes"] > 0.9 * full_shuffle
+assert theirs[0]["classes"] < 0.1 * full_shuffle and theirs[-1]["classes"] > 0.85 * full_shuffle
+assert requests[-1] < requests[0]
+"""
+    cells = execute([*cells_of("1_quick_start"), claims], tmp_path)
+    assert any(shown(cell, "image/png") for cell in cells)
+
+
+def test_multi_label(tmp_path):
+    claims = """
+assert (len(train), len(val)) == (320, 80) and ds.labels[:].sum(axis=1).max() == 3
+assert np.mean(model.losses[-5:]) < model.losses[0] / 4
+assert accuracy > 0.9
+"""
+    execute([*cells_of("2_multi_label"), claims], tmp_path)
+
+
+def test_segmentation(tmp_path):
+    claims = """
+assert np.mean(losses[-5:]) < losses[0] / 4
+assert predicted.shape == truth.shape
+assert iou.min() > 0.85
+"""
+    execute([*cells_of("3_segmentation"), claims], tmp_path)
+
+
+def test_captions(tmp_path, s3):
+    cells = cells_of("4_captions")
+    assert cells[1].source.startswith("STORE = ")
+    cells[1].source = f"STORE = {s3.url!r}"
+    claims = """
+assert batch["tokens"].shape == (16, LENGTH)
+assert " ".join(words[i - 1] for i in batch["tokens"][0] if i) == batch["captions"][0]
+assert with_jitter["transform_seconds"] > 0
+assert epochs[0]["requests"] > 0 and epochs[1]["cache_hits"] > 0
+assert epochs[1]["bytes"] < epochs[0]["bytes"] / 10
+"""
+    execute([*cells, claims], tmp_path, s3.proxy.endpoint)
+    assert s3.proxy.traffic().requests["GET"]
