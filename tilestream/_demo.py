@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def demo(count: int, megapixels: float, seconds: float) -> None:
         print(f"Streaming random {_CROP}x{_CROP} crops on {counted(cores(), 'core')} ...", flush=True)
         loader = dataset[np.arange(_SAMPLES) % count].pytorch(batch_size=32, crop=_CROP, fields=["images"])
         try:
-            ours = _rate((batch["images"] for batch in loader), seconds, warm_up=4)
+            ours = _rate((batch["images"] for batch in loader), seconds, burst=4)
         finally:
             loader.close()
         print(f"  tilestream        {ours:8,.0f} crops/s", flush=True)
@@ -46,7 +47,7 @@ def demo(count: int, megapixels: float, seconds: float) -> None:
         print(
             f"  plain DataLoader  {plain:8,.0f} crops/s, decoding whole files, at its best with num_workers={workers}"
         )
-        print(f"tilestream is {ours / plain:,.1f} times as fast here, and its crops have the same pixels.")
+        print(f"tilestream is {ours / plain:,.1f} times as fast here.")
 
 
 def _photo(height: int, width: int, seed: int) -> Image.Image:
@@ -72,17 +73,16 @@ class _WholeFiles(Dataset[torch.Tensor]):
 
 def _plain_rate(paths: list[Path], workers: int, seconds: float) -> float:
     # Small batches cost it nothing beside the decoding, and let a short measurement see many of them.
-    return _rate(DataLoader(_WholeFiles(paths), batch_size=2, num_workers=workers), seconds, warm_up=max(workers, 1))
+    return _rate(DataLoader(_WholeFiles(paths), batch_size=2, num_workers=workers), seconds, burst=max(workers, 1))
 
 
-def _rate(batches: Iterable[Any], seconds: float, warm_up: int) -> float:
-    """Samples a second, once the first batches have paid for the start."""
+def _rate(batches: Iterable[Any], seconds: float, burst: int) -> float:
+    """Samples a second. Workers deliver together, so only whole bursts count, and the first pays for the start."""
     stream = iter(batches)
-    for _ in range(warm_up):
-        next(stream)
+    list(islice(stream, burst))
     count, start = 0, time.perf_counter()
-    for batch in stream:
-        count += len(batch)
+    while (some := sum(map(len, islice(stream, burst)))) > 0:
+        count += some
         if time.perf_counter() - start >= seconds:
             break
     return count / (time.perf_counter() - start)

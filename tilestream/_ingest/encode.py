@@ -151,7 +151,8 @@ def reduce(pixels: np.ndarray, factor: int, mask: bool) -> np.ndarray:
 
 def _means(pixels: np.ndarray, factor: int) -> np.ndarray:
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
-        return np.atleast_3d(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).reduce(factor))
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        return np.atleast_3d(np.asarray(image.reduce(factor)))
     ys, xs = (np.arange(0, size, factor) for size in pixels.shape[:2])
     counts = np.outer(np.diff(ys, append=pixels.shape[0]), np.diff(xs, append=pixels.shape[1]))
     with np.errstate(invalid="ignore", over="ignore"):  # rasters mark missing data with NaN and infinities
