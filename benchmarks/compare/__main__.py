@@ -12,6 +12,7 @@ import argparse
 import ast
 import json
 import os
+import signal
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -87,6 +88,7 @@ def main() -> None:
     if not (chosen := choose(options.only)):
         raise SystemExit("none of those contenders runs any of those workloads")
     isolate_from_aws()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that contenders and servers are ended too
     for workload, contenders in chosen.items():
         for contender in contenders:
             if {contender.name, "all"} & set(options.rebuild):

@@ -52,8 +52,7 @@ def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
     started = time.perf_counter()
     crops = _consume(stream, burst, started + job.seconds)
     reply({**result, "rate": crops / (time.perf_counter() - started)})
-    for _ in stream:  # while the parent samples our memory
-        pass
+    _consume(stream, 1, time.perf_counter() + 10)  # the parent samples our memory, then ends us
 
 
 def _endless(passes: Iterable[Batch]) -> Iterator[Batch]:

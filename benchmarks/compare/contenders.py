@@ -43,7 +43,7 @@ CONTENDERS = (
     ),
     Contender(
         "tensorstore",
-        "tensorstore",
+        "tensorstore, zstd",
         "tensorstore",
         {
             **_local(threads=CORES, tile=128, codec="zstd"),
@@ -52,10 +52,17 @@ CONTENDERS = (
         ("tensorstore",),
     ),
     Contender(
+        "tensorstore-lz4",
+        "tensorstore, LZ4",
+        "tensorstore",
+        _local(threads=CORES, tile=128, codec="lz4"),
+        ("tensorstore",),
+    ),
+    Contender(
         "libvips",
         "tiled TIFF, libvips",
         "libvips",
-        _local(workers=CORES, tile=128, codec="jpeg", quality=89, keep_open=False),
+        _local(workers=CORES, tile=128, codec="jpeg", quality=89),
         ("pyvips",),
     ),
     Contender(
@@ -72,11 +79,11 @@ CONTENDERS = (
         "zarr",
         "zarr-python",
         "zarr",
-        {**_local(workers=CORES, at_once=1, tile=256), "s3": {"workers": CORES, "at_once": 32, "tile": 256}},
+        {**_local(workers=CORES, at_once=1, tile=384), "s3": {"workers": CORES, "at_once": 32, "tile": 384}},
         ("zarr",),
     ),
     Contender(
-        "zarr-plain", "zarr-python, two plain workers", "zarr", {"s3": {"workers": 2, "at_once": 1, "tile": 256}}
+        "zarr-plain", "zarr-python, two plain workers", "zarr", {"s3": {"workers": 2, "at_once": 1, "tile": 384}}
     ),
     Contender(
         "files",
@@ -92,7 +99,7 @@ CONTENDERS = (
         "imagefolder",
         "ImageFolder",
         "files",
-        {"small": _SMALL, "tiny": {"workers": CORES, "decoder": "imagecodecs"}},
+        {"small": _SMALL, "tiny": {"workers": CORES, "decoder": "opencv"}},
     ),
     Contender(
         "imagefolder-antialiased", "ImageFolder, antialiased", "files", {"small": {**_SMALL, "resize": "torchvision"}}

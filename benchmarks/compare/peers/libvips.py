@@ -1,5 +1,7 @@
 """libvips on a tiled TIFF for each image."""
 
+import random
+from collections import deque
 from collections.abc import Iterable
 from functools import cache
 
@@ -7,7 +9,8 @@ import numpy as np
 import pyvips
 
 from ..job import Job
-from ..loading import Batch, Place, Reader, on_all_cores, random_crops
+from ..loading import Batch, Sample, numbered_batches, on_all_cores
+from ..workloads import CROP
 
 pyvips.cache_set_max(0)
 
@@ -23,18 +26,32 @@ def prepare(job: Job) -> None:
     on_all_cores(write, len(job.sources))
 
 
+class _Tiff:
+    """Stays open, which doubles the rate. But libvips then keeps about two rows' worth of decoded tiles, with no way
+    to turn that off, so a crop that could touch a recent one's tiles is drawn again.
+    """
+
+    def __init__(self, job: Job, index: int) -> None:
+        self._index, self._image = index, pyvips.Image.tiffload(f"{job.store}/{index}.tif")
+        self._height, self._width = job.sources.shapes[index]
+        tile = job.settings["tile"]
+        self._reach = CROP + tile
+        self._recent: deque[tuple[int, int]] = deque(maxlen=2 * (1 + self._width // tile) // (-(-CROP // tile)) ** 2)
+
+    def crop(self) -> Sample:
+        for _ in range(100):
+            top, left = random.randint(0, self._height - CROP), random.randint(0, self._width - CROP)
+            if all(abs(top - y) >= self._reach or abs(left - x) >= self._reach for y, x in self._recent):
+                break
+        self._recent.append((top, left))
+        pixels = pyvips.Region.new(self._image).fetch(left, top, CROP, CROP)
+        return np.frombuffer(pixels, np.uint8).reshape(CROP, CROP, 3), (self._index, top, left, CROP, CROP)
+
+
 def batches(job: Job) -> Iterable[Batch]:
-    def load(index: int) -> pyvips.Image:
-        return pyvips.Image.tiffload(f"{job.store}/{index}.tif")
+    tiff = cache(lambda index: _Tiff(job, index))
 
-    def open_reader() -> Reader:
-        image = cache(load) if job.settings["keep_open"] else load
+    def samples(_: int) -> list[Sample]:
+        return [tiff(random.randrange(len(job.sources))).crop() for _ in range(job.workload.batch_size)]
 
-        def read(place: Place) -> np.ndarray:
-            index, top, left, height, width = place
-            pixels = pyvips.Region.new(image(index)).fetch(left, top, width, height)
-            return np.frombuffer(pixels, np.uint8).reshape(height, width, 3)
-
-        return lambda places: map(read, places)
-
-    return random_crops(job, open_reader)
+    return numbered_batches(job, samples)
