@@ -291,8 +291,8 @@ def concat(datasets: Sequence[Dataset]) -> Dataset:
     return Dataset(concatenate([part._view for part in parts]))
 
 
-def show(batch: Any) -> Any:
-    """A picture of a loader's batch, with its labels and masks."""
+def show(batch: Any, *, classes: Sequence[str] | None = None) -> Any:
+    """A picture of a loader's batch, with its labels and masks. `classes`, such as `ds.labels.classes`, names them."""
     from ._display.batches import show_batch
 
-    return show_batch(batch)
+    return show_batch(batch, classes)

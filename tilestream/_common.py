@@ -2,6 +2,8 @@
 
 import numbers
 import os
+import threading
+from importlib.util import find_spec
 from typing import Any
 
 MB = 1 << 20
@@ -48,12 +50,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 
 def progress_bar(description: str, total: int | None, shown: bool, unit: str = "image") -> Any:
     """A widget in a notebook that has ipywidgets, else a line of text."""
-    from importlib.util import find_spec
-
     if shown and find_spec("ipywidgets"):
         from tqdm.auto import tqdm
     else:
         from tqdm import tqdm
 
-    bar = type("Bar", (tqdm,), {"monitor_interval": 0})  # the monitor is a thread that outlives the bar
+    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})  # the monitor is a thread that outlives the bar
+    bar.set_lock(threading.RLock())  # its default lock would fix the program's multiprocessing start method
     return bar(desc=description, total=total, unit=unit, disable=not shown)

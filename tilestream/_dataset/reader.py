@@ -18,7 +18,7 @@ from .pixel_cache import PixelCache
 from .resample import Resampler, resample
 
 _OVERSAMPLING = 1.1
-"""A resized box is read with at least this many pixels for each that it yields. Masks, which are not filtered, get 2."""
+"""A resized box is read with at least this many pixels for each that it yields. Masks, being unfiltered, get 2."""
 
 _DECODE_ERRORS = (ValueError, RuntimeError, IndexError, ZeroDivisionError, struct.error)
 

@@ -22,7 +22,7 @@ def index_image(key: tuple[Any, ...], shape: tuple[int, ...], read: Callable[[np
     axis = 0
     for place, item in enumerate(items):
         width = len(shape) - sum(map(_axes, items)) if item is Ellipsis else _axes(item)
-        if axis < 2 and width == 1 and item is not Ellipsis:
+        if axis < 2 and width == 1 and isinstance(item, slice | np.ndarray):
             wanted[axis], items[place] = _narrow(item, shape[axis])
         axis += width
     if np.size(phantom) == 0:

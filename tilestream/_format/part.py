@@ -75,9 +75,9 @@ class Part:
 
 
 def size_class(height: int, width: int) -> int:
-    """The side of the square that an image is filed under: a multiple of 32 up to 128, then a power of two."""
-    side = max(height, width)
-    return -(-side // 32) * 32 if side <= 128 else 1 << (side - 1).bit_length()
+    """The side of the square that an image is filed under: a power of two, or the common 96."""
+    side = max(height, width, MIN_TILE)
+    return 96 if 64 < side <= 96 else 1 << (side - 1).bit_length()
 
 
 def default_tile(codec: str) -> int:

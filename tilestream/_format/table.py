@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -116,4 +117,4 @@ def groups(keys: np.ndarray) -> tuple[list[int], Iterable[np.ndarray | slice]]:
     order = np.argsort(keys, kind="stable")
     ordered = keys[order]
     bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
-    return ordered[bounds[:-1]].tolist(), (order[a:b] for a, b in zip(bounds, bounds[1:], strict=False))
+    return ordered[bounds[:-1]].tolist(), (order[a:b] for a, b in pairwise(bounds))

@@ -45,10 +45,10 @@ def collate(items: Sequence[Any], list_keys: Collection[str] = ()) -> Any:
 
 def _tensor_like(item: Any) -> Any:
     if isinstance(item, Image.Image):
-        pixels = channels_first(np.atleast_3d(item))
+        pixels = channels_first(np.atleast_3d(np.asarray(item)))
         return pixels[0] if item.info.get("tilestream_mask") else pixels
     if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
-        return torch.from_numpy(np.require(item, requirements="CW"))
+        return torch.from_numpy(np.require(item, requirements=["C", "W"]))
     return item
 
 

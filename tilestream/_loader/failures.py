@@ -1,22 +1,30 @@
 """Errors that say which sample they are about."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from .._dataset.view import View
 from ..errors import WorkerError
 
 
-@contextmanager
-def named(view: View, index: int, advice: Callable[[Exception], str] | None = None) -> Iterator[None]:
-    """Raise an error again with the sample's name, and as the same type where that can be built from a message."""
-    try:
-        yield
-    except Exception as error:
-        message = f"{view.describe(int(index))}: {error}{advice(error) if advice else ''}"
+class named:
+    """Raises an error again with the sample's name, and as the same type where that can be built from a message.
+
+    Not a generator, which would let a StopIteration from users' code pass for the end of a loop.
+    """
+
+    def __init__(self, view: View, index: int, advice: Callable[[Exception], str] | None = None) -> None:
+        self._view, self._index, self._advice = view, index, advice
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception):
+            return
+        message = f"{self._view.describe(int(self._index))}: {error}{self._advice(error) if self._advice else ''}"
         try:
             again = type(error)(message)
-            usable = f"sample {index}" in str(again) and not isinstance(again, StopIteration)
+            usable = f"sample {self._index}" in str(again) and not isinstance(again, StopIteration)
         except Exception:
             usable = False
         raise (again if usable else WorkerError(f"{type(error).__name__} at {message}")) from error

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
@@ -201,4 +202,5 @@ class Feeder:
         if any(store.room() for store in catalog.stores):
             for name, layout in work.layouts.items():
                 if catalog.readers[name].cache is None or self._recipe.resizes:
-                    catalog.readers[name].fill_caches(layout, self._recipe.resizes)
+                    with suppress(MissingError, CorruptError):  # a sample that needs those bytes will say so
+                        catalog.readers[name].fill_caches(layout, self._recipe.resizes)

@@ -25,6 +25,7 @@ class Canvas:
     """What a real tensor's storage would be: a window of an image, perhaps flipped, and the patches read so far.
 
     Patches never overlap, and windows inside one are views of it, so changes in place are seen as on a real tensor.
+    A window that overlaps patches replaces them with one that covers all.
     """
 
     read: Read
@@ -100,7 +101,8 @@ class LazyTensor(torch.Tensor, metaclass=_StandIn):
     """None in an ordinary result that torchvision gave the class of a lazy input."""
 
     def __new__(cls, unread: Unread) -> "LazyTensor":
-        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, unread.shape, dtype=unread.canvas.dtype, device="cpu")
+        make: Any = torch.Tensor._make_wrapper_subclass
+        tensor = make(cls, unread.shape, dtype=unread.canvas.dtype, device="cpu")
         tensor.unread = unread
         return tensor
 
@@ -119,7 +121,7 @@ class LazyTensor(torch.Tensor, metaclass=_StandIn):
             return _LAZY_TYPES[cls](self.unread)
         return self.load().as_subclass(getattr(cls, "real_type", cls))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.load())
 
     @classmethod
@@ -136,10 +138,12 @@ class LazyTensor(torch.Tensor, metaclass=_StandIn):
                 unread = None  # the real operation gives the result, or torch's own error
             if unread is not None:
                 return (type(args[0]) if name in _KEEPING_TYPE else LazyTensor)(unread)
-        return func(*loaded(args), **loaded(kwargs))
+        result = func(*loaded(args), **loaded(kwargs))
+        in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        return args[0] if in_place and args and isinstance(args[0], LazyTensor) else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(LazyTensor, lambda t: t.load().as_subclass(torch.Tensor), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -217,9 +221,10 @@ def _squeeze(unread: Unread, dim: int) -> Unread | None:
     return replace(unread, lead=unread.lead[1:]) if dim == 0 and unread.lead[:1] == (1,) else None
 
 
-_DESCRIBING = frozenset(
-    ["shape", "size", "ndim", "dim", "numel", "dtype", "device", "layout", "requires_grad", "is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_sparse", "is_nested", "element_size", "__len__", "__hash__"]
-)
+_DESCRIBING = (
+    "shape", "size", "ndim", "dim", "numel", "__len__", "__hash__", "dtype", "element_size", "is_floating_point",
+    "is_complex", "device", "is_cpu", "is_cuda", "layout", "is_sparse", "is_nested", "requires_grad",
+)  # fmt: skip
 _STAYING_LAZY: dict[str, Callable[..., Unread | None]] = {
     "__getitem__": _getitem,
     "narrow": _narrow,
@@ -230,4 +235,5 @@ _STAYING_LAZY: dict[str, Callable[..., Unread | None]] = {
     "detach": lambda unread: unread,
     "requires_grad_": lambda unread, requires_grad=True: None if requires_grad else unread,
 }
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or", "xor")}
 _KEEPING_TYPE = ("clone", "detach", "requires_grad_")  # other results of a TVTensor are plain tensors

@@ -162,6 +162,9 @@ class Loader:
                 stats._record(asked, stop - start, held)
                 yield self._as_tuple(batch)
                 del batch
+        except KeyboardInterrupt:
+            self.close()  # a worker may be stuck, and a notebook's traceback keeps this loader alive
+            raise
         finally:
             pipeline.close()
 

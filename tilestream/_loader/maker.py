@@ -9,7 +9,7 @@ import torch
 
 from .._dataset.view import View
 from .._storage.scope import current_scope
-from ..errors import CorruptError, MissingError
+from ..errors import CorruptError, MissingError, TilestreamError
 from . import pixels, seeding
 from .clock import Clock
 from .collate import Box, collate, join
@@ -168,7 +168,7 @@ class Maker:
 
     def _advice(self, error: Exception, run: Callable[[str], Any]) -> str:
         """Find out by trying whether the transform only wants its images in another form."""
-        if isinstance(error, OSError):
+        if isinstance(error, TilestreamError):
             return ""
         for image_type in IMAGE_TYPES:
             if image_type != self._transform.image_type:

@@ -4,11 +4,14 @@
 - Threads hold no reference to the loader, and `close` joins them all.
 """
 
+import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -55,6 +58,7 @@ class Pipeline:
         self._mergers = ThreadPoolExecutor(2, "tilestream-merge")
         self._failure: BaseException | None = None
         self._started = False
+        self._process = os.getpid()
         self.feeder = Feeder(maker.recipe, stream, buffer_bytes, scope)
 
     @property
@@ -106,7 +110,7 @@ class Pipeline:
             future = self._workers.submit(self._in_scope, self._whole, order)
         else:
             bounds = np.linspace(order.start, order.stop, count + 1).astype(int).tolist()
-            pieces = (Order(order.span, *pair) for pair in zip(bounds, bounds[1:], strict=False))
+            pieces = (Order(order.span, *pair) for pair in pairwise(bounds))
             parts = [self._workers.submit(self._in_scope, self._part, piece, False) for piece in pieces]
             future = self._mergers.submit(self._merged, order, parts)
         self._pending.append((order, future))
@@ -129,7 +133,16 @@ class Pipeline:
         return self._finish(self._maker.merge(made, order.span.work.items[order.start : order.stop]))
 
     def close(self) -> None:
+        # The garbage collector can end a forgotten pass anywhere: in a forked child, or in a thread to be joined.
+        if os.getpid() != self._process:
+            return
         self._scope.cancelled.set()
+        if threading.current_thread().name.startswith("tilestream-"):
+            threading.Thread(target=self._join, daemon=True).start()
+        else:
+            self._join()
+
+    def _join(self) -> None:
         self.feeder.close()
         self._workers.shutdown()
         self._mergers.shutdown()

@@ -89,17 +89,16 @@ class Stats(Mapping[str, float]):
         return f"Decoding is the bottleneck; {more}, or open the dataset with a memory_cache_mb that holds it decoded."
 
     def __repr__(self) -> str:
-        f = self.as_dict()
-        cache = f", {f['cache_hits']:,} cache hits and {f['cache_misses']:,} misses" * any(
-            (f["cache_hits"], f["cache_misses"])
-        )
-        return (
-            f"{f['samples']:,} samples at {f['samples_per_second']:,.0f} a second, "
-            f"the first batch after {f['first_batch_seconds']:.3f} s; the loop waited {f['wait_share']:.0%} of the time\n"
-            + ", ".join(f"{stage} {f[f'{stage}_seconds']:.2f} s" for stage in _STAGES)
-            + f"\n{format_bytes(f['bytes'])} in {f['requests']:,} requests ({f['retries']:,} retries){cache}; "
-            f"buffer {f['buffer_fill']:.0%} full\n{self.verdict}"
-        )
+        figures = self.as_dict()
+        lines = [
+            "{samples:,} samples at {samples_per_second:,.0f} a second, the first after {first_batch_seconds:.3f} s",
+            "the loop waited {wait_share:.0%} of the time; the buffer was {buffer_fill:.0%} full",
+            "fetch {fetch_seconds:.2f} s, decode {decode_seconds:.2f} s, transform {transform_seconds:.2f} s",
+            format_bytes(figures["bytes"]) + " in {requests:,} requests, {retries:,} retries",
+        ]
+        if figures["cache_hits"] or figures["cache_misses"]:
+            lines.append("{cache_hits:,} cache hits, {cache_misses:,} misses")
+        return "\n".join([*(line.format_map(figures) for line in lines), self.verdict])
 
     def _repr_html_(self) -> str:
         from .._display.chart import stats_html

@@ -34,7 +34,7 @@ class Layout:
 
     @classmethod
     def choose(cls, total: int, ranks: int, batch_size: int, sample_bytes: float) -> "Layout":
-        cursors = max(_CURSORS, batch_size)
+        cursors = max(_CURSORS, 2 * batch_size)
         run = min(_LONGEST_RUN, int(_RUN_BYTES / max(sample_bytes, 1)))
         return cls(ranks, cursors, run if min(run, total // ranks // cursors) >= _SHORTEST_RUN else 1)
 

@@ -13,7 +13,7 @@ Invariants:
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 
 from tilestream._storage.base import Range, Store
 from tilestream._storage.blocks import BLOCK, TO_THE_END, WHOLE, Block, Cache, blocks_under, numbers, reads_for
@@ -61,6 +61,21 @@ class CachedStore(Store):
         return f"CachedStore({self._store!r})"
 
     def read_up_to(self, ranges: Sequence[Range]) -> list[bytes]:
+        if self.room():
+            return self._read(ranges)
+        divided = [self._divide(*wanted) for wanted in ranges]
+        data = iter(self._read([piece for pieces in divided for piece in pieces]))
+        return [b"".join(islice(data, len(pieces))) for pieces in divided]
+
+    def _divide(self, key: str, start: int, length: int) -> list[Range]:
+        """A range as stretches that are held and stretches that are not, so that only the latter are fetched."""
+        blocks = numbers(start, length)
+        if len(blocks) < 2:
+            return [(key, start, length)]
+        firsts = [next(run) for _, run in groupby(blocks, lambda number: self._held(key, number, 0, 0) is None)]
+        return [(key, a, b - a) for a, b in pairwise([start, *(n * BLOCK for n in firsts[1:]), start + length])]
+
+    def _read(self, ranges: Sequence[Range]) -> list[bytes]:
         found = [self._held_range(*wanted) for wanted in ranges]
         missed = _count_misses(found)
         if missed and self.room():

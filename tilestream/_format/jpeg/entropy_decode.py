@@ -7,7 +7,7 @@ A block is 64 coefficients in zigzag order. Bit k of its entry in `nonzero` is s
 import numpy as np
 from numba import njit
 
-from .huffman import FAST_BITS, LIMITS, SHIFTS, SYMBOLS
+from .huffman import FAST_BITS, LIMITS, SHIFTS, SYMBOLS, Integer
 
 OK, IRREGULAR, ENDS_EARLY = 0, 1, 2
 
@@ -49,7 +49,7 @@ def unstuff(data: np.ndarray, start: int, plain: np.ndarray, ends: np.ndarray) -
 
 
 @njit(inline="always")
-def _peek(words: np.ndarray, position: int) -> int:
+def _peek(words: np.ndarray, position: Integer) -> Integer:
     """The 32 bits from a bit position on."""
     i = np.uint64(position >> 5)
     pair = np.int64(words[i]) << 32 | np.int64(words[i + np.uint64(1)])
@@ -57,7 +57,7 @@ def _peek(words: np.ndarray, position: int) -> int:
 
 
 @njit(inline="always")
-def _symbol(decoders: np.ndarray, table: int, bits: int) -> int:
+def _symbol(decoders: np.ndarray, table: int, bits: Integer) -> Integer:
     """`length << 8 | symbol` for the code that 32 bits start with, or 0 if there is none (Figure F.16)."""
     entry = np.int64(decoders[np.uint64(table), np.uint64(bits >> (32 - FAST_BITS))])
     length = FAST_BITS

@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit
 
+from .huffman import Integer
+
 # Multiplying a power of two by a de Bruijn number leaves a different pattern in the top six bits for each power.
 _DE_BRUIJN = 0x03F79D71B4CB0A89
 _EXPONENTS = np.argsort([(_DE_BRUIJN << k) % 2**64 >> 58 for k in range(64)]).astype(np.int64)
@@ -30,7 +32,7 @@ def _flush(out: np.ndarray, size: int, pending: int, count: int) -> tuple[int, i
 
 @njit(inline="always")
 def _put(
-    table: np.ndarray, run: int, value: int, out: np.ndarray, state: tuple[int, int, int], counting: bool
+    table: np.ndarray, run: int, value: Integer, out: np.ndarray, state: tuple[int, int, int], counting: bool
 ) -> tuple[int, int, int]:
     """Code one value after a run of zeros (Figure F.3), or only count its symbol."""
     size, pending, count = state

@@ -1,7 +1,12 @@
 """Huffman tables: for decoding from a DHT marker, and for encoding from symbol counts."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit
+
+Integer = Any
+"""In a kernel, Python's and NumPy's integers are both machine words."""
 
 FAST_BITS = 10
 LIMITS = 1 << FAST_BITS

@@ -1,0 +1,77 @@
+"""Reads a store as docs/format.md says, with other Zarr libraries."""
+
+import json
+import subprocess
+import sys
+
+import google_crc32c
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+
+from tests.support.pictures import jpeg, noise, photo, reference, store
+
+
+def with_zarr(root, path):
+    return zarr.open_group(root, mode="r")[path][...]
+
+
+def with_tensorstore(root, path):
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(root / path)}}
+    return tensorstore.open(spec, read=True).result().read().result()
+
+
+def manifest_of(root):
+    return json.loads((root / "zarr.json").read_text())["attributes"]["tilestream"]
+
+
+def images_of(root, read):
+    images = manifest_of(root)["segments"][0]["images"]["images"]
+    parts = [read(root, part["path"]) for part in images["parts"]]
+    return [parts[p][row, :height, :width] for p, row, height, width, _ in read(root, images["layout"]["path"])]
+
+
+@pytest.mark.parametrize("read", [with_zarr, with_tensorstore])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "bool"])
+def test_zstd_tiles_and_the_table(tmp_path, read, dtype):
+    arrays = [noise(h, w, 3, seed=h, dtype=dtype) for h, w in [(5, 9), (300, 140), (32, 32), (600, 20)]]
+    captions = ["a", "", "größer", "d"]
+    items = [{"images": a, "labels": i % 2, "captions": captions[i]} for i, a in enumerate(arrays)]
+    store(items, root := tmp_path / "store")
+    assert all(np.array_equal(a, b) for a, b in zip(images_of(root, read), arrays, strict=True))
+
+    columns = manifest_of(root)["segments"][0]["columns"]
+    assert read(root, columns["labels"]["values"]["path"]).tolist() == [0, 1, 0, 1]
+    text, offsets = (read(root, columns["captions"][key]["path"]) for key in ("values", "offsets"))
+    assert [text[offsets[i] : offsets[i + 1]].tobytes().decode() for i in range(4)] == captions
+
+
+@pytest.mark.parametrize("subsampling", [0, 2])
+def test_zarr_python_reads_jpeg_tiles(tmp_path, subsampling):
+    files = [jpeg(photo(530, 601, i), subsampling=subsampling) for i in range(2)] + [jpeg(photo(40, 50)[..., 0])]
+    store(files, root := tmp_path / "store")
+    for pixels, file in zip(images_of(root, with_zarr), files, strict=True):
+        y, x, _ = np.nonzero(pixels != reference(file))
+        on_borders = np.isin(y % 256, (0, 255)) | np.isin(x % 256, (0, 255))
+        assert on_borders.all() if subsampling else not len(y)
+
+
+def test_the_whole_hierarchy_opens_in_a_program_that_never_imports_tilestream(tmp_path):
+    store([jpeg(photo(530, 600))], tmp_path / "store")
+    code = """if True:
+        import sys, zarr
+        members = zarr.open_group(sys.argv[1], mode="r").members(max_depth=None)
+        print(sorted(node[...].shape for _, node in members if getattr(node, "ndim", 0) == 4))
+    """
+    run = subprocess.run(
+        [sys.executable, "-W", "error", "-c", code, tmp_path / "store"], capture_output=True, text=True
+    )
+    assert run.stdout.strip() == "[(1, 133, 150, 3), (1, 530, 600, 3)]", run.stderr
+
+
+def test_the_manifests_checksum_is_as_documented(tmp_path):
+    store([noise(8, 8, 3)], tmp_path / "store")
+    manifest = manifest_of(tmp_path / "store")
+    stated = manifest.pop("crc32c")
+    assert google_crc32c.value(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()) == stated

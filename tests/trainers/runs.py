@@ -1,0 +1,99 @@
+"""Training programs that test_trainers.py starts on two ranks. Each writes down the samples that its rank saw."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed
+
+import tilestream as ts
+
+
+def model():
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 4 * 4, 10))
+
+
+def loss_of(network, batch):
+    return torch.nn.functional.cross_entropy(network(batch["images"] / 255), batch["labels"])
+
+
+def noted(batch):
+    return torch.column_stack([batch["index"], batch["padding"], batch["box"]]).tolist()
+
+
+def ddp(ds, folder):
+    loader = ds.pytorch(4, crop=4, transform=dict, num_workers=1)
+    variables = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE")}  # leave only the group to tell
+    seen = {"alone": len(loader), "epochs": []}
+    torch.distributed.init_process_group("gloo", rank=int(variables["RANK"]), world_size=int(variables["WORLD_SIZE"]))
+    network = torch.nn.parallel.DistributedDataParallel(model())
+    for _ in range(2):
+        seen["epochs"].append([])
+        for batch in loader:
+            loss_of(network, batch).backward()
+            seen["epochs"][-1].append(noted(batch))
+    torch.distributed.destroy_process_group()
+    os.environ.update(variables)
+    return {**seen, "length": len(loader), "state": loader.state_dict()}
+
+
+def accelerate(ds, folder):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    network, loader = accelerator.prepare(model(), ds.pytorch(4, crop=4, device=accelerator.device))
+    epochs = [[], []]
+    for epoch in epochs:
+        for batch in loader:
+            accelerator.backward(loss_of(network, batch))
+            epoch.append(noted(batch))
+    accelerator.end_training()
+    return {"epochs": epochs, "length": len(loader)}
+
+
+def lightning(ds, folder):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network, self.trained, self.validated = model(), [], []
+
+        def training_step(self, batch):
+            self.trained.append(noted(batch))
+            return loss_of(self.network, batch)
+
+        def validation_step(self, batch):
+            self.validated.append(noted(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def trainer(**options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        return lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, **quiet, **options)
+
+    def fit(checkpoint=None, **options):
+        module = Module()
+        trainer(**options).fit(
+            module, ds.pytorch(4, crop=4), ds.pytorch(4, crop=4, shuffle=False), ckpt_path=checkpoint
+        )
+        return module.trained
+
+    every_step = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    every_epoch = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    seen = {"unbroken": fit(callbacks=[every_step, every_epoch])}
+    for name in ("step=2", "step=4", "step=7", "epoch=0"):
+        seen[name] = fit(folder / f"{name}.ckpt", enable_checkpointing=False)
+    module = Module()
+    trainer(enable_checkpointing=False).validate(module, ds.pytorch(4, crop=4, shuffle=False), verbose=False)
+    return {**seen, "validated": module.validated}
+
+
+if __name__ == "__main__":
+    program, url, folder = sys.argv[1:]
+    result = globals()[program](ts.open(url), Path(folder))
+    Path(folder, f"rank{os.environ['RANK']}.json").write_text(json.dumps(result))
