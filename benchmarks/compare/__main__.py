@@ -36,10 +36,10 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--photos", type=Path, required=True, help="holds aerial/ (12 MP JPEGs) and mixed/ (large JPEGs of any size)")
-    add("--work", type=Path, required=True, help="keeps images, stores and results between runs; about 15 GB")
+    add("--work", type=Path, required=True, help="keeps images, stores and results between runs; about 20 GB")
     add("--only", nargs="+", default=[], choices=names, metavar="NAME", help=f"any of {', '.join(names)}")
     add("--rounds", type=int, default=3, help="0 only prepares the stores (default: 3)")
-    add("--seconds", type=float, default=2, help="timed in each measurement, and twice that on S3 (default: 2)")
+    add("--seconds", type=float, default=1.5, help="timed in a measurement, twice that on S3 (default: 1.5)")
     add("--rebuild", nargs="+", default=[], choices=[*contenders, "all"], metavar="NAME", help="contenders, or all")
     add("--set", nargs="+", default=[], metavar="NAME.KEY=VALUE", help="other settings, such as zarr.tile=128")
     add("--deeplake-python", type=os.path.abspath, help="see benchmarks/requirements-deeplake.txt")

@@ -18,11 +18,9 @@ class Bucket(S3Server):
         self._folder.mkdir(exist_ok=True)
 
     def _launch(self, folder: str) -> subprocess.Popen[bytes]:
-        for name in ("data", "certs"):
-            (self._folder / name).mkdir(exist_ok=True)
-            if not Path(folder, name).exists():
-                Path(folder, name).symlink_to(self._folder / name)
-        return super()._launch(folder)
+        if not (log := Path(folder, "log")).is_symlink():
+            log.symlink_to(self._folder / "log")  # where a failure to start is looked up
+        return super()._launch(str(self._folder))
 
     def request(self, method: str, path: str, body: bytes = b"", service: str = "s3") -> tuple[int, bytes]:
         status, reply = super().request(method, path, body, service)

@@ -1,5 +1,6 @@
 """One workload: prepares its contenders, then lets them take turns."""
 
+import math
 import shutil
 import sys
 from argparse import Namespace
@@ -98,7 +99,7 @@ class Contest:
 
     def _count_traffic(self, entry: _Entry, proxy: Proxy, rate: float) -> None:
         """In a pass of its own, since a timed run is stopped with its read-ahead unused."""
-        epochs = max(round(rate * self._options.seconds / len(self._sources)), 1)
+        epochs = math.ceil(max(rate * self._options.seconds, self._workload.batch_size) / len(self._sources))
         proxy.reset()
         crops = run_task(entry.python, "count", replace(entry.job, crops=epochs * len(self._sources)))["crops"]
         traffic = proxy.traffic()
