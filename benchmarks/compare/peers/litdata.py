@@ -12,7 +12,7 @@ from ..loading import Batch, collate, worker_options
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 
-import litdata
+import litdata.streaming.downloader
 
 
 def _record(job: Job, index: int) -> tuple[int, bytes]:
@@ -46,6 +46,8 @@ class _UncachedPasses:
     """LitData keeps what it downloads, so each pass gets an empty cache."""
 
     def __init__(self, job: Job, s3: dict[str, str]) -> None:
+        # It has no argument for an endpoint without TLS, which the loopback server is.
+        litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
         self._job = job
         self._options = {
             "endpoint_url": s3["endpoint_url"],
