@@ -1,9 +1,9 @@
 """Train on large images: store them whole as tiles, and stream only the tiles that a crop touches."""
 
-from . import errors
-from ._api import Dataset, concat, ingest, open, show
-from ._ingest.sources import Manifest
-from ._sampling.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
+from tilestream import errors
+from tilestream._api import Dataset, concat, ingest, open, show
+from tilestream._ingest.sources import Manifest
+from tilestream._sampling.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
 
 __version__ = "0.1.0"
 

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from ._common import megabytes, whole_number
-from ._dataset import subsets, upkeep
-from ._dataset.catalog import Catalog, Skipped, open_member
-from ._dataset.fields import ImageField, ValueField, is_single
-from ._dataset.view import View, concatenate
-from ._storage import open_store
+from tilestream._common import megabytes, whole_number
+from tilestream._dataset import subsets, upkeep
+from tilestream._dataset.catalog import Catalog, Skipped, open_member
+from tilestream._dataset.fields import ImageField, ValueField, is_single
+from tilestream._dataset.view import View, concatenate
+from tilestream._storage import open_store
 
 if TYPE_CHECKING:
-    from ._loader.loader import Loader
-    from ._loader.torch_dataset import TorchDataset
+    from tilestream._loader.loader import Loader
+    from tilestream._loader.torch_dataset import TorchDataset
 
 Path = str | os.PathLike[str]
 
@@ -97,7 +97,7 @@ class Dataset:
         return f"<tilestream.Dataset: {len(self):,} samples with {self.fields} in {places}>"
 
     def _repr_html_(self) -> str:
-        from ._display.summary import dataset_html
+        from tilestream._display.summary import dataset_html
 
         return dataset_html(self._view)
 
@@ -160,9 +160,9 @@ class Dataset:
             rank: This process's rank, where neither a process group nor torchrun gives it.
             world_size: The number of ranks, likewise.
         """
-        from ._loader.loader import Loader
-        from ._loader.maker import Maker
-        from ._loader.schedule import Schedule
+        from tilestream._loader.loader import Loader
+        from tilestream._loader.maker import Maker
+        from tilestream._loader.schedule import Schedule
 
         for name in unknown:
             ours = f"; tilestream has {_OTHER_LOADERS_NAMES[name]}" if name in _OTHER_LOADERS_NAMES else ""
@@ -184,8 +184,8 @@ class Dataset:
         image_type: str = "tensor",
     ) -> "TorchDataset":
         """A map-style dataset for a stock `DataLoader`, with torch's own randomness. Arguments as for `pytorch`."""
-        from ._loader.maker import Maker
-        from ._loader.torch_dataset import TorchDataset
+        from tilestream._loader.maker import Maker
+        from tilestream._loader.torch_dataset import TorchDataset
 
         return TorchDataset(Maker(self._view, crop, fields, transform, image_type))
 
@@ -199,13 +199,13 @@ class Dataset:
 
     def export(self, folder: Path, *, progress: bool = True) -> None:
         """Write the images as files, with a manifest that `ingest` reads. JPEGs come back with identical pixels."""
-        from ._export import export
+        from tilestream._export import export
 
         export(self._view, folder, progress)
 
     def show(self, index: Any = None, *, box: Sequence[int] | None = None) -> Any:
         """A picture of some samples, with labels and masks; or of one, with the tiles that `box` touches."""
-        from ._display.samples import show_samples
+        from tilestream._display.samples import show_samples
 
         return show_samples(self._view, index, box)
 
@@ -271,9 +271,9 @@ def ingest(
         storage_options: As for s3fs, for `dest` and for a remote source.
         progress: Whether to show a progress bar and print a closing report.
     """
-    from ._ingest.options import Options
-    from ._ingest.run import Ingest
-    from ._ingest.sources import open_source
+    from tilestream._ingest.options import Options
+    from tilestream._ingest.run import Ingest
+    from tilestream._ingest.sources import open_source
 
     options = Options.check(codec, tile, overviews, channels, classes)
     job = Ingest(open_store(dest, storage_options), options, mode, on_error, executor, progress)
@@ -293,6 +293,6 @@ def concat(datasets: Sequence[Dataset]) -> Dataset:
 
 def show(batch: Any, *, classes: Sequence[str] | None = None) -> Any:
     """A picture of a loader's batch, with its labels and masks. `classes`, such as `ds.labels.classes`, names them."""
-    from ._display.batches import show_batch
+    from tilestream._display.batches import show_batch
 
     return show_batch(batch, classes)

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilestream as ts
-
-from ._common import counted, format_bytes
+from tilestream._common import counted, format_bytes
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 
@@ -113,7 +112,7 @@ def _export(options: argparse.Namespace) -> None:
 
 def _demo(options: argparse.Namespace) -> None:
     print("Loading PyTorch ...", flush=True)
-    from ._demo import demo
+    from tilestream._demo import demo
 
     demo(options.photos, options.megapixels, options.seconds)
 

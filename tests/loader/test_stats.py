@@ -36,7 +36,7 @@ def test_a_slow_model(tiny):
     assert loader.stats.bottleneck == "model" and "model" in loader.stats.verdict
     figures = json.loads(json.dumps(loader.stats.as_dict()))
     assert figures == dict(loader.stats) and figures["samples"] == 100 and figures["wait_share"] < 0.1
-    assert figures["bytes"] > 0 and figures["requests"] > 0 and 0 < figures["first_batch_seconds"]
+    assert figures["bytes"] > 0 and figures["requests"] > 0 and figures["first_batch_seconds"] > 0
 
 
 def test_a_transform_that_reads_whole_images(tmp_path):

@@ -85,12 +85,11 @@ def test_pictures_are_drawn_once_wherever_they_stand(tmp_path, s3):
 def test_reruns_and_interrupts_leak_nothing(tmp_path, s3, method):
     cells = [CENSUS.format(method=method), INGEST.format(url=s3.url), "expect_at_most(0)"]
     cells += [TRAIN, TRAIN, "expect_at_most(1)", failing(INTERRUPTED), "expect_at_most(1)"]
-    # For %debug, IPython keeps the last traceback, and with it the interrupted loader, until the next error.
-    cells += [TRAIN, "expect_at_most(2)", failing("1 / 0"), "gc.collect()\nexpect_at_most(1)"]
+    cells += [TRAIN, "expect_at_most(1)"]
     cells += ["del loader\nexpect_at_most(0)"]
     outputs = [output for cell in execute(cells, tmp_path, s3.proxy.endpoint) for output in cell.outputs]
     errors = [output.ename for output in outputs if output.output_type == "error"]
-    assert errors == ["KeyboardInterrupt", "ZeroDivisionError"]
+    assert errors == ["KeyboardInterrupt"]
 
 
 def failing(code):

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Manifest, Segment, is_mask, read_root
-from .._format.table import TableReader, groups
-from .._storage import Store
-from .._storage.cached import with_caches
-from ..errors import CorruptError, MissingError
-from .channels import common_channels, common_dtype
-from .pixel_cache import PixelCache
-from .reader import ImageReader
+from tilestream._dataset.channels import common_channels, common_dtype
+from tilestream._dataset.pixel_cache import PixelCache
+from tilestream._dataset.reader import ImageReader
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Manifest, Segment, is_mask, read_root
+from tilestream._format.table import TableReader, groups
+from tilestream._storage import Store
+from tilestream._storage.cached import with_caches
+from tilestream.errors import CorruptError, MissingError
 
 
 class Skipped(str):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .._format.manifest import is_mask
+from tilestream._format.manifest import is_mask
 
 NAMES = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .slicing import index_image
-from .view import View
+from tilestream._dataset.slicing import index_image
+from tilestream._dataset.view import View
 
 _VALUES_AT_ONCE = 4096
 

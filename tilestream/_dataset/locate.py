@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._format import chunks, shard, tiles
-from .._format.bounded_cache import BoundedCache
-from .._format.part import Part
-from .._format.table import groups
-from .._storage import Store
-from ..errors import CorruptError
+from tilestream._format import chunks, shard, tiles
+from tilestream._format.bounded_cache import BoundedCache
+from tilestream._format.part import Part
+from tilestream._format.table import groups
+from tilestream._storage import Store
+from tilestream.errors import CorruptError
 
 _INDEX_CACHE_BYTES = 64 << 20
 _INDEXES_AT_ONCE = 256

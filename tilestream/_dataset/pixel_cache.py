@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._storage.shared_memory import SharedFile
+from tilestream._storage.shared_memory import SharedFile
 
 
 class PixelCache:

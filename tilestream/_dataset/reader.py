@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._format import chunks, orientation, tiles
-from .._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, is_mask
-from .._format.part import Part
-from .._storage import Store
-from .._storage.scope import current_scope
-from ..errors import CorruptError
-from .channels import conform
-from .locate import Locator, Tiles, merge, read_ranges
-from .pixel_cache import PixelCache
-from .resample import Resampler, resample
+from tilestream._dataset.channels import conform
+from tilestream._dataset.locate import Locator, Tiles, merge, read_ranges
+from tilestream._dataset.pixel_cache import PixelCache
+from tilestream._dataset.resample import Resampler, resample
+from tilestream._format import chunks, orientation, tiles
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, is_mask
+from tilestream._format.part import Part
+from tilestream._storage import Store
+from tilestream._storage.scope import current_scope
+from tilestream.errors import CorruptError
 
 _OVERSAMPLING = 1.1
 """A resized box is read with at least this many pixels for each that it yields. Masks, being unfiltered, get 2."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._sampling import hashing
-from .._sampling.boxes import as_size
-from .view import View
+from tilestream._dataset.view import View
+from tilestream._sampling import hashing
+from tilestream._sampling.boxes import as_size
 
 
 def split(view: View, fractions: Sequence[float], seed: int, stratify: str | None) -> list[View]:

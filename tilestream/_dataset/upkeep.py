@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._common import MB, counted, progress_bar
-from .._format.manifest import PART, ROW
-from .._format.table import TableReader, groups
-from ..errors import CorruptError, MissingError
-from .catalog import Catalog
-from .view import View
+from tilestream._common import MB, counted, progress_bar
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.view import View
+from tilestream._format.manifest import PART, ROW
+from tilestream._format.table import TableReader, groups
+from tilestream.errors import CorruptError, MissingError
 
 _BYTES_AT_ONCE = 64 * MB
 _FAULTS_SHOWN = 20

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._format import orientation
-from .._format.manifest import HEIGHT, ORIENTATION, WIDTH
-from .catalog import Catalog
-from .reader import Plan
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.reader import Plan
+from tilestream._format import orientation
+from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .._common import counted
-from . import colours
-from .picture import Panel, Picture
-from .unpack import Contents, channels_last, to_numpy, unpack
+from tilestream._common import counted
+from tilestream._display import colours
+from tilestream._display.picture import Panel, Picture
+from tilestream._display.unpack import Contents, channels_last, to_numpy, unpack
 
 _MOST_PANELS, _SIDE = 32, 128
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from .._common import counted, format_bytes
-from . import markup
+from tilestream._common import counted, format_bytes
+from tilestream._display import markup
 
 _STAGES = ("fetch", "decode", "transform")
 

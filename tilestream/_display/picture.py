@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from .._common import counted
-from . import markup
+from tilestream._common import counted
+from tilestream._display import markup
 
 _NARROWEST = 128  # leaves room for a caption under a tall image
 _SHEET_WIDTH, _GAP, _LINE = 1100, 10, 16

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._common import counted
-from .._dataset.view import View
-from .picture import Picture
-from .thumbnails import sample_panels, spread
-from .tile_map import tile_map
+from tilestream._common import counted
+from tilestream._dataset.view import View
+from tilestream._display.picture import Picture
+from tilestream._display.thumbnails import sample_panels, spread
+from tilestream._display.tile_map import tile_map
 
 _BY_DEFAULT, _MOST = 12, 64
 _MOST_PIXELS = 50_000_000

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._common import counted, format_bytes
-from .._dataset.view import View
-from . import markup
-from .picture import panels_html
-from .thumbnails import sample_panels, spread
+from tilestream._common import counted, format_bytes
+from tilestream._dataset.view import View
+from tilestream._display import markup
+from tilestream._display.picture import panels_html
+from tilestream._display.thumbnails import sample_panels, spread
 
 _THUMBNAILS, _SIDE, _MOST_PIXELS = 6, 128, 4_000_000
 _MOST_FIELDS, _MOST_CLASSES, _MOST_PLACES = 20, 8, 3

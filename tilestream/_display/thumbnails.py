@@ -3,11 +3,11 @@
 import numpy as np
 from PIL import Image
 
-from .._dataset.view import View
-from .._format.manifest import PART, is_mask
-from .._format.part import Part
-from . import colours
-from .picture import Panel
+from tilestream._dataset.view import View
+from tilestream._display import colours
+from tilestream._display.picture import Panel
+from tilestream._format.manifest import PART, is_mask
+from tilestream._format.part import Part
 
 _MIDDLE_SIDE = 1024
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance
 
-from .._common import counted, format_bytes, whole_number
-from .._dataset.view import View
-from .._format import orientation, tiles
-from .._format.manifest import HEIGHT, ORIENTATION, WIDTH
-from .picture import Panel, Picture
-from .thumbnails import captions, parts_of, read_layers
+from tilestream._common import counted, format_bytes, whole_number
+from tilestream._dataset.view import View
+from tilestream._display.picture import Panel, Picture
+from tilestream._display.thumbnails import captions, parts_of, read_layers
+from tilestream._format import orientation, tiles
+from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 
 _SIDE, _CROP_SIDE = 640, 224
 _CLOSEST_LINES = 4  # screen pixels; a denser grid would hide the image

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .._format.manifest import is_mask
+from tilestream._format.manifest import is_mask
 
 _MOST_COLOUR_CHANNELS = 4
 

@@ -4,10 +4,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .._common import cores, progress_bar
-from .._dataset.view import View
-from ..errors import ConflictError
-from . import images, names, table
+from tilestream._common import cores, progress_bar
+from tilestream._dataset.view import View
+from tilestream._export import images, names, table
+from tilestream.errors import ConflictError
 
 _AT_ONCE = 1024
 

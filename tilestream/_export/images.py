@@ -9,10 +9,10 @@ import imagecodecs
 import numpy as np
 import tifffile
 
-from .._common import MB
-from .._dataset.view import View
-from .._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
-from .._format.part import Part
+from tilestream._common import MB
+from tilestream._dataset.view import View
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
+from tilestream._format.part import Part
 
 _WHOLE_BYTES = 128 * MB
 _STRETCH_BYTES = 16 * MB
@@ -49,7 +49,7 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
 
 
 def _jpeg(view: View, field: str, part: Part, layout: np.ndarray) -> bytes:
-    from .._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
+    from tilestream._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
 
     reader = view.catalog.readers[field]
     height, width, orientation = layout[0, [HEIGHT, WIDTH, ORIENTATION]].tolist()

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .._dataset.view import View
-from .._ingest.columns import encode_values, plain
-from .._ingest.sources import delimited
-from .._ingest.sources.exported import SUFFIX, Types, to_cell
-from ..errors import SourceError
+from tilestream._dataset.view import View
+from tilestream._ingest.columns import encode_values, plain
+from tilestream._ingest.sources import delimited
+from tilestream._ingest.sources.exported import SUFFIX, Types, to_cell
+from tilestream.errors import SourceError
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _AT_ONCE = 4096

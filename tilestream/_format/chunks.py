@@ -6,8 +6,8 @@ import google_crc32c
 import numpy as np
 from numcodecs import zstd
 
-from .._storage import Store
-from ..errors import CorruptError
+from tilestream._storage import Store
+from tilestream.errors import CorruptError
 
 ZSTD_LEVEL = 1
 CHECKSUM_SIZE = 4

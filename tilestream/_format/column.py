@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .table import TableArray, TableReader
+from tilestream._format.table import TableArray, TableReader
 
 DENSE_KINDS = ("numbers", "class")
 RAGGED_KINDS = ("ragged", "classes", "text", "bytes", "json", "npy")

@@ -10,12 +10,12 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from .._storage import Store
-from ..errors import CorruptError
-from . import zarr_metadata
-from .column import DENSE_KINDS, RAGGED_KINDS, Column
-from .part import MAX_TILE, MIN_TILE, Part
-from .table import TableArray
+from tilestream._format import zarr_metadata
+from tilestream._format.column import DENSE_KINDS, RAGGED_KINDS, Column
+from tilestream._format.part import MAX_TILE, MIN_TILE, Part
+from tilestream._format.table import TableArray
+from tilestream._storage import Store
+from tilestream.errors import CorruptError
 
 VERSION = 1
 ATTRIBUTE = "tilestream"

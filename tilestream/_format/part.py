@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from . import zarr_metadata
-from .chunks import CHECKSUM_SIZE
+from tilestream._format import zarr_metadata
+from tilestream._format.chunks import CHECKSUM_SIZE
 
 MIN_TILE, MAX_TILE = 16, 1024
 

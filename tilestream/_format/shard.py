@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .chunks import CHECKSUM_SIZE, seal
-from .part import Part
+from tilestream._format.chunks import CHECKSUM_SIZE, seal
+from tilestream._format.part import Part
 
 ABSENT = -1
 """Zarr marks an absent chunk with 2**64 - 1, which is -1 when read as a signed number."""

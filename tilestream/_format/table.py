@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._storage import Store
-from ..errors import CorruptError
-from . import chunks, zarr_metadata
-from .bounded_cache import BoundedCache
+from tilestream._format import chunks, zarr_metadata
+from tilestream._format.bounded_cache import BoundedCache
+from tilestream._storage import Store
+from tilestream.errors import CorruptError
 
 _CHUNK_BYTES = 64 << 10
 _CHUNKS_AT_ONCE = 128

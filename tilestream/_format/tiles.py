@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from . import chunks
-from .jpeg import splice
-from .part import Part
+from tilestream._format import chunks
+from tilestream._format.jpeg import splice
+from tilestream._format.part import Part
 
 
 def margin(part: Part) -> int:

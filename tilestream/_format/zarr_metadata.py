@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .chunks import ZSTD_LEVEL
+from tilestream._format.chunks import ZSTD_LEVEL
 
 NAME = "zarr.json"
 JPEG_CODEC = "tilestream.jpeg"

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from .._dataset.catalog import field_channels
-from .._dataset.channels import NAMES, common_channels, common_dtype
-from .._format import orientation
-from .._format.column import Column, flatten
-from .._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Segment, is_mask
-from .._format.part import Part
-from .._format.table import TableArray
-from .._storage import Store
-from ..errors import SourceError
-from .columns import Classes, Encoded, encode_values
-from .jobs import Job
-from .options import Options
-from .receipt import Receipt, Written
-from .records import Record
+from tilestream._dataset.catalog import field_channels
+from tilestream._dataset.channels import NAMES, common_channels, common_dtype
+from tilestream._format import orientation
+from tilestream._format.column import Column, flatten
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Segment, is_mask
+from tilestream._format.part import Part
+from tilestream._format.table import TableArray
+from tilestream._ingest.columns import Classes, Encoded, encode_values
+from tilestream._ingest.jobs import Job
+from tilestream._ingest.options import Options
+from tilestream._ingest.receipt import Receipt, Written
+from tilestream._ingest.records import Record
+from tilestream._storage import Store
+from tilestream.errors import SourceError
 
 _WRITES_AT_ONCE = 16
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._format.column import flatten
-from .._format.manifest import DTYPES
-from ..errors import SourceError
+from tilestream._format.column import flatten
+from tilestream._format.manifest import DTYPES
+from tilestream.errors import SourceError
 
 Encoded = tuple[str, np.ndarray, np.ndarray | None]
 """A column's kind, values and offsets."""

@@ -8,14 +8,14 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from .._common import MB
-from .._dataset.resample import cast
-from .._format import tiles
-from .._format.manifest import DTYPES, MAX_CHANNELS, MAX_SIDE
-from .._format.part import Part, default_tile
-from ..errors import SourceError
-from .options import Options
-from .records import Picture, Raster
+from tilestream._common import MB
+from tilestream._dataset.resample import cast
+from tilestream._format import tiles
+from tilestream._format.manifest import DTYPES, MAX_CHANNELS, MAX_SIDE
+from tilestream._format.part import Part, default_tile
+from tilestream._ingest.options import Options
+from tilestream._ingest.records import Picture, Raster
+from tilestream.errors import SourceError
 
 _OVERVIEW_QUALITY = 90
 _FIRST_REDUCTION = 4
@@ -42,7 +42,7 @@ class Prepared:
 def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
     tile = options.tile or default_tile("jpeg")
     if picture.jpeg is not None and options.codec == "exact":
-        from .._format.jpeg import cut, parse  # numba takes a while to import, and only JPEGs need it
+        from tilestream._format.jpeg import cut, parse  # numba takes a while to import, and only JPEGs need it
 
         try:
             shape, pieces = cut.cut(picture.jpeg, tile)
@@ -126,7 +126,7 @@ def _jpeg_blocks(level: Part, pieces: list[bytes], width: int) -> Iterator[Block
 
 
 def _lossy_tiles(pixels: np.ndarray, quality: int, tile: int) -> list[bytes]:
-    from .._format.jpeg import cut
+    from tilestream._format.jpeg import cut
 
     grey = pixels.shape[2] == 1
     sampling = "Gray" if grey else "444" if quality >= 90 or pixels.shape[1] < 16 else "420"

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from .._common import cores
-from .._storage.scope import Scope
-from . import worker
-from .receipt import Receipt
+from tilestream._common import cores
+from tilestream._ingest import worker
+from tilestream._ingest.receipt import Receipt
+from tilestream._storage.scope import Scope
 
 Submit = Callable[[worker.Task], "Future[Receipt]"]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from .._common import MB
-from .records import Record, digest
+from tilestream._common import MB
+from tilestream._ingest.records import Record, digest
 
 _MOST_ROWS = 4096
 

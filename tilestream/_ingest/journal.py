@@ -7,15 +7,15 @@ committed, no writer for it can commit any more, so the folders that the manifes
 import re
 import secrets
 
-from .._format import zarr_metadata
-from .._format.manifest import Manifest, Root, read_root
-from .._storage import Store
-from .._storage.base import conflict
-from ..errors import ConflictError, StorageError
-from .jobs import Job
-from .receipt import Receipt
-from .records import digest
-from .sources.warn import warn
+from tilestream._format import zarr_metadata
+from tilestream._format.manifest import Manifest, Root, read_root
+from tilestream._ingest.jobs import Job
+from tilestream._ingest.receipt import Receipt
+from tilestream._ingest.records import digest
+from tilestream._ingest.sources.warn import warn
+from tilestream._storage import Store
+from tilestream._storage.base import conflict
+from tilestream.errors import ConflictError, StorageError
 
 _OWN_FOLDER = re.compile(r"(?:tiles|table|pending)-(\d+)-[0-9a-f]{16}")
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._common import whole_number
-from .._format.manifest import MAX_CHANNELS
-from .._format.part import MAX_TILE, MIN_TILE
+from tilestream._common import whole_number
+from tilestream._format.manifest import MAX_CHANNELS
+from tilestream._format.part import MAX_TILE, MIN_TILE
 
 
 @dataclass(frozen=True)

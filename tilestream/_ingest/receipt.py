@@ -3,9 +3,9 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from .._format import chunks
-from .._format.manifest import decode_part
-from .._format.part import Part
+from tilestream._format import chunks
+from tilestream._format.manifest import decode_part
+from tilestream._format.part import Part
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from .._common import counted, format_bytes
-from .._format.manifest import Manifest
+from tilestream._common import counted, format_bytes
+from tilestream._format.manifest import Manifest
 
 _SKIPS_SHOWN = 5
 

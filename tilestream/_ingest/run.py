@@ -7,20 +7,20 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from .._common import one_of, progress_bar
-from .._format.manifest import Manifest, Root, commit, read_root
-from .._storage import Store
-from ..errors import ConflictError
-from .collect import Collector
-from .executors import check_executor, running
-from .jobs import Job
-from .journal import Journal, check_destination, new_folder, sweep
-from .options import Options
-from .receipt import Receipt
-from .records import Record, Source, digest
-from .report import closing_report
-from .walk import Walk
-from .worker import Task
+from tilestream._common import one_of, progress_bar
+from tilestream._format.manifest import Manifest, Root, commit, read_root
+from tilestream._ingest.collect import Collector
+from tilestream._ingest.executors import check_executor, running
+from tilestream._ingest.jobs import Job
+from tilestream._ingest.journal import Journal, check_destination, new_folder, sweep
+from tilestream._ingest.options import Options
+from tilestream._ingest.receipt import Receipt
+from tilestream._ingest.records import Record, Source, digest
+from tilestream._ingest.report import closing_report
+from tilestream._ingest.walk import Walk
+from tilestream._ingest.worker import Task
+from tilestream._storage import Store
+from tilestream.errors import ConflictError
 
 
 class Ingest:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .jobs import Job, divide
-from .options import Options
-from .records import Record, Source, digest
+from tilestream._ingest.jobs import Job, divide
+from tilestream._ingest.options import Options
+from tilestream._ingest.records import Record, Source, digest
 
 
 class Walk:

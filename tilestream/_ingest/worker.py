@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from .._format import shard
-from .._format.manifest import is_mask
-from .._format.part import Part, design_part, size_class
-from .._storage import Store
-from .._storage.scope import current_scope
-from ..errors import SourceError
-from . import encode
-from .decoding import decode
-from .jobs import Job
-from .options import Options
-from .receipt import Receipt, Written
-from .records import Picture, Record
+from tilestream._format import shard
+from tilestream._format.manifest import is_mask
+from tilestream._format.part import Part, design_part, size_class
+from tilestream._ingest import encode
+from tilestream._ingest.decoding import decode
+from tilestream._ingest.jobs import Job
+from tilestream._ingest.options import Options
+from tilestream._ingest.receipt import Receipt, Written
+from tilestream._ingest.records import Picture, Record
+from tilestream._storage import Store
+from tilestream._storage.scope import current_scope
+from tilestream.errors import SourceError
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_map_only
 
-from .pixels import channels_first
+from tilestream._loader.pixels import channels_first
 
 
 class Box(NamedTuple):

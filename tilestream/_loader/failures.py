@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from .._dataset.view import View
-from ..errors import WorkerError
+from tilestream._dataset.view import View
+from tilestream.errors import WorkerError
 
 
 class named:

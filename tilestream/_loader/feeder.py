@@ -16,14 +16,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
-from .._common import MB
-from .._dataset.locate import Reads, merge
-from .._storage.scope import Scope
-from ..errors import CorruptError, MissingError
-from .failures import named
-from .fetcher import Fetcher
-from .recipe import Recipe, Work
-from .schedule import Items, Stream
+from tilestream._common import MB
+from tilestream._dataset.locate import Reads, merge
+from tilestream._loader.failures import named
+from tilestream._loader.fetcher import Fetcher
+from tilestream._loader.recipe import Recipe, Work
+from tilestream._loader.schedule import Items, Stream
+from tilestream._storage.scope import Scope
+from tilestream.errors import CorruptError, MissingError
 
 _RANGES_A_CALL = 16
 _SMALL_SAMPLE = 32 << 10  # below this, merging neighbours matters more than anything else

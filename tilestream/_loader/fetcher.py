@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from .._dataset.locate import read_ranges
-from .._storage import Store
-from .._storage.scope import Scope
+from tilestream._dataset.locate import read_ranges
+from tilestream._storage import Store
+from tilestream._storage.scope import Scope
 
 Ranges = Sequence[tuple[int, str, int, int]]
 

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._format.manifest import HEIGHT, WIDTH
-from .._storage.scope import current_scope
-from . import seeding
-from .clock import Clock
-from .lazy import Canvas, LazyTensor, Unread, Window
-from .pixels import channels_first, torch_dtype
-from .recipe import Recipe, Work
+from tilestream._format.manifest import HEIGHT, WIDTH
+from tilestream._loader import seeding
+from tilestream._loader.clock import Clock
+from tilestream._loader.lazy import Canvas, LazyTensor, Unread, Window
+from tilestream._loader.pixels import channels_first, torch_dtype
+from tilestream._loader.recipe import Recipe, Work
+from tilestream._storage.scope import current_scope
 
 _MOST_THREADS = 64
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._common import megabytes, whole_number
-from .._storage.scope import Scope
-from . import seeding
-from .device import check_device, mover_for, transform_batch
-from .maker import Maker
-from .pipeline import Crew, Pipeline
-from .schedule import Cursor, Schedule, Stream
-from .staffing import staff
-from .stats import Stats
-from .transform import Transform
-from .workers import WorkerPool
+from tilestream._common import megabytes, whole_number
+from tilestream._loader import seeding
+from tilestream._loader.device import check_device, mover_for, transform_batch
+from tilestream._loader.maker import Maker
+from tilestream._loader.pipeline import Crew, Pipeline
+from tilestream._loader.schedule import Cursor, Schedule, Stream
+from tilestream._loader.staffing import staff
+from tilestream._loader.stats import Stats
+from tilestream._loader.transform import Transform
+from tilestream._loader.workers import WorkerPool
+from tilestream._storage.scope import Scope
 
 _LARGE_SAMPLE = 3 << 20  # decoded bytes from which an uncropped image is worth a remark
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from .._storage.shared_memory import SharedFile
+from tilestream._storage.shared_memory import SharedFile
 
 _IN_BAND_BYTES = 16 << 10
 

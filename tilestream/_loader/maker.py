@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._dataset.view import View
-from .._storage.scope import current_scope
-from ..errors import CorruptError, MissingError, TilestreamError
-from . import pixels, seeding
-from .clock import Clock
-from .collate import Box, collate, join
-from .failures import named
-from .lazy import load_together, loaded
-from .lazy_reads import LazyReads
-from .recipe import Recipe, Work, batch_key, choose_fields
-from .schedule import Items
-from .transform import IMAGE_TYPES, SampleTransform
+from tilestream._dataset.view import View
+from tilestream._loader import pixels, seeding
+from tilestream._loader.clock import Clock
+from tilestream._loader.collate import Box, collate, join
+from tilestream._loader.failures import named
+from tilestream._loader.lazy import load_together, loaded
+from tilestream._loader.lazy_reads import LazyReads
+from tilestream._loader.recipe import Recipe, Work, batch_key, choose_fields
+from tilestream._loader.schedule import Items
+from tilestream._loader.transform import IMAGE_TYPES, SampleTransform
+from tilestream._storage.scope import current_scope
+from tilestream.errors import CorruptError, MissingError, TilestreamError
 
 
 class Maker:

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from .._storage.scope import Scope
-from . import seeding
-from .feeder import Feeder, Order
-from .maker import Maker
-from .schedule import Stream
-from .workers import WorkerPool
+from tilestream._loader import seeding
+from tilestream._loader.feeder import Feeder, Order
+from tilestream._loader.maker import Maker
+from tilestream._loader.schedule import Stream
+from tilestream._loader.workers import WorkerPool
+from tilestream._storage.scope import Scope
 
 _BATCHES_AHEAD = 4
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._sampling import crops
-from .._sampling.boxes import as_size
+from tilestream._sampling import crops
+from tilestream._sampling.boxes import as_size
 
 _SEARCH_DEPTH = 5
 

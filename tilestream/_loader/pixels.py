@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 import torch
 
-from .._dataset.resample import resample
-from ..errors import CorruptError, MissingError
-from .clock import Clock
-from .failures import named
-from .recipe import Recipe, Work
+from tilestream._dataset.resample import resample
+from tilestream._loader.clock import Clock
+from tilestream._loader.failures import named
+from tilestream._loader.recipe import Recipe, Work
+from tilestream.errors import CorruptError, MissingError
 
 
 @cache

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .._common import counted
-from .._dataset.reader import Plan
-from .._dataset.subsets import snap
-from .._dataset.view import View
-from .._sampling import hashing
-from .._sampling.boxes import Boxes
-from .._sampling.crops import Chain, Custom, DoesNotFit, Draw
-from .pipelines import as_crop
-from .schedule import Items
+from tilestream._common import counted
+from tilestream._dataset.reader import Plan
+from tilestream._dataset.subsets import snap
+from tilestream._dataset.view import View
+from tilestream._loader.pipelines import as_crop
+from tilestream._loader.schedule import Items
+from tilestream._sampling import hashing
+from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.crops import Chain, Custom, DoesNotFit, Draw
 
 EXTRAS = ("index", "box", "padding", "seed")
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from .._common import whole_number
-from .._dataset.subsets import strata
-from .._dataset.view import View
-from .._sampling import hashing, order
-from . import seeding
+from tilestream._common import whole_number
+from tilestream._dataset.subsets import strata
+from tilestream._dataset.view import View
+from tilestream._loader import seeding
+from tilestream._sampling import hashing, order
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from .._sampling import hashing
+from tilestream._sampling import hashing
 
 _SEED_STREAM = 1 << 32  # apart from the numbers that the crops of a sample's views take
 

@@ -3,9 +3,9 @@
 import multiprocessing
 import os
 
-from .._common import cores
-from .maker import Maker
-from .workers import start_method
+from tilestream._common import cores
+from tilestream._loader.maker import Maker
+from tilestream._loader.workers import start_method
 
 MOST_THREADS = 4
 """A crop holds the GIL for about a fifth of its time (docs/performance.md), so more threads would only queue for it."""

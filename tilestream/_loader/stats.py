@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator, Mapping
 
-from .._common import cores, format_bytes
-from .._storage.scope import Scope
+from tilestream._common import cores, format_bytes
+from tilestream._storage.scope import Scope
 
 _TOLERABLE_WAIT = 0.1
 _STAGES = ("fetch", "decode", "transform")
@@ -101,7 +101,7 @@ class Stats(Mapping[str, float]):
         return "\n".join([*(line.format_map(figures) for line in lines), self.verdict])
 
     def _repr_html_(self) -> str:
-        from .._display.chart import stats_html
+        from tilestream._display.chart import stats_html
 
         return stats_html(self.as_dict(), self.verdict)
 

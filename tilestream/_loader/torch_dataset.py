@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .clock import Clock
-from .collate import Box
-from .maker import Maker
-from .schedule import Items
+from tilestream._loader.clock import Clock
+from tilestream._loader.collate import Box
+from tilestream._loader.maker import Maker
+from tilestream._loader.schedule import Items
 
 
 class TorchDataset(torch.utils.data.Dataset[Any]):

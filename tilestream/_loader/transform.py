@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from .._common import one_of
-from .._format.manifest import is_mask
-from .._sampling.crops import Chain
-from . import pipelines
-from .pixels import channels_first
+from tilestream._common import one_of
+from tilestream._format.manifest import is_mask
+from tilestream._loader import pipelines
+from tilestream._loader.pixels import channels_first
+from tilestream._sampling.crops import Chain
 
 IMAGE_TYPES = ("tensor", "pil", "numpy")
 

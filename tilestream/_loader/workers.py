@@ -24,12 +24,12 @@ from typing import Any
 import cloudpickle
 import torch
 
-from .._storage.scope import Scope, current_scope
-from .._storage.shared_memory import SharedFile
-from ..errors import WorkerError
-from .mailbox import Mailbox
-from .maker import Maker
-from .recipe import Work
+from tilestream._loader.mailbox import Mailbox
+from tilestream._loader.maker import Maker
+from tilestream._loader.recipe import Work
+from tilestream._storage.scope import Scope, current_scope
+from tilestream._storage.shared_memory import SharedFile
+from tilestream.errors import WorkerError
 
 _POLL_SECONDS = 0.05
 _ORPHAN_CHECK_SECONDS = 1.0

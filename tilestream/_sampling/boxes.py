@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._common import whole_number
+from tilestream._common import whole_number
 
 
 def as_size(name: str, size: Any) -> tuple[int, int]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._common import one_of, whole_number
-from . import hashing
-from .boxes import Boxes, as_size
+from tilestream._common import one_of, whole_number
+from tilestream._sampling import hashing
+from tilestream._sampling.boxes import Boxes, as_size
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import hashing
+from tilestream._sampling import hashing
 
 VERSION = 1
 

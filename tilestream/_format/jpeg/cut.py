@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import simplejpeg
 
-from . import huffman, splice
-from .entropy_encode import code_regions
-from .parse import APP14, DHT, DQT, DRI, SOF0, SOF1, SOS, Coefficients, Unsupported, parse
-from .tile import APP9, DIRECTORY, SEGMENT_WIDTH, SIGNATURE, SOI
+from tilestream._format.jpeg import huffman, splice
+from tilestream._format.jpeg.entropy_encode import code_regions
+from tilestream._format.jpeg.parse import APP14, DHT, DQT, DRI, SOF0, SOF1, SOS, Coefficients, Unsupported, parse
+from tilestream._format.jpeg.tile import APP9, DIRECTORY, SEGMENT_WIDTH, SIGNATURE, SOI
 
 MAX_SIDE = 65_472
 """libjpeg stops at 65,500 pixels, and a spliced width is rounded up to whole segments."""

@@ -7,7 +7,7 @@ A block is 64 coefficients in zigzag order. Bit k of its entry in `nonzero` is s
 import numpy as np
 from numba import njit
 
-from .huffman import FAST_BITS, LIMITS, SHIFTS, SYMBOLS, Integer
+from tilestream._format.jpeg.huffman import FAST_BITS, LIMITS, SHIFTS, SYMBOLS, Integer
 
 OK, IRREGULAR, ENDS_EARLY = 0, 1, 2
 

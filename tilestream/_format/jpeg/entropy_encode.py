@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from .huffman import Integer
+from tilestream._format.jpeg.huffman import Integer
 
 # Multiplying a power of two by a de Bruijn number leaves a different pattern in the top six bits for each power.
 _DE_BRUIJN = 0x03F79D71B4CB0A89

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 import simplejpeg
 
-from . import entropy_decode, huffman
-from .tile import SOI
+from tilestream._format.jpeg import entropy_decode, huffman
+from tilestream._format.jpeg.tile import SOI
 
 SOF0, SOF1, SOF2, DHT, EOI, SOS, DQT, DRI, APP0, APP14, COM = (
     0xC0, 0xC1, 0xC2, 0xC4, 0xD9, 0xDA, 0xDB, 0xDD, 0xE0, 0xEE, 0xFE,

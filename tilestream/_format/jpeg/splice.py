@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 import simplejpeg
 
-from .tile import DIRECTORY, DIRECTORY_START, EOI, SIGNATURE, SOI, frame_size_offset
+from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, SIGNATURE, SOI, frame_size_offset
 
 MARGIN = 1
 """Chroma is interpolated between neighbouring samples, so a pixel is exact only if the next one is decoded too."""

@@ -9,7 +9,7 @@ from zarr.abc.codec import ArrayBytesCodec
 from zarr.core.array_spec import ArraySpec
 from zarr.core.buffer import Buffer, NDBuffer
 
-from ..zarr_metadata import JPEG_CODEC
+from tilestream._format.zarr_metadata import JPEG_CODEC
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""What the small benchmarks share: taking turns, medians, fresh processes, and a Markdown table."""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def arguments(description: str | None, photos: bool = False) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    if photos:
+        parser.add_argument("--photos", type=Path, required=True, help="holds aerial/, a folder of 12 MP JPEGs")
+    parser.add_argument("--work", type=Path, required=True, help="keeps generated images and stores between runs")
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    return options
+
+
+def medians(measurements: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The measurements take turns, so that a drift in the machine's speed falls on all alike."""
+    results = [[measure() for measure in measurements.values()] for _ in range(rounds)]
+    return dict(zip(measurements, map(statistics.median, zip(*results, strict=True)), strict=True))
+
+
+def epoch_rate(loader: Iterable[Any], samples: int) -> float:
+    """Samples a second over a whole pass, its start included."""
+    started = time.perf_counter()
+    for _ in loader:
+        pass
+    return samples / (time.perf_counter() - started)
+
+
+def in_fresh_process(function: Callable[..., Any], *values: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *values).result()
+
+
+def peak_memory() -> int:
+    """This process's greatest resident size. Linux only: `getrusage` would report the parent's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def noise_images(count: int, side: int) -> Iterator[dict[str, Any]]:
+    """Sorted into 100 classes."""
+    rng = np.random.default_rng(0)
+    return (
+        {"images": rng.integers(0, 256, (side, side, 3), np.uint8), "labels": i * 100 // count} for i in range(count)
+    )
+
+
+def stored(folder: Path, source: Any) -> Any:
+    """The dataset in a folder, ingested from `source` unless it is there."""
+    import tilestream as ts
+
+    return ts.open(folder) if (folder / "zarr.json").exists() else ts.ingest(source, folder, progress=False)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
+        print("|", " | ".join(cells), "|")
+    print(flush=True)
