@@ -26,6 +26,10 @@ class Bucket(S3Server):
         status, reply = super().request(method, path, body, service)
         return (200 if b"BucketAlreadyOwnedByYou" in reply else status), reply
 
+    def folder_of(self, store: Store) -> Path:
+        """Where MinIO keeps the store's copy."""
+        return self._folder / "data" / BUCKET / store.folder.relative_to(self._work)
+
     def url_of(self, store: Store) -> str:
         """Where the store's copy is, uploaded if it is missing or out of date."""
         prefix = store.folder.relative_to(self._work).as_posix()

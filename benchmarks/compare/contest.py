@@ -82,13 +82,13 @@ class Contest:
         for entry in self._entries:
             # Twice as long, since connections take time to open and loaders read further ahead.
             entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=2 * entry.job.seconds)
+            entry.store = replace(entry.store, folder=bucket.folder_of(entry.store))
 
     def _measure(self, entry: _Entry, number: int) -> None:
         if self._proxy:
             self._proxy.reset()
             self._proxy.delay(entry.contender.latency)
-        elif number == 0:
-            entry.store.warm()
+        entry.store.warm()
         run = run_task(entry.python, "measure", replace(entry.job, seed=number))
         if "images" in run:
             run.update(self._reference.error(run.pop("images"), run.pop("places")))

@@ -25,7 +25,7 @@ class Store:
         return _files(self.folder)
 
     def warm(self) -> None:
-        """Bring it into the page cache, so that the first round does not also measure the disk."""
+        """Bring it into the page cache, so that the disk is not measured too."""
         buffer = bytearray(1 << 20)
         for path in self.files():
             with open(path, "rb", buffering=0) as file:
