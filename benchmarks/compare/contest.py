@@ -80,8 +80,8 @@ class Contest:
         self._proxy = stack.enter_context(Proxy(bucket.port))
         s3 = options_for(self._proxy.endpoint)
         for entry in self._entries:
-            # Twice as long, since connections take time to open and loaders read further ahead.
-            entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=2 * entry.job.seconds)
+            # Longer, since connections take time to open and loaders read further ahead.
+            entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=3 * entry.job.seconds)
             entry.store = replace(entry.store, folder=bucket.folder_of(entry.store))
 
     def _measure(self, entry: _Entry, number: int) -> None:
