@@ -10,9 +10,9 @@ import simplejpeg
 from tilestream._format.jpeg import huffman, splice
 from tilestream._format.jpeg.entropy_encode import code_regions
 from tilestream._format.jpeg.parse import APP14, DHT, DQT, DRI, SOF0, SOF1, SOS, Coefficients, Unsupported, parse
-from tilestream._format.jpeg.tile import APP9, DIRECTORY, SEGMENT_WIDTH, SIGNATURE, SOI
+from tilestream._format.jpeg.tile import APP9, DIRECTORY, SIGNATURE, SOI
 
-MAX_SIDE = 65_472
+MAX_SIDE = 65_408
 """libjpeg stops at 65,500 pixels, and a spliced width is rounded up to whole segments."""
 
 _UNINTERPOLATED = 4
@@ -28,7 +28,7 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
     if mcu_width * mcu_height > 64 and image.width <= _UNINTERPOLATED:
         raise Unsupported("subsampled and very narrow")
 
-    segment = min(math.gcd(tile, SEGMENT_WIDTH) // mcu_width, image.mcu_columns)
+    segment = min(math.gcd(tile, _segment_width(image, len(data))) // mcu_width, image.mcu_columns)
     segment_width = segment * mcu_width
     padded_columns = -(-image.mcu_columns // segment) * segment
     # The frame may state the true width only if that takes the same MCUs, and the last segment alone decodes alike.
@@ -68,8 +68,14 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
 
 def join(tiles: list[bytes], across: int, tile: int, height: int, width: int) -> bytes:
     """One JPEG with the same pixels as the one that these tiles were cut from."""
-    padded = parse(splice.splice(tiles, across, tile, 0, height, 0, width)[0])
+    padded = parse(bytes(splice.splice(tiles, across, tile, 0, height, 0, width)[0]))
     return _strip(padded, 0, replace(padded, width=width).mcu_columns, width)
+
+
+def _segment_width(image: Coefficients, file_size: int) -> int:
+    """Narrower segments decode fewer spare pixels, but each costs about six bytes, which a smooth picture feels."""
+    column_bytes = file_size / image.mcu_rows / image.width
+    return 32 if 32 * column_bytes >= 76 else 64 if 64 * column_bytes >= 32 else 128
 
 
 def _last_column(image: Coefficients) -> bytes:

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 import simplejpeg
@@ -12,46 +11,55 @@ from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, SIGNAT
 MARGIN = 1
 """Chroma is interpolated between neighbouring samples, so a pixel is exact only if the next one is decoded too."""
 
-_RESTARTS = [piece for number in range(8) for piece in (b"", bytes([0xFF, 0xD0 + number]))]
+_LENGTHS = np.dtype(">u2")
+_RESTARTS = np.resize(np.arange(0xD0, 0xD8, dtype=np.uint8), 4096)
 
 
 def splice(
     tiles: Sequence[bytes], across: int, tile: int, y0: int, y1: int, x0: int, x1: int
-) -> tuple[bytes, int, int, int, int]:
+) -> tuple[bytearray, int, int, int, int]:
     """A JPEG of the segments under a window, and its top, left, height and width in the image.
 
-    `tiles` are those that the window touches, row by row and `across` to a row.
+    `tiles` are those that the window touches, row by row and `across` to a row. This holds the GIL once for every
+    crop, so it takes a tile's share of each MCU row as one slice, and renumbers the restart markers afterwards.
     """
-    signature, channels, mcu, segment, *_, markers_size = DIRECTORY.unpack_from(tiles[0], DIRECTORY_START)
+    signature, channels, mcu, segment, _, _, _, _, markers_size = DIRECTORY.unpack_from(tiles[0], DIRECTORY_START)
     if signature != SIGNATURE:
         raise ValueError("not a tilestream JPEG tile")
     first_row, end_row, first_column, end_column = y0 // mcu, -(-y1 // mcu), x0 // segment, -(-x1 // segment)
-    step = 2 * (end_column - first_column)
-    size = step * (end_row - first_row)
-    pieces = _RESTARTS * (size // 16 + 1)  # a segment goes into each even place; the markers are numbered already
-    del pieces[size:]
+    lengths = np.zeros((end_row - first_row, end_column - first_column), np.intp)
+    pieces: list[bytes | memoryview] = [b""] * (1 + len(lengths) * across)
 
     for number, data in enumerate(tiles):
-        tile_y, tile_x = (y0 // tile + number // across) * tile, (x0 // tile + number % across) * tile
-        *_, rows, columns, height, width, _ = DIRECTORY.unpack_from(data, DIRECTORY_START)
-        start = 4 + (data[4] << 8 | data[5]) + markers_size
-        row, column = tile_y // mcu, tile_x // segment
-        top, bottom = max(first_row - row, 0), min(end_row - row, rows)
-        lengths = struct.unpack_from(f">{bottom * columns}H", data, DIRECTORY_START + DIRECTORY.size)
-        bounds = list(accumulate(lengths[top * columns :], initial=start + sum(lengths[: top * columns])))
-        place = (row + top - first_row) * step + 2 * (column - first_column)
-        for c in range(max(first_column - column, 0), min(end_column - column, columns)):
-            spans = zip(bounds[c::columns], bounds[c + 1 :: columns], strict=False)
-            at = place + 2 * c
-            pieces[at : at + (bottom - top) * step : step] = [data[a : b - 2] for a, b in spans]
+        down, over = divmod(number, across)
+        tile_y, tile_x = (y0 // tile + down) * tile, (x0 // tile + over) * tile
+        _, _, _, _, rows, columns, height, width, _ = DIRECTORY.unpack_from(data, DIRECTORY_START)
+        row, column = tile_y // mcu - first_row, tile_x // segment - first_column  # of the tile's corner, in `lengths`
+        top, bottom = -row if row < 0 else 0, min(len(lengths) - row, rows)
+        left, right = -column if column < 0 else 0, min(lengths.shape[1] - column, columns)
+        # The directory ends with the length of the markers, so the running sum from there is each segment's start.
+        table = np.frombuffer(data, _LENGTHS, 1 + bottom * columns, DIRECTORY_START + DIRECTORY.size - 2).astype(
+            np.intp
+        )
+        bounds = np.add.accumulate(table)
+        lengths[row + top : row + bottom, column + left : column + right] = table[1:].reshape(-1, columns)[
+            top:, left:right
+        ]
+        body = memoryview(data)[4 + (data[4] << 8 | data[5]) :]
+        starts, stops = bounds[top * columns + left : -1 : columns], bounds[top * columns + right :: columns]
+        place = slice(1 + (row + top) * across + over, 1 + (row + bottom) * across, across)
+        pieces[place] = [body[a:b] for a, b in zip(starts.tolist(), stops.tolist())]  # noqa: B905 - strict is slow
 
     top, left = first_row * mcu, first_column * segment
     height, width = min(end_row * mcu, tile_y + height) - top, min(end_column * segment, tile_x + width) - left
-    sized = start - frame_size_offset(channels)
-    markers = data[start - markers_size : sized] + struct.pack(">HH", height, width) + data[sized + 4 : start]
-    pieces[0] = SOI + markers + pieces[0]
-    pieces[-1] = EOI
-    return b"".join(pieces), top, left, height, width
+    pieces[0] = SOI + body[:markers_size]
+    joined = bytearray().join(pieces)
+    struct.pack_into(">HH", joined, len(SOI) + markers_size - frame_size_offset(channels), height, width)
+    ends = np.add.accumulate(lengths.ravel())
+    numbers = _RESTARTS[: len(ends)] if len(ends) <= len(_RESTARTS) else np.resize(_RESTARTS, len(ends))
+    np.frombuffer(joined, np.uint8, -1, len(SOI) + markers_size - 1)[ends] = numbers
+    joined[-1] = EOI[1]
+    return joined, top, left, height, width
 
 
 def read_window(

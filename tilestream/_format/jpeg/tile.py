@@ -17,9 +17,6 @@ after it included, and then the image's last pixel column if the tile has to kee
 
 DIRECTORY_START = len(SOI) + len(APP9) + 2
 
-SEGMENT_WIDTH = 64
-"""Narrower segments decode fewer spare pixels, but each costs about six bytes."""
-
 
 def frame_size_offset(channels: int) -> int:
     """How far before the entropy-coded data the frame's height and width stand: SOF and SOS are the last markers."""
