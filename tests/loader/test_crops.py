@@ -49,7 +49,7 @@ def test_padded_random_crop_gives_the_same_crops_as_torchvisions(tmp_path, trans
 
 def test_random_resized_boxes_are_distributed_as_torchvisions(tmp_path):
     ds = store([noise(60, 200, 1)], tmp_path / "store")
-    loader = ds.pytorch(3000, crop=ts.RandomResizedCrop(8), crops_per_image=3000, fields=["box"])
+    loader = ds.pytorch(3000, crop=ts.RandomResizedCrop(40), crops_per_image=3000, fields=["box"])
     ours = next(iter(loader))["box"].double()
     torch.manual_seed(0)
     draws = [v1.RandomResizedCrop.get_params(torch.empty(1, 60, 200), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)]

@@ -190,7 +190,8 @@ def test_the_map_style_dataset_in_a_stock_loader(photos, originals):
         torch.manual_seed(seed)
         return list(torch.utils.data.DataLoader(dataset, 4, shuffle=True, num_workers=2))
 
-    assert same(epoch(0), batches := epoch(0)) and not same(epoch(1), batches)
+    batches = epoch(0)
+    assert same(epoch(0), batches) and not same(epoch(1), batches)
     for batch in batches:
         for i, box, crop in zip(batch["index"], batch["box"], batch["images"], strict=True):
             assert np.array_equal(hwc(crop), under(originals[i], box))

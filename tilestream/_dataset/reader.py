@@ -67,8 +67,7 @@ class ImageReader:
         sizes = extents.astype(np.int64) if sizes is None else orientation.turned(sizes, turn)
         resized = ((sizes != extents).any(axis=1) | (corners % 1 != 0).any(axis=1)) & sizes.all(axis=1)
 
-        spare = (extents / np.maximum(sizes, 1)).min(axis=1) / (2 if self.mask else _OVERSAMPLING)
-        halvings = np.log2(np.maximum(spare, 1)).astype(np.int64)
+        halvings = _halvings(extents, sizes, 2 if self.mask else _OVERSAMPLING)
         level = np.clip(halvings - 1, 0, self._overviews[part])
         reduction = np.where(level > 0, 2 << level, 1)
         shrink = np.minimum((1 << halvings) // reduction, self._shrinks[part])
@@ -125,23 +124,40 @@ class ImageReader:
         return some
 
     def decode(
-        self, plan: Plan, blobs: list[bytes], methods: Sequence[str] = ("bilinear",), resampler: Resampler = resample
+        self,
+        plan: Plan,
+        blobs: list[bytes],
+        methods: Sequence[str] = ("bilinear",),
+        resampler: Resampler = resample,
+        rgbx: bool = False,
     ) -> Iterator[np.ndarray]:
         """Each box, upright, as (height, width, channels). Copy it before changing it: it may lie in the cache.
 
-        Boxes that are resized take their turns through `methods`.
+        Boxes that are resized take their turns through `methods`. With `rgbx`, a box of an RGB field may come with a
+        fourth, meaningless channel, which makes it quicker to resize and to take apart.
         """
         first = plan.tiles.first.tolist()
+        widened = (rgbx and self.channels == 3) & (plan.boxes % 1 == 0).all(axis=1)
+
+        def read(i: int, array: int, window: Sequence[int], size: Sequence[int], shrink: int, wide: bool) -> np.ndarray:
+            part, some = self._arrays[array][1], self.checked(plan.tiles, blobs, first[i], first[i + 1])
+            wide = wide and part.codec == "jpeg" and part.channels == 3
+            try:
+                pixels = tiles.decode_window(part, some, window, size, shrink, wide)
+                return pixels if wide else conform(pixels, self.channels, self.dtype)
+            except _DECODE_ERRORS as error:
+                store, key = plan.tiles.objects[plan.tiles.places[first[i], 0]]
+                raise CorruptError(f"{self.stores[store].describe(key)} is corrupt: {error}") from error
+
         for i, step in enumerate(plan.steps.tolist()):
             sample, array, route, turn, shrink, height, width, y0, x0, y1, x1, *size = step
             if y1 == y0:
                 pixels = np.empty((0, 0, self.channels), self.dtype)
             elif self.cache is None or route == _DIRECT:
-                pixels = self._window(plan, blobs, first[i], first[i + 1], array, step[7:11], (height, width), shrink)
+                pixels = read(i, array, (y0, x0, y1, x1), (height, width), shrink, widened[i])
             else:
                 if not self.cache.held[sample]:
-                    whole = (0, 0, height, width)
-                    self.cache.put(sample, self._window(plan, blobs, first[i], first[i + 1], array, whole, whole[2:]))
+                    self.cache.put(sample, read(i, array, (0, 0, height, width), (height, width), 1, False))
                 pixels = self.cache.image(sample)[y0:y1, x0:x1]
             if size[0]:
                 method = "nearest" if self.mask else methods[i % len(methods)]
@@ -165,21 +181,15 @@ class ImageReader:
             return None  # `decode` finds out which image it is
         return conform(stack[:, y0:y1, x0:x1], self.channels, self.dtype)
 
-    def _window(
-        self,
-        plan: Plan,
-        blobs: list[bytes],
-        start: int,
-        stop: int,
-        array: int,
-        window: Sequence[int],
-        size: Sequence[int],
-        shrink: int = 1,
-    ) -> np.ndarray:
-        some = self.checked(plan.tiles, blobs, start, stop)
-        try:
-            pixels = tiles.decode_window(self._arrays[array][1], some, window, size, shrink)
-            return conform(pixels, self.channels, self.dtype)
-        except _DECODE_ERRORS as error:
-            store, key = plan.tiles.objects[plan.tiles.places[start, 0]]
-            raise CorruptError(f"{self.stores[store].describe(key)} is corrupt: {error}") from error
+
+def _halvings(extents: np.ndarray, sizes: np.ndarray, oversampling: float) -> np.ndarray:
+    """How often the resolution can be halved before boxes are resized to `sizes`."""
+    return np.log2(np.maximum((extents / np.maximum(sizes, 1)).min(axis=1) / oversampling, 1)).astype(np.int64)
+
+
+def on_reduced_pixels(corners: np.ndarray, sizes: np.ndarray, layout: np.ndarray) -> np.ndarray:
+    """Upright boxes, drawn in to whole pixels of the resolution that they will be read at to be resized to `sizes`."""
+    step = 1 << _halvings(corners[:, 2:] - corners[:, :2], sizes, _OVERSAMPLING)[:, None]
+    origin = orientation.stored_origin(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
+    low, high = corners[:, :2] + (origin - corners[:, :2]) % step, corners[:, 2:] - (corners[:, 2:] - origin) % step
+    return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), corners)

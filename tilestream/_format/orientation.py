@@ -22,6 +22,11 @@ def to_stored(corners: np.ndarray, sizes: np.ndarray, orientations: np.ndarray) 
     return np.where(np.tile(flips, 2), mirrored, corners)
 
 
+def stored_origin(sizes: np.ndarray, orientations: np.ndarray) -> np.ndarray:
+    """Where the top left corner of images with these stored sizes lies once they are upright."""
+    return turned(sizes * np.stack([_FLIP_ROWS[orientations], _FLIP_COLUMNS[orientations]], axis=1), orientations)
+
+
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """A view of stored (height, width, channels) pixels, turned upright."""
     if orientation == 1:

@@ -48,7 +48,8 @@ class LazyReads:
             with self._waiting():
                 plan = reader.plan(self._samples[rows], layout, corners, None)
                 blobs = reader.fetch(plan.tiles)
-            results.update(zip(places, map(channels_first, reader.decode(plan, blobs)), strict=True))
+            for place, pixels in zip(places, reader.decode(plan, blobs, rgbx=True), strict=True):
+                results[place] = channels_first(pixels, reader.channels)
             shares = (corners[:, 2:] - corners[:, :2]).prod(axis=1) / (layout[:, HEIGHT] * layout[:, WIDTH])
             current_scope().add(lazy_reads=len(places), lazy_share=shares.sum())
         self._clock.switch("transform")

@@ -18,12 +18,27 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-def channels_first(pixels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+def channels_first(pixels: np.ndarray, channels: int | None = None) -> torch.Tensor:
+    out = np.empty((channels or pixels.shape[2], *pixels.shape[:2]), pixels.dtype)
+    _take_apart(pixels, out)
+    return torch.from_numpy(out)
+
+
+def _take_apart(pixels: np.ndarray, out: np.ndarray) -> None:
+    """Copy the first channels of (height, width, channels) pixels to the planes of `out`."""
+    channels, height, width = out.shape
+    if pixels.strides[1:] != (4, 1) or pixels.shape[2] != 4 or pixels.dtype != np.uint8 or width < 64:
+        np.copyto(out, pixels.transpose(2, 0, 1)[:channels])
+        return
+    # Narrowing 32-bit words to their low bytes is vector code, and twice as fast as a strided copy of bytes.
+    rows = pixels.reshape(height, 4 * width)
+    for channel in range(channels):
+        np.copyto(out[channel, :, :-1], rows[:, channel : channel - 4].view("<u4"), casting="unsafe")
+    out[:, :, -1] = pixels[:, -1, :channels].T
 
 
 def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
-    """torch has vector code for 8-bit pictures that is twice as fast as Pillow's, but it takes only whole pixels."""
+    """torch has vector code for 8-bit pictures that is far faster than Pillow's, but it takes only whole pixels."""
     if pixels.dtype != np.uint8 or method not in ("bilinear", "bicubic") or list(box) != [0, 0, *pixels.shape[:2]]:
         return resample(pixels, box, size, method)
     image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
@@ -47,10 +62,10 @@ def fetched(recipe: Recipe, work: Work, field: str, clock: Clock) -> list[bytes]
         clock.switch("decode")
 
 
-def decoded(recipe: Recipe, work: Work, field: str, blobs: list[bytes]) -> Iterator[np.ndarray]:
+def decoded(recipe: Recipe, work: Work, field: str, blobs: list[bytes], rgbx: bool = False) -> Iterator[np.ndarray]:
     """Each view of each sample as (height, width, channels), padded where its crop pads. Copy before changing."""
     cut = work.cuts[field]
-    boxes = recipe.view.catalog.readers[field].decode(cut.plan, blobs, cut.methods, _resample)
+    boxes = recipe.view.catalog.readers[field].decode(cut.plan, blobs, cut.methods, _resample, rgbx)
     for number, (height, width, top, left) in enumerate(cut.canvases.tolist()):
         try:
             pixels = next(boxes)
@@ -81,8 +96,8 @@ def batched(recipe: Recipe, work: Work, field: str, clock: Clock) -> list[torch.
     if stack is not None and (cut.canvases[:, :2] == stack.shape[1:3]).all():
         np.copyto(outs[0], stack.transpose(0, 3, 1, 2))  # type: ignore[arg-type]
     else:
-        for number, pixels in enumerate(decoded(recipe, work, field, blobs)):
-            np.copyto(outs[number % count][number // count], pixels.transpose(2, 0, 1))
+        for number, pixels in enumerate(decoded(recipe, work, field, blobs, rgbx=True)):
+            _take_apart(pixels, outs[number % count][number // count])
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array.squeeze(-3) if reader.mask else array)

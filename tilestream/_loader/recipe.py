@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from tilestream._common import counted
-from tilestream._dataset.reader import Plan
+from tilestream._dataset.reader import Plan, on_reduced_pixels
 from tilestream._dataset.subsets import snap
 from tilestream._dataset.view import View
 from tilestream._loader.pipelines import as_crop
 from tilestream._loader.schedule import Items
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes
-from tilestream._sampling.crops import Chain, Custom, DoesNotFit, Draw
+from tilestream._sampling.crops import Chain, Custom, DoesNotFit, Draw, RandomResizedCrop
 
 EXTRAS = ("index", "box", "padding", "seed")
 
@@ -174,7 +174,12 @@ class Recipe:
         for number, chain in enumerate(self.crops):
             draw = Draw(hashing.mix(items.keys, number), items.indices, self._snap)
             boxes = chain._apply(Boxes.whole(frames[:, 2:]), draw)
-            views.append(replace(boxes, corners=boxes.corners + origin, limits=boxes.limits + origin))
+            boxes = replace(boxes, corners=boxes.corners + origin, limits=boxes.limits + origin)
+            if [type(step) for step in chain.steps] == [RandomResizedCrop] and self._snap == 1:
+                # A random box may give up a few pixels, and whole pixels are resized five times as fast.
+                corners = on_reduced_pixels(boxes.corners, boxes.sizes, layouts[catalog.first_field])
+                boxes = replace(boxes, corners=corners, limits=corners)
+            views.append(boxes)
         cuts = {
             name: self._cut(name, samples, layouts[name], views) for name in self.image_fields if name not in self.lazy
         }

@@ -114,7 +114,8 @@ class PaddedRandomCrop(Crop):
 class RandomResizedCrop(Crop):
     """A box with a random share `scale` of the area and a random aspect `ratio`, resized to `size`.
 
-    Boxes are distributed as torchvision's are.
+    Boxes are distributed as torchvision's are, except that one which is read from an overview is drawn in to that
+    overview's pixels.
     """
 
     size: int | tuple[int, int]

@@ -16,9 +16,9 @@ _RESTARTS = np.resize(np.arange(0xD0, 0xD8, dtype=np.uint8), 4096)
 
 
 def splice(
-    tiles: Sequence[bytes], across: int, tile: int, y0: int, y1: int, x0: int, x1: int
+    tiles: Sequence[bytes], across: int, tile: int, window: Sequence[int]
 ) -> tuple[bytearray, int, int, int, int]:
-    """A JPEG of the segments under a window, and its top, left, height and width in the image.
+    """A JPEG of the segments under a window (y0, x0, y1, x1), and its top, left, height and width in the image.
 
     `tiles` are those that the window touches, row by row and `across` to a row. This holds the GIL once for every
     crop, so it takes a tile's share of each MCU row as one slice, and renumbers the restart markers afterwards.
@@ -26,6 +26,7 @@ def splice(
     signature, channels, mcu, segment, _, _, _, _, markers_size = DIRECTORY.unpack_from(tiles[0], DIRECTORY_START)
     if signature != SIGNATURE:
         raise ValueError("not a tilestream JPEG tile")
+    y0, x0, y1, x1 = window
     first_row, end_row, first_column, end_column = y0 // mcu, -(-y1 // mcu), x0 // segment, -(-x1 // segment)
     lengths = np.zeros((end_row - first_row, end_column - first_column), np.intp)
     pieces: list[bytes | memoryview] = [b""] * (1 + len(lengths) * across)
@@ -63,14 +64,14 @@ def splice(
 
 
 def read_window(
-    tiles: Sequence[bytes], across: int, tile: int, y0: int, y1: int, x0: int, x1: int, reduction: int = 1
+    tiles: Sequence[bytes], across: int, tile: int, window: Sequence[int], reduction: int = 1, rgbx: bool = False
 ) -> tuple[np.ndarray, int, int]:
     """Decoded pixels that cover a window, and their top and left. A reduction of 2, 4 or 8 divides all three.
 
     Pixels within MARGIN of the window's border are exact only where the image ends there.
     """
-    data, top, left, height, width = splice(tiles, across, tile, y0, y1, x0, x1)
-    colours = "GRAY" if tiles[0][DIRECTORY_START + len(SIGNATURE)] == 1 else "RGB"
+    data, top, left, height, width = splice(tiles, across, tile, window)
+    colours = "GRAY" if tiles[0][DIRECTORY_START + len(SIGNATURE)] == 1 else "RGBX" if rgbx else "RGB"
     if reduction == 1:
         return simplejpeg.decode_jpeg(data, colours), top, left
     smallest = {"min_height": -(-height // reduction), "min_width": -(-width // reduction)}
