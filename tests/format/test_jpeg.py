@@ -10,9 +10,7 @@ from PIL import Image
 
 import tilestream as ts
 from tests.support.pictures import jpeg, noise, photo, reference, store
-from tilestream._format import tiles
-from tilestream._format.jpeg import cut, parse
-from tilestream._format.part import design_part
+from tilestream._format.jpeg import cut, parse, splice
 
 
 def window_of(pieces, shape, tile, window):
@@ -21,8 +19,8 @@ def window_of(pieces, shape, tile, window):
     across = -(-shape[1] // tile)
     rows = range(max(y0 - 1, 0) // tile, (min(y1 + 1, shape[0]) - 1) // tile + 1)
     columns = range(max(x0 - 1, 0) // tile, (min(x1 + 1, shape[1]) - 1) // tile + 1)
-    part = design_part("a/b", "jpeg", "uint8", shape[2], 256, tile, 1, False)
-    return tiles.decode_window(part, [pieces[r * across + c] for r in rows for c in columns], window, shape[:2])
+    touched = [pieces[r * across + c] for r in rows for c in columns]
+    return splice.one_window(touched, tile, window, shape[:2]).pixels(0)
 
 
 def whole(data, tile=64):
@@ -62,7 +60,7 @@ def test_windows_equal_pillow(height, width, sampling, quality, progressive, res
     for _ in range(4):
         (y0, y1), (x0, x1) = data.draw(spans(height)), data.draw(spans(width))
         assert np.array_equal(window_of(pieces, shape, tile, (y0, x0, y1, x1)), expected[y0:y1, x0:x1])
-    assert np.array_equal(reference(cut.join(pieces, -(-width // tile), tile, height, width)), expected)
+    assert np.array_equal(reference(cut.join(pieces, tile, height, width)), expected)
 
 
 @pytest.mark.parametrize("width", [17, 18, 19, 20, 33, 34, 36, 38, 66, 68])

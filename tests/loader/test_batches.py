@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +58,14 @@ def test_small_images_come_once_each_and_well_mixed(many, buffer):
 def test_no_batch_changes_after_it_is_handed_over(tiny, transform):
     batches = list(tiny.pytorch(4, transform=transform, num_workers=2))
     assert sorted(i for batch in batches for i in spelled(batch["images"])) == list(range(100))
+
+
+def test_memory_is_reused_only_when_no_part_of_a_batch_is_kept(pairs):
+    def kept(keep):
+        loader = pairs.pytorch(8, crop=400, crops_per_image=12, num_workers=0)
+        return [(keep(b["images"][2, :, :9]), keep(b["masks"].numpy()[1:2])) for b in loader]
+
+    assert same(kept(lambda view: view), kept(copy.deepcopy))
 
 
 def test_each_pass_is_a_new_epoch_also_after_a_break(tiny):

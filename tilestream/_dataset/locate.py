@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilestream._format import chunks, shard, tiles
+from tilestream._format import chunks, shard
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.part import Part
 from tilestream._format.table import groups
@@ -86,7 +86,7 @@ class Locator:
     def __init__(self, stores: Sequence[Store], arrays: Sequence[tuple[int, Part]]) -> None:
         self._stores = stores
         self._arrays = arrays
-        self._facts = np.array([(p.tile, p.shard_rows, p.shard_tiles, p.band, tiles.margin(p)) for _, p in arrays])
+        self._facts = np.array([(p.tile, p.shard_rows, p.shard_tiles, p.band, p.margin) for _, p in arrays])
         self._indexes = BoundedCache(_INDEX_CACHE_BYTES)
 
     def locate(self, arrays: np.ndarray, rows: np.ndarray, windows: np.ndarray, sizes: np.ndarray) -> Tiles:

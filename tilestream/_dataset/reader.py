@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tilestream._dataset.locate import Locator, Tiles, merge, read_ranges
 from tilestream._dataset.pixel_cache import PixelCache
 from tilestream._dataset.resample import Resampler, resample
 from tilestream._format import chunks, orientation, tiles
+from tilestream._format.jpeg.splice import Splicer, one_window
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, is_mask
 from tilestream._format.part import Part
 from tilestream._storage import Store
@@ -21,6 +23,8 @@ _OVERSAMPLING = 1.1
 """A resized box is read with at least this many pixels for each that it yields. Masks, being unfiltered, get 2."""
 
 _DECODE_ERRORS = (ValueError, RuntimeError, IndexError, ZeroDivisionError, struct.error)
+
+_SMALL_WINDOW_TILES = 25
 
 _DIRECT, _FROM_CACHE, _INTO_CACHE = range(3)
 
@@ -57,6 +61,7 @@ class ImageReader:
         self._locator = Locator(stores, self._arrays)
         self._overviews = np.array([len(part.overviews) for _, part in parts])
         self._bases = (self._overviews + 1).cumsum() - self._overviews - 1
+        self._jpeg_tiles = np.array([level.tile * (level.codec == "jpeg") for _, level in self._arrays])
         self._shrinks = np.array([8 if part.codec == "jpeg" else 1 for _, part in parts])
 
     def plan(self, samples: np.ndarray, layout: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None) -> Plan:
@@ -139,11 +144,19 @@ class ImageReader:
         first = plan.tiles.first.tolist()
         widened = (rgbx and self.channels == 3) & (plan.boxes % 1 == 0).all(axis=1)
 
+        splicer, places = self._shared_splicer(plan, blobs)
+
         def read(i: int, array: int, window: Sequence[int], size: Sequence[int], shrink: int, wide: bool) -> np.ndarray:
-            part, some = self._arrays[array][1], self.checked(plan.tiles, blobs, first[i], first[i + 1])
+            part = self._arrays[array][1]
             wide = wide and part.codec == "jpeg" and part.channels == 3
             try:
-                pixels = tiles.decode_window(part, some, window, size, shrink, wide)
+                if part.codec == "zstd":
+                    pixels = tiles.decode_window(part, self.checked(plan.tiles, blobs, *first[i : i + 2]), window)
+                elif splicer and i in places:
+                    pixels = splicer.pixels(places[i], shrink, wide)
+                else:
+                    some = self.checked(plan.tiles, blobs, *first[i : i + 2])
+                    pixels = one_window(some, part.tile, window, size).pixels(0, shrink, wide)
                 return pixels if wide else conform(pixels, self.channels, self.dtype)
             except _DECODE_ERRORS as error:
                 store, key = plan.tiles.objects[plan.tiles.places[first[i], 0]]
@@ -163,6 +176,19 @@ class ImageReader:
                 method = "nearest" if self.mask else methods[i % len(methods)]
                 pixels = resampler(pixels, plan.boxes[i].tolist(), size, method)
             yield orientation.upright(pixels, turn)
+
+    def _shared_splicer(self, plan: Plan, blobs: list[bytes]) -> tuple[Splicer | None, dict[int, int]]:
+        """One splicer for the plan's small JPEG windows, and each one's place in it. A large one is spliced alone."""
+        counts, tile = np.diff(plan.tiles.first), self._jpeg_tiles[plan.steps[:, 1]]
+        chosen = (tile > 0) & (plan.steps[:, 2] == _DIRECT) & (counts > 0) & (counts <= _SMALL_WINDOW_TILES)
+        if not chosen.any():
+            return None, {}
+        try:
+            some = list(compress(self.checked(plan.tiles, blobs), chosen.repeat(counts).tolist()))
+            splicer = Splicer(some, tile[chosen], plan.steps[chosen, 7:11], plan.steps[chosen, 5:7])
+        except (CorruptError, *_DECODE_ERRORS):
+            return None, {}  # taken one by one, the damaged box raises in its turn
+        return splicer, {i: place for place, i in enumerate(np.flatnonzero(chosen).tolist())}
 
     def decode_stack(self, plan: Plan, blobs: list[bytes]) -> np.ndarray | None:
         """What `decode` gives, as one array, if the boxes are one and the same window of small images; else None."""

@@ -9,7 +9,7 @@ from tilestream._common import counted, format_bytes, whole_number
 from tilestream._dataset.view import View
 from tilestream._display.picture import Panel, Picture
 from tilestream._display.thumbnails import captions, parts_of, read_layers
-from tilestream._format import orientation, tiles
+from tilestream._format import orientation
 from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 
 _SIDE, _CROP_SIDE = 640, 224
@@ -29,7 +29,7 @@ def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
     size = whole.frames(field, np.array([0]), layout)[0, 2:]
     image = _first_layer(whole, 0, np.array([0, 0, *size]), _SIDE)
     edges = grid_edges(layout[0, [HEIGHT, WIDTH]], int(layout[0, ORIENTATION]), part.tile)
-    touched = touched_area(edges, in_image, tiles.margin(part))
+    touched = touched_area(edges, in_image, part.margin)
 
     total = (len(edges[0]) - 1) * (len(edges[1]) - 1)
     count = int(np.prod([((e >= touched[axis]) & (e < touched[axis + 2])).sum() for axis, e in enumerate(edges)]))

@@ -54,7 +54,7 @@ def _jpeg(view: View, field: str, part: Part, layout: np.ndarray) -> bytes:
     reader = view.catalog.readers[field]
     height, width, orientation = layout[0, [HEIGHT, WIDTH, ORIENTATION]].tolist()
     (located,) = reader.whole_images(layout, overviews=False)
-    data = cut.join(reader.checked(located, reader.fetch(located)), -(-width // part.tile), part.tile, height, width)
+    data = cut.join(reader.checked(located, reader.fetch(located)), part.tile, height, width)
     if orientation == 1:
         return data
     # A TIFF header and one directory whose only entry is Orientation, a single SHORT.

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilestream._format import zarr_metadata
 from tilestream._format.chunks import CHECKSUM_SIZE
+from tilestream._format.jpeg.splice import MARGIN
 
 MIN_TILE, MAX_TILE = 16, 1024
 
@@ -46,6 +47,11 @@ class Part:
     @property
     def index_size(self) -> int:
         return 16 * self.index_entries + CHECKSUM_SIZE
+
+    @property
+    def margin(self) -> int:
+        """Pixels around a window that have to be read with it."""
+        return MARGIN if self.codec == "jpeg" else 0
 
     @property
     def band(self) -> int:

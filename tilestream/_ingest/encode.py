@@ -11,6 +11,7 @@ from PIL import Image
 from tilestream._common import MB
 from tilestream._dataset.resample import cast
 from tilestream._format import tiles
+from tilestream._format.jpeg.splice import one_window
 from tilestream._format.manifest import DTYPES, MAX_CHANNELS, MAX_SIDE
 from tilestream._format.part import Part, default_tile
 from tilestream._ingest.options import Options
@@ -89,7 +90,7 @@ def blocks(image: Prepared, part: Part, mask: bool) -> Iterator[Block]:
         yield from _jpeg_blocks(part, image.content, width)
         if not part.overviews:
             return
-        first = tiles.decode_window(part, image.content, (0, 0, height, width), (height, width), _FIRST_REDUCTION)
+        first = one_window(image.content, part.tile, (0, 0, height, width), (height, width)).pixels(0, _FIRST_REDUCTION)
     elif part.overviews:
         first = _scratch((-(-height // _FIRST_REDUCTION), -(-width // _FIRST_REDUCTION), channels), image.dtype)
         yield from _zstd_blocks(part, image.content, first, mask)

@@ -15,6 +15,7 @@ from tilestream._loader.failures import named
 from tilestream._loader.lazy import load_together, loaded
 from tilestream._loader.lazy_reads import LazyReads
 from tilestream._loader.recipe import Recipe, Work, batch_key, choose_fields
+from tilestream._loader.recycling import Recycler
 from tilestream._loader.schedule import Items
 from tilestream._loader.transform import IMAGE_TYPES, SampleTransform
 from tilestream._storage.scope import current_scope
@@ -37,6 +38,7 @@ class Maker:
         image_fields = [name for name in view.catalog.readers if name in self.fields]
         self.keys = [batch_key(name) if name in view.catalog.fields else name for name in self.fields]
         self.collate_fn = collate_fn
+        self._recyclers = {name: Recycler() for name in image_fields}
         self.by_sample = transform is not None or collate_fn is not None
         """Whether users' code runs on samples, and not only ours on whole batches."""
         self._transform = SampleTransform({} if transform is None else transform, image_type, self.keys, image_fields)
@@ -74,7 +76,10 @@ class Maker:
         return list(views) if self.recipe.several else views[0]
 
     def _batch(self, work: Work, clock: Clock) -> dict[str, Any]:
-        batch = {name: self._views(pixels.batched(self.recipe, work, name, clock)) for name in work.cuts}
+        batch = {
+            name: self._views(pixels.batched(self.recipe, work, name, clock, self._recyclers[name]))
+            for name in work.cuts
+        }
         for name, values in work.values.items():
             batch[batch_key(name)] = _tensor(values) if isinstance(values, np.ndarray) else list(map(_tensor, values))
         batch["index"] = _tensor(work.items.indices)

@@ -5,11 +5,13 @@ from functools import cache
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from tilestream._dataset.resample import resample
 from tilestream._loader.clock import Clock
 from tilestream._loader.failures import named
 from tilestream._loader.recipe import Recipe, Work
+from tilestream._loader.recycling import Recycler
 from tilestream.errors import CorruptError, MissingError
 
 
@@ -26,15 +28,14 @@ def channels_first(pixels: np.ndarray, channels: int | None = None) -> torch.Ten
 
 def _take_apart(pixels: np.ndarray, out: np.ndarray) -> None:
     """Copy the first channels of (height, width, channels) pixels to the planes of `out`."""
-    channels, height, width = out.shape
-    if pixels.strides[1:] != (4, 1) or pixels.shape[2] != 4 or pixels.dtype != np.uint8 or width < 64:
-        np.copyto(out, pixels.transpose(2, 0, 1)[:channels])
-        return
-    # Narrowing 32-bit words to their low bytes is vector code, and twice as fast as a strided copy of bytes.
-    rows = pixels.reshape(height, 4 * width)
-    for channel in range(channels):
-        np.copyto(out[channel, :, :-1], rows[:, channel : channel - 4].view("<u4"), casting="unsafe")
-    out[:, :, -1] = pixels[:, -1, :channels].T
+    rgbx = pixels.strides[1:] == (4, 1) and pixels.shape[2] == 4 and pixels.dtype == np.uint8 and pixels.strides[0] > 0
+    if rgbx and out.size > 4096:
+        # Narrowing 32-bit words to their low bytes is vector code, and twice as fast as a strided copy of bytes. Words
+        # that start in the last column would reach past it, so that is copied as it is.
+        words = as_strided(pixels.view("<u4"), (*out.shape[:2], out.shape[2] - 1), (1, pixels.strides[0], 4))
+        np.copyto(out[..., :-1], words, casting="unsafe")
+        out, pixels = out[..., -1:], pixels[:, -1:]
+    np.copyto(out, pixels.transpose(2, 0, 1)[: len(out)])
 
 
 def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
@@ -79,7 +80,9 @@ def decoded(recipe: Recipe, work: Work, field: str, blobs: list[bytes], rgbx: bo
         yield pixels
 
 
-def batched(recipe: Recipe, work: Work, field: str, clock: Clock) -> list[torch.Tensor | list[torch.Tensor]]:
+def batched(
+    recipe: Recipe, work: Work, field: str, clock: Clock, recycler: Recycler
+) -> list[torch.Tensor | list[torch.Tensor]]:
     """For each view, a (samples, channels, height, width) tensor, or a list if the sizes can differ."""
     reader, cut = recipe.view.catalog.readers[field], work.cuts[field]
     blobs = fetched(recipe, work, field, clock)
@@ -88,7 +91,7 @@ def batched(recipe: Recipe, work: Work, field: str, clock: Clock) -> list[torch.
     for number, size in enumerate(recipe.sizes):
         sizes = cut.canvases[number::count, :2]
         if size and (sizes == sizes[0]).all():
-            outs.append(np.empty((len(work), reader.channels, *sizes[0]), reader.dtype))
+            outs.append(recycler.empty((len(work), reader.channels, *sizes[0]), reader.dtype))
         else:
             outs.append([np.empty((reader.channels, *own), reader.dtype) for own in sizes])
 

@@ -60,15 +60,15 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
         tiles.append(b"".join([SOI, _marker(APP9[1], directory), markers, scans[start : ends[done - 1]].data]))
         start = ends[done - 1]
     try:
-        splice.read_window(tiles[:1], 1, tile, (0, 0, 1, 1))
+        simplejpeg.decode_jpeg(tiles[-1])
     except ValueError as error:
         raise Unsupported("a sampling that the decoder refuses") from error
     return (image.height, image.width, channels), tiles
 
 
-def join(tiles: list[bytes], across: int, tile: int, height: int, width: int) -> bytes:
+def join(tiles: list[bytes], tile: int, height: int, width: int) -> bytes:
     """One JPEG with the same pixels as the one that these tiles were cut from."""
-    padded = parse(bytes(splice.splice(tiles, across, tile, (0, 0, height, width))[0]))
+    padded = parse(bytes(splice.one_window(tiles, tile, (0, 0, height, width), (height, width)).jpeg(0)))
     return _strip(padded, 0, replace(padded, width=width).mcu_columns, width)
 
 

@@ -11,77 +11,122 @@ from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, SIGNAT
 MARGIN = 1
 """Chroma is interpolated between neighbouring samples, so a pixel is exact only if the next one is decoded too."""
 
-_LENGTHS = np.dtype(">u2")
-_RESTARTS = np.resize(np.arange(0xD0, 0xD8, dtype=np.uint8), 4096)
+_TABLE_START = DIRECTORY_START + DIRECTORY.size
+_HEAD = np.dtype([("size", ">u2"), ("signature", "S4"), ("channels", "u1"), ("mcu", "u1"), ("sizes", ">u2", 6)])
 
 
-def splice(
-    tiles: Sequence[bytes], across: int, tile: int, window: Sequence[int]
-) -> tuple[bytearray, int, int, int, int]:
-    """A JPEG of the segments under a window (y0, x0, y1, x1), and its top, left, height and width in the image.
+class Splicer:
+    """Windows (y0, x0, y1, x1) of images of these sizes, from the tiles that each touches with its margin, row by row.
 
-    `tiles` are those that the window touches, row by row and `across` to a row. This holds the GIL once for every
-    crop, so it takes a tile's share of each MCU row as one slice, and renumbers the restart markers afterwards.
+    Splicing holds the GIL, so where every byte goes is worked out for all windows at once. What is left for each is to
+    join its *strips* (a tile's share of an MCU row), and to renumber the restart markers.
     """
-    signature, channels, mcu, segment, _, _, _, _, markers_size = DIRECTORY.unpack_from(tiles[0], DIRECTORY_START)
-    if signature != SIGNATURE:
-        raise ValueError("not a tilestream JPEG tile")
-    y0, x0, y1, x1 = window
-    first_row, end_row, first_column, end_column = y0 // mcu, -(-y1 // mcu), x0 // segment, -(-x1 // segment)
-    lengths = np.zeros((end_row - first_row, end_column - first_column), np.intp)
-    pieces: list[bytes | memoryview] = [b""] * (1 + len(lengths) * across)
 
-    for number, data in enumerate(tiles):
-        down, over = divmod(number, across)
-        tile_y, tile_x = (y0 // tile + down) * tile, (x0 // tile + over) * tile
-        _, _, _, _, rows, columns, height, width, _ = DIRECTORY.unpack_from(data, DIRECTORY_START)
-        row, column = tile_y // mcu - first_row, tile_x // segment - first_column  # of the tile's corner, in `lengths`
-        top, bottom = -row if row < 0 else 0, min(len(lengths) - row, rows)
-        left, right = -column if column < 0 else 0, min(lengths.shape[1] - column, columns)
-        # The directory ends with the length of the markers, so the running sum from there is each segment's start.
-        table = np.frombuffer(data, _LENGTHS, 1 + bottom * columns, DIRECTORY_START + DIRECTORY.size - 2).astype(
-            np.intp
-        )
-        bounds = np.add.accumulate(table)
-        lengths[row + top : row + bottom, column + left : column + right] = table[1:].reshape(-1, columns)[
-            top:, left:right
+    def __init__(self, tiles: Sequence[bytes], tile: np.ndarray, windows: np.ndarray, sizes: np.ndarray) -> None:
+        low, high = np.maximum(windows[:, :2] - MARGIN, 0), np.minimum(windows[:, 2:] + MARGIN, sizes)
+        corner = low // tile[:, None]
+        down, across = ((high - 1) // tile[:, None] - corner + 1).T
+        owner, number, first = _expand(down * across)
+        heads = np.frombuffer(b"".join([data[DIRECTORY_START - 2 : _TABLE_START] for data in tiles]), _HEAD, len(owner))
+        segment, rows, columns, heights, widths, markers_size = heads["sizes"].T.astype(np.int64)
+        if (heads["signature"] != SIGNATURE).any() or not (heads["mcu"].all() and segment.all()):
+            raise ValueError("not a tilestream JPEG tile")
+        tables = [
+            data[_TABLE_START : _TABLE_START + 2 * n] for data, n in zip(tiles, (rows * columns).tolist(), strict=True)
         ]
-        body = memoryview(data)[4 + (data[4] << 8 | data[5]) :]
-        starts, stops = bounds[top * columns + left : -1 : columns], bounds[top * columns + right :: columns]
-        place = slice(1 + (row + top) * across + over, 1 + (row + bottom) * across, across)
-        pieces[place] = [body[a:b] for a, b in zip(starts.tolist(), stops.tolist())]  # noqa: B905 - strict is slow
+        bounds = np.append(0, np.frombuffer(b"".join(tables), ">u2").cumsum(dtype=np.int64))
+        table = (rows * columns).cumsum() - rows * columns
+        body = DIRECTORY_START - 2 + heads["size"] + markers_size
 
-    top, left = first_row * mcu, first_column * segment
-    height, width = min(end_row * mcu, tile_y + height) - top, min(end_column * segment, tile_x + width) - left
-    pieces[0] = SOI + body[:markers_size]
-    joined = bytearray().join(pieces)
-    struct.pack_into(">HH", joined, len(SOI) + markers_size - frame_size_offset(channels), height, width)
-    ends = np.add.accumulate(lengths.ravel())
-    numbers = _RESTARTS[: len(ends)] if len(ends) <= len(_RESTARTS) else np.resize(_RESTARTS, len(ends))
-    np.frombuffer(joined, np.uint8, -1, len(SOI) + markers_size - 1)[ends] = numbers
-    joined[-1] = EOI[1]
-    return joined, top, left, height, width
+        # The segments that each window takes, and those of them that each tile has.
+        unit = np.stack([heads["mcu"], segment], axis=1)[first[:-1]]
+        start, stop = low // unit, -(-high // unit)
+        origin = (corner[owner] + np.stack(np.divmod(number, across[owner]), axis=1)) * tile[owner, None]
+        offset = origin // unit[owner]
+        top, left = np.maximum(start[owner] - offset, 0).T
+        bottom, right = np.minimum(stop[owner] - offset, np.stack([rows, columns], axis=1)).T
+
+        source, row, _ = _expand(bottom - top)
+        row += top[source]
+        order = np.lexsort((row + offset[source, 0], owner[source]))  # stable, so a row's tiles stay in order
+        source, row = source[order], row[order]
+        begin = table[source] + row * columns[source] + left[source]
+        count = (right - left)[source]
+        shift = (body - bounds[table])[source]
+        strips = np.stack([source, bounds[begin] + shift, bounds[begin + count] + shift], axis=1)
+        strip, place, _ = _expand(count)
+        ends = np.diff(bounds)[begin[strip] + place].cumsum()
+
+        last = first[1:] - 1
+        coded_end = np.minimum(stop * unit, origin[last] + np.stack([heights, widths], axis=1)[last])
+        counts = stop - start
+        spans = np.stack([counts[:, 0] * across, counts.prod(axis=1)], axis=1).cumsum(axis=0)
+        if spans[-1].tolist() != [len(strips), len(ends)]:
+            raise ValueError("JPEG tiles that do not fit together")
+        self._tiles, self._views = tiles, list(map(memoryview, tiles))
+        self._strips, self._ends = strips, np.append(0, ends)
+        self._spans = [[0, 0], *spans.tolist()]
+        self._headers = np.column_stack([last, body[last], markers_size[last], heads["channels"][last]]).tolist()
+        self._frames = np.hstack([start * unit, coded_end - start * unit]).tolist()
+        self._windows = np.column_stack(
+            [windows, sizes[:, 1], first[:-1] + across - 1, across, corner[:, 0] * tile]
+        ).tolist()
+        self._restarts = (0xD0 + np.arange(counts.prod(axis=1).max()) % 8).astype(np.uint8)
+
+    def jpeg(self, i: int) -> bytearray:
+        """The segments under a window, as a JPEG of their own."""
+        (first_strip, first_segment), (end_strip, end_segment) = self._spans[i : i + 2]
+        last, body, markers_size, channels = self._headers[i]
+        views = self._views
+        strips = [views[tile][a:b] for tile, a, b in self._strips[first_strip:end_strip].tolist()]
+        joined = bytearray().join([SOI, views[last][body - markers_size : body], *strips])
+        start = len(SOI) + markers_size
+        struct.pack_into(">HH", joined, start - frame_size_offset(channels), *self._frames[i][2:])
+        ends = self._ends[first_segment + 1 : end_segment + 1] + (start - 1 - int(self._ends[first_segment]))
+        np.frombuffer(joined, np.uint8)[ends] = self._restarts[: len(ends)]
+        joined[-1] = EOI[1]
+        return joined
+
+    def pixels(self, i: int, shrink: int = 1, rgbx: bool = False) -> np.ndarray:
+        """A window, decoded. It can `shrink` by 2, 4 or 8, if it starts at multiples of that.
+
+        With `rgbx`, colour comes with a fourth, meaningless channel.
+        """
+        last, _, _, channels = self._headers[i]
+        top, left, height, width = self._frames[i]
+        y0, x0, y1, x1, image_width, first_at_edge, across, tiles_top = self._windows[i]
+        colours = "GRAY" if channels == 1 else "RGBX" if rgbx else "RGB"
+        smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
+        decoded = simplejpeg.decode_jpeg(self.jpeg(i), colours, **smallest)
+        y, x, rows, columns = (
+            (y0 - top) // shrink,
+            (x0 - left) // shrink,
+            -((y0 - y1) // shrink),
+            -((x0 - x1) // shrink),
+        )
+        pixels = decoded[y : y + rows, x : x + columns]
+        if pixels.shape[:2] != (rows, columns):
+            raise ValueError("JPEG tiles that are smaller than their image")
+        if x1 == image_width and shrink == 1 and (edge := _last_column(self._tiles[first_at_edge : last + 1 : across])):
+            pixels[:, -1, :3] = np.frombuffer(edge, np.uint8).reshape(-1, channels)[y0 - tiles_top : y1 - tiles_top]
+        return pixels
 
 
-def read_window(
-    tiles: Sequence[bytes], across: int, tile: int, window: Sequence[int], reduction: int = 1, rgbx: bool = False
-) -> tuple[np.ndarray, int, int]:
-    """Decoded pixels that cover a window, and their top and left. A reduction of 2, 4 or 8 divides all three.
-
-    Pixels within MARGIN of the window's border are exact only where the image ends there.
-    """
-    data, top, left, height, width = splice(tiles, across, tile, window)
-    colours = "GRAY" if tiles[0][DIRECTORY_START + len(SIGNATURE)] == 1 else "RGBX" if rgbx else "RGB"
-    if reduction == 1:
-        return simplejpeg.decode_jpeg(data, colours), top, left
-    smallest = {"min_height": -(-height // reduction), "min_width": -(-width // reduction)}
-    return simplejpeg.decode_jpeg(data, colours, **smallest), top // reduction, left // reduction
+def one_window(tiles: Sequence[bytes], tile: int, window: Sequence[int], size: Sequence[int]) -> Splicer:
+    return Splicer(tiles, np.array([tile]), np.array([window]), np.array([size]))
 
 
-def last_column(tiles: Sequence[bytes]) -> np.ndarray:
-    """The image's last pixel column, (rows, channels), from tiles down its right edge. Empty if they need none."""
+def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For groups of these sizes laid end to end: each item's group, its place in that, and the groups' bounds."""
+    bounds = np.append(0, counts.cumsum())
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - bounds[group], bounds
+
+
+def _last_column(tiles: Sequence[bytes]) -> bytes:
+    """The image's last pixel column, from tiles down its right edge. Empty if they need none."""
     pieces = []
     for data in tiles:
-        _, channels, _, _, rows, columns, *_ = DIRECTORY.unpack_from(data, DIRECTORY_START)
-        pieces.append(data[DIRECTORY_START + DIRECTORY.size + 2 * rows * columns : 4 + (data[4] << 8 | data[5])])
-    return np.frombuffer(b"".join(pieces), np.uint8).reshape(-1, channels)
+        _, _, _, _, rows, columns, *_ = DIRECTORY.unpack_from(data, DIRECTORY_START)
+        pieces.append(data[_TABLE_START + 2 * rows * columns : 4 + (data[4] << 8 | data[5])])
+    return b"".join(pieces)
