@@ -34,8 +34,10 @@ def _take_apart(pixels: np.ndarray, out: np.ndarray) -> None:
         # that start in the last column would reach past it, so that is copied as it is.
         words = as_strided(pixels.view("<u4"), (*out.shape[:2], out.shape[2] - 1), (1, pixels.strides[0], 4))
         np.copyto(out[..., :-1], words, casting="unsafe")
-        out, pixels = out[..., -1:], pixels[:, -1:]
-    np.copyto(out, pixels.transpose(2, 0, 1)[: len(out)])
+        for channel, plane in enumerate(out):  # each too small for NumPy to hand the GIL over
+            plane[:, -1] = pixels[:, -1, channel]
+    else:
+        np.copyto(out, pixels.transpose(2, 0, 1)[: len(out)])
 
 
 def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
