@@ -14,7 +14,7 @@ from tests.support.s3_server import S3Server, isolate_from_aws, options_for
 
 from .measuring import in_fresh_process, noise_images, table
 
-BUFFER_MB, BATCH, SIDE, COUNT = 128, 32, 224, 4000
+BUFFER_MB, BATCH, SIDE, COUNT = 256, 32, 224, 4000
 
 
 def pss() -> float:
@@ -38,13 +38,13 @@ def growth(url: str, storage_options: dict[str, Any], workers: int) -> tuple[flo
     stalled = []
     for number, _ in enumerate(loader):
         if number % 25 == 24:
-            time.sleep(1.5)
+            time.sleep(1)
             stalled.append(pss() - fixed)
     epochs = []
     for _ in range(10):
         for number, _ in enumerate(loader):
             if number == 60:
-                time.sleep(1)
+                time.sleep(0.5)
                 epochs.append(pss() - fixed)
     return max(stalled), epochs
 
@@ -58,10 +58,10 @@ def main() -> None:
         ts.ingest(noise_images(COUNT, SIDE), url, storage_options=options, progress=False)
         for workers in (1, 16):
             stalled, epochs = in_fresh_process(growth, url, options, workers)
-            figures = [stalled, (stalled - 1.25 * BUFFER_MB) / batch_mb, max(epochs[:3]), max(epochs[-3:])]
+            figures = [stalled, 100 * stalled / BUFFER_MB, max(epochs[:3]), max(epochs[-3:])]
             rows.append([str(workers), *(f"{figure:.0f}" for figure in figures)])
     print(f"A buffer of {BUFFER_MB} MB, batches of {batch_mb:.1f} MB, {COUNT * batch_mb / BATCH:.0f} MB of images\n")
-    table(["workers", "stalled, MB", "batches over 1.25 buffers", "epochs 1 to 3, MB", "epochs 8 to 10, MB"], rows)
+    table(["workers", "stalled, MB", "% of the buffer", "epochs 1 to 3, MB", "epochs 8 to 10, MB"], rows)
 
 
 if __name__ == "__main__":

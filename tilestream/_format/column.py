@@ -37,7 +37,7 @@ class Column:
             return [json.loads(span.tobytes()) for span in spans]
         if self.kind == "npy":
             return [np.lib.format.read_array(io.BytesIO(span.tobytes()), allow_pickle=False) for span in spans]
-        return spans
+        return [span.copy() for span in spans]
 
 
 def flatten(kind: str, values: list[Any]) -> tuple[np.ndarray, np.ndarray]:

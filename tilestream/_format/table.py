@@ -75,19 +75,25 @@ class TableReader:
         return values
 
     def spans(self, array: TableArray, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
-        """The rows from each start to its end."""
+        """The rows from each start to its end. They may be views of the cache."""
         if ((starts < 0) | (ends < starts) | (ends > array.shape[0])).any():
             raise CorruptError(f"{self._store.describe(array.path)} is corrupt: its offsets point outside it")
         size = array.chunk_rows
-        bounds = list(zip(starts.tolist(), ends.tolist(), strict=True))
-        wanted = [range(start // size, -(-end // size)) if end > start else range(0) for start, end in bounds]
-        numbers = sorted({number for run in wanted for number in run})
-        held = dict(zip(numbers, self.chunks(array, numbers), strict=True))
+        firsts, lasts = starts // size, np.maximum(ends - 1, starts) // size
+        numbers = set(firsts[ends > starts].tolist())
+        for i in np.flatnonzero(lasts > firsts):
+            numbers.update(range(firsts[i], lasts[i] + 1))
+        held = dict(zip(numbers, self.chunks(array, list(numbers)), strict=True))
         empty = np.empty((0, *array.shape[1:]), array.dtype)
-        return [
-            np.concatenate([empty, *(held[n][max(start - n * size, 0) : end - n * size] for n in run)])
-            for (start, end), run in zip(bounds, wanted, strict=True)
-        ]
+        found = []
+        for first, last, start, end in np.stack([firsts, lasts, starts % size, ends - lasts * size], axis=1).tolist():
+            if first < last:
+                found.append(
+                    np.concatenate([held[first][start:], *(held[n] for n in range(first + 1, last)), held[last][:end]])
+                )
+            else:
+                found.append(held.get(first, empty)[start:end])
+        return found
 
     def chunks(self, array: TableArray, numbers: Sequence[int]) -> Iterator[np.ndarray]:
         for start in range(0, len(numbers), _CHUNKS_AT_ONCE):

@@ -25,6 +25,7 @@ from tilestream._loader.schedule import Items, Stream
 from tilestream._storage.scope import Scope
 from tilestream.errors import CorruptError, MissingError
 
+_USABLE_SHARE = 0.6  # of the buffer; the allocator and the copies on their way to workers take the rest
 _RANGES_A_CALL = 16
 _SMALL_SAMPLE = 32 << 10  # below this, merging neighbours matters more than anything else
 _LOCAL_BUFFER = 48 * MB  # a fast disk gains nothing from more
@@ -53,7 +54,8 @@ class Order:
 
 class Feeder:
     def __init__(self, recipe: Recipe, stream: Stream, buffer_bytes: int, scope: Scope) -> None:
-        self._recipe, self._stream, self._buffer, self._scope = recipe, stream, buffer_bytes, scope
+        self._recipe, self._stream, self._scope = recipe, stream, scope
+        self._buffer = buffer_bytes * _USABLE_SHARE
         self._batch_size = stream.schedule.batch_size
         self._sample_bytes = recipe.sample_bytes()[0]
         self._small = self._sample_bytes < _SMALL_SAMPLE

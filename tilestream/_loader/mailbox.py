@@ -4,8 +4,7 @@ The receiver copies out of the shared file. What it gets is therefore its own an
 descriptor or shared segment however long it is kept.
 """
 
-import io
-import os
+import mmap
 import pickle
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -19,6 +18,7 @@ from torchvision import tv_tensors
 from tilestream._storage.shared_memory import SharedFile
 
 _IN_BAND_BYTES = 16 << 10
+_MAPPED_BYTES = 128 << 10
 
 
 def _rebuild_tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size, cls: type[torch.Tensor]) -> torch.Tensor:
@@ -44,43 +44,47 @@ class _CloudPickler(cloudpickle.Pickler):
         return super().reducer_override(thing) if reduced is NotImplemented else reduced
 
 
-def _dump(pickler: Any, message: Any) -> list[memoryview]:
-    stream, buffers = io.BytesIO(), []
-
-    def set_aside(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _IN_BAND_BYTES:
-            return True
-        buffers.append(buffer.raw())
-        return False
-
-    pickler(stream, protocol=5, buffer_callback=set_aside).dump(message)
-    return [stream.getbuffer(), *buffers]
+def _allocate(size: int) -> Any:
+    """Large arrays bypass malloc, which would keep a high-water mark of memory for each of many receiving threads."""
+    if size < _MAPPED_BYTES:
+        return bytearray(size)
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
 
 
 @dataclass(eq=False)
 class Mailbox:
-    """One end of a channel whose two ends take turns."""
+    """One end of a channel whose two ends take turns. The file holds a pickle, and then its large arrays."""
 
     pipe: Connection
     file: SharedFile
 
     def send(self, message: Any) -> None:
         try:
-            buffers = _dump(_Pickler, message)
+            sizes = self._write(_Pickler, message)
         except (pickle.PicklingError, AttributeError):
-            buffers = _dump(_CloudPickler, message)  # a class from a notebook cell or from inside a function
-        offset = 0
-        for buffer in buffers:
-            while buffer:
-                written = os.pwrite(self.file.fd, buffer, offset)
-                buffer, offset = buffer[written:], offset + written
-        self.pipe.send([buffer.nbytes for buffer in buffers])
+            sizes = self._write(_CloudPickler, message)  # a class from a notebook cell or from inside a function
+        self.pipe.send(sizes)
+
+    def _write(self, pickler: Any, message: Any) -> list[int]:
+        arrays = []
+
+        def set_aside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _IN_BAND_BYTES:
+                return True
+            arrays.append(buffer.raw())
+            return False
+
+        with open(self.file.fd, "r+b", closefd=False) as file:
+            file.seek(0)
+            pickler(file, protocol=5, buffer_callback=set_aside).dump(message)
+            return [file.tell(), *map(file.write, arrays)]
 
     def receive(self) -> Any:
-        buffers = [np.empty(size, np.uint8).data for size in self.pipe.recv()]
-        offset = 0
-        for buffer in buffers:
-            while buffer:
-                count = os.preadv(self.file.fd, [buffer], offset)
-                buffer, offset = buffer[count:], offset + count
-        return pickle.loads(buffers[0], buffers=buffers[1:])
+        start, *sizes = self.pipe.recv()
+        arrays = list(map(_allocate, sizes))
+        with open(self.file.fd, "rb", closefd=False) as file:
+            file.seek(start)
+            for array in arrays:
+                file.readinto(array)
+            file.seek(0)
+            return pickle.load(file, buffers=arrays)

@@ -1,6 +1,7 @@
 """One pass over a stream: the feeder's orders go to workers, and batches come back in order.
 
-- At most `ahead` batches are being made or waiting. With more workers than that, each batch is made in parts.
+- At most `ahead` batches are being made or waiting. With more workers than that, each batch is made in parts,
+  unless batches are so small that more of them cost nothing.
 - Threads hold no reference to the loader, and `close` joins them all.
 """
 
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._common import MB
 from tilestream._loader import seeding
 from tilestream._loader.feeder import Feeder, Order
 from tilestream._loader.maker import Maker
@@ -24,6 +26,7 @@ from tilestream._loader.workers import WorkerPool
 from tilestream._storage.scope import Scope
 
 _BATCHES_AHEAD = 4
+_SMALLEST_PART = MB // 2
 
 
 @dataclass
@@ -46,11 +49,11 @@ class Pipeline:
         """`finish` is the last thing that happens to a batch in the background."""
         self._maker, self._crew, self._scope, self._finish = maker, crew, scope, finish
         batch_size = stream.schedule.batch_size
-        huge = not maker.recipe.lazy and batch_size * maker.recipe.sample_bytes()[1] * _BATCHES_AHEAD > max(
-            buffer_bytes, 1 << 28
-        )
+        batch_bytes = max(batch_size * maker.recipe.sample_bytes()[1], 1)
+        huge = not maker.recipe.lazy and batch_bytes * _BATCHES_AHEAD > max(buffer_bytes, 256 * MB)
         self._ahead = 2 if huge else _BATCHES_AHEAD
-        self._parts = -(-crew.lanes // self._ahead)
+        self._parts = max(min(-(-crew.lanes // self._ahead), int(batch_bytes // _SMALLEST_PART), batch_size), 1)
+        self._ahead = max(self._ahead, -(-crew.lanes // self._parts))
         if maker.collate_fn is not None and crew.pool:  # it needs its whole batch in one worker
             self._ahead, self._parts = max(self._ahead, crew.pool.size + 1), 1
         self._pending: deque[tuple[Order, Future[Any]]] = deque()

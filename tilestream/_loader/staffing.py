@@ -7,8 +7,8 @@ from tilestream._common import cores
 from tilestream._loader.maker import Maker
 from tilestream._loader.workers import start_method
 
-MOST_THREADS = 4
-"""A crop holds the GIL for about a fifth of its time (docs/performance.md), so more threads would only queue for it."""
+MOST_THREADS = 3
+"""A crop holds the GIL for nearly a third of its time (docs/performance.md), so more threads would queue for it."""
 
 _MOST_BY_DEFAULT = 16
 

@@ -63,7 +63,7 @@ class Splicer:
         spans = np.stack([counts[:, 0] * across, counts.prod(axis=1)], axis=1).cumsum(axis=0)
         if spans[-1].tolist() != [len(strips), len(ends)]:
             raise ValueError("JPEG tiles that do not fit together")
-        self._tiles, self._views = tiles, list(map(memoryview, tiles))
+        self._tiles, self._views = tiles, [memoryview(data) for data in tiles]
         self._strips, self._ends = strips, np.append(0, ends)
         self._spans = [[0, 0], *spans.tolist()]
         self._headers = np.column_stack([last, body[last], markers_size[last], heads["channels"][last]]).tolist()
