@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import tilestream as ts
 from tests.support.pictures import jpeg, photo
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +26,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     namespace = {}
     for block in blocks(page):
         exec(compile(block, page.name, "exec"), namespace)
-    assert len(namespace["ds"]) > 0
+    assert any(len(ts.open(root.parent)) for root in tmp_path.glob("*/zarr.json"))
     namespace.clear()
 
 

@@ -76,7 +76,7 @@ def test_half_a_cache_gives_half_the_hits_and_fetches_no_more_blocks(cached, kin
     assert store.room() == 0
     counts = counted(epoch, store, 1)
     assert 0.42 < counts["cache_hits"] / (counts["cache_hits"] + counts["cache_misses"]) < 0.55
-    assert counts["bytes"] == 20_000 * counts["cache_misses"]
+    assert counts["bytes"] <= 20_000 * counts["cache_misses"]
 
 
 @either

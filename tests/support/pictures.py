@@ -1,9 +1,10 @@
 """Generated images and small stores."""
 
 import io
+from unittest import mock
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 import tilestream as ts
 
@@ -26,7 +27,8 @@ def jpeg(pixels, orientation=1, **options):
     exif = Image.Exif()
     exif[0x0112] = orientation
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", exif=exif, **options)
+    with mock.patch.object(ImageFile, "MAXBLOCK", 1 << 22):  # a progressive file must fit, also one of noise
+        Image.fromarray(pixels).save(file, "JPEG", exif=exif, **options)
     return file.getvalue()
 
 

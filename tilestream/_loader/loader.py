@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilestream._common import megabytes, whole_number
-from tilestream._loader import seeding
 from tilestream._loader.device import check_device, mover_for, transform_batch
 from tilestream._loader.maker import Maker
 from tilestream._loader.pipeline import Crew, Pipeline
@@ -151,8 +150,7 @@ class Loader:
                     moving.append(mover.start(pipeline.take()))
                 if self._batch_transform:
                     began = time.perf_counter()
-                    seed = int(seeding.seeds(~stream.items(start, start + 1).keys)[0])
-                    batch = transform_batch(self._batch_transform, batch, seed, mover.device)
+                    batch = transform_batch(self._batch_transform, batch, stream.batch_seed(start), mover.device)
                     scope.add(transform_seconds=time.perf_counter() - began)
                 if stop == len(stream):
                     pipeline.close()  # now, since a trainer that knows the length never asks again

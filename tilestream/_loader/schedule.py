@@ -71,6 +71,11 @@ class Stream:
         keys = hashing.mix(hashing.mix(hashing.key("sample", schedule.seed, self.start.epoch), indices), numbers)
         return Items(indices, keys, padding)
 
+    def batch_seed(self, start: int) -> int:
+        """For the batch that begins with this rank's sample number `start`."""
+        position = self.start.consumed + start * self.ranks + self.rank
+        return int(seeding.seeds(hashing.key("batch", self.schedule.seed, self.start.epoch, position))[0])
+
     def after(self, count: int) -> Cursor:
         """The cursor once this rank has been handed `count` samples."""
         if count >= len(self):

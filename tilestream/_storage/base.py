@@ -1,9 +1,10 @@
 """What the layers above need from a place that holds bytes."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from tilestream.errors import ConflictError, CorruptError
+from tilestream.errors import ConflictError, CorruptError, MissingError
 
 Range = tuple[str, int, int]
 """Key, first byte and length."""
@@ -41,9 +42,13 @@ class Store(ABC):
     def read_objects(self, keys: Sequence[str]) -> list[bytes]:
         """Read whole objects that never change, many at once."""
 
-    @abstractmethod
     def read_versioned(self, key: str) -> tuple[bytes, str] | None:
         """Read an object that may change, past any cache, with a token for `swap`. None if there is no such object."""
+        try:
+            (data,) = self.read_objects([key])
+        except MissingError:
+            return None
+        return data, hashlib.sha256(data).hexdigest()
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:

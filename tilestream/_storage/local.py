@@ -5,7 +5,6 @@ refers to survives a power cut, whichever process wrote it, and a file that exis
 """
 
 import errno
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -60,13 +59,6 @@ class LocalStore(Store):
         found = [self._guarded(key, partial(_read, self.describe(key))) for key in keys]
         current_scope().add(requests=len(found), bytes=sum(map(len, found)))
         return found
-
-    def read_versioned(self, key: str) -> tuple[bytes, str] | None:
-        try:
-            (data,) = self.read_objects([key])
-        except MissingError:
-            return None
-        return data, hashlib.sha256(data).hexdigest()
 
     def write(self, key: str, data: bytes) -> None:
         path = self.describe(key)

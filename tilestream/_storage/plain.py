@@ -4,7 +4,6 @@ fsspec has no conditional write, so `swap` looks and then writes: two processes 
 """
 
 import asyncio
-import hashlib
 import posixpath
 import re
 import threading
@@ -53,17 +52,9 @@ class _PlainClient(Client):
 class PlainStore(NetworkStore[_PlainClient]):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         super().__init__(url, options)
-        kind = fsspec.get_filesystem_class(
-            re.split("::|://", url)[0]
-        )  # names the package to install, if one is missing
+        # This names the package to install, if one is missing.
+        kind = fsspec.get_filesystem_class(re.split("::|://", url)[0])
         self._asynchronous = kind.async_impl and "::" not in url
-
-    def read_versioned(self, key: str) -> tuple[bytes, str] | None:
-        try:
-            (data,) = self.read_objects([key])
-        except MissingError:
-            return None
-        return data, hashlib.sha256(data).hexdigest()
 
     def write(self, key: str, data: bytes) -> None:
         if not self._asynchronous:  # the asynchronous ones are object stores, where this would make a bucket
