@@ -71,6 +71,7 @@ def test_leaving_a_pass_leaves_no_thread(place, transform, how, leaves_nothing):
 
 @pytest.mark.parametrize("stalled", ["network", "transform"])
 def test_ctrl_c_ends_a_pass_that_is_stuck(s3, stalled, leaves_nothing):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     loader = store(numbered(20), s3).pytorch(2, transform=lambda sample: time.sleep(600))
     if stalled == "network":
         s3.proxy.fail("stall", method="GET")

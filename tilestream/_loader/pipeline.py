@@ -6,6 +6,7 @@
 """
 
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -136,8 +137,9 @@ class Pipeline:
         return self._finish(self._maker.merge(made, order.span.work.items[order.start : order.stop]))
 
     def close(self) -> None:
-        # The garbage collector can end a forgotten pass anywhere: in a forked child, or in a thread to be joined.
-        if os.getpid() != self._process:
+        # The garbage collector can end a forgotten pass anywhere: in a forked child, at exit when threads no longer
+        # run, or in a thread to be joined.
+        if os.getpid() != self._process or sys.is_finalizing():
             return
         self._scope.cancelled.set()
         if threading.current_thread().name.startswith("tilestream-"):
