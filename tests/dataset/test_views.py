@@ -89,7 +89,7 @@ def test_a_grid_covers_every_pixel_and_stitches_back(tmp_path):
     stitched = [np.full(image.shape, -1) for image in images]
     for batch in grid.pytorch(3, shuffle=False):
         for index, (top, left, height, width), crop in zip(batch["index"], batch["box"], batch["images"], strict=True):
-            stitched[grid.indices[index]][top : top + height, left : left + width, 0] = crop[0]
+            stitched[grid.indices[index]][top : top + height, left : left + width, 0] = crop[0].numpy()
     assert all(map(np.array_equal, stitched, images))
     with pytest.raises(ValueError, match="would not cover"):
         grid.grid(4, stride=5)
