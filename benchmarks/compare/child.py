@@ -7,10 +7,12 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from .job import Job
@@ -49,10 +51,19 @@ def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
     for _ in range(burst - 1):
         next(stream)
     _consume(stream, burst, started + job.seconds / 2)
-    started = time.perf_counter()
+    cpu, started = _cpu_seconds(), time.perf_counter()
     crops = _consume(stream, burst, started + job.seconds)
-    reply({**result, "rate": crops / (time.perf_counter() - started)})
+    reply({**result, "rate": crops / (time.perf_counter() - started), "cpu_seconds": (_cpu_seconds() - cpu) / crops})
     _consume(stream, 1, time.perf_counter() + 10)  # the parent samples our memory, then ends us
+
+
+def _cpu_seconds() -> float:
+    """Of this process and its workers, ended ones too. A server's is not counted."""
+    root, total = psutil.Process(), 0.0
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def _endless(passes: Iterable[Batch]) -> Iterator[Batch]:

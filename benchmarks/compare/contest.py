@@ -81,7 +81,7 @@ class Contest:
         s3 = options_for(self._proxy.endpoint)
         for entry in self._entries:
             # Longer, since connections take time to open and loaders read further ahead.
-            entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=3 * entry.job.seconds)
+            entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=2 * entry.job.seconds)
             entry.store = replace(entry.store, folder=bucket.folder_of(entry.store))
 
     def _measure(self, entry: _Entry, number: int) -> None:

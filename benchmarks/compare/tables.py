@@ -44,6 +44,7 @@ def _cells(row: Row, ours: float | None, remote: bool) -> dict[str, str]:
         "crops a second": row.absent or _shown(rate, ",.0f"),
         "range": f"{min(rates):,.0f} to {max(rates):,.0f}" if len(rates) > 1 else "one run" if rates else "",
         "tilestream / this": _shown(ours / rate if ours and rate else None, ",.2f"),
+        "CPU ms a crop": _shown(row.median("cpu_seconds"), ",.3g", 1e3),
         "first batch, ms": _shown(row.median("first_batch_seconds"), ",.0f", 1e3),
         "memory, MB": _shown(row.median("memory_bytes"), ",.0f", 1e-6),
         "store / sources": _shown(row.size_ratio, ".2f"),

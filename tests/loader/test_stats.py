@@ -51,6 +51,7 @@ def test_a_slow_mount_is_noticed_and_read_ahead(tmp_path, monkeypatch):
     loader = ds.pytorch(4, crop=200, crops_per_image=80)
     list(loader)
     assert loader.stats["buffer_fill"] == 0
+    loader.close()  # so that new workers get the slow reads
     pread = os.pread
     monkeypatch.setattr(os, "pread", lambda *arguments: time.sleep(0.01) or pread(*arguments))
     list(loader)

@@ -74,6 +74,12 @@ def test_a_server_that_ignores_range(s3, filled, data):
     assert filled.read_ranges([("p/a", 50, 10), ("p/a", 0, 10)]) == [data[50:60], data[:10]]
 
 
+def test_a_server_that_calls_a_partial_answer_200_costs_no_second_request(s3, filled, data):
+    s3.proxy.fail("partial_as_200", match=LEAN)
+    assert filled.read_ranges([("p/a", 50, 10), ("p/a", 0, 10)]) == [data[50:60], data[:10]]
+    assert [request.fault for request in s3.proxy.traffic().log] == ["partial_as_200"] * 2
+
+
 def test_a_lasting_500_blames_the_service_and_only_one_layer_retries(s3, filled, no_backoff):
     s3.proxy.fail(500)
     with pytest.raises(StorageError, match=r"zarr.json: the storage service is failing.*20 attempts.*HTTP 500"):

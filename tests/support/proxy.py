@@ -32,6 +32,7 @@ FAULTS = {
     "lose_reply": "let the server act, then reset the connection",
     "corrupt": "flip a bit in the last byte of the response",
     "ignore_range": "answer with the whole object; the Range header must not be a signed one",
+    "partial_as_200": "give a partial answer the status 200",
     "pass": "do nothing, and shield the request from later rules",
 }
 _CODES = {
@@ -254,6 +255,8 @@ class _Client(asyncio.Protocol):
             self.reset()
         elif self.fault == "corrupt":
             self.send(whole[:-1] + bytes([whole[-1] ^ 1]))
+        elif self.fault == "partial_as_200":
+            self.send(whole.replace(b"206 Partial Content", b"200 OK", 1))
         elif self.fault == "trickle":
             for i in range(20):
                 self.loop.call_later(i * 0.05, self.send, whole[len(whole) * i // 20 : len(whole) * (i + 1) // 20])

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilestream._loader.pixels import channels_first
+from tilestream._loader.recycling import Allocator
 
 
 class Box(NamedTuple):
@@ -56,11 +57,12 @@ def _like(model: Any, values: list[Any]) -> Any:
     return type(model)(*values) if hasattr(model, "_fields") else type(model)(values)
 
 
-def join(parts: Sequence[torch.Tensor | list[Any]]) -> torch.Tensor | list[Any]:
+def join(parts: Sequence[torch.Tensor | list[Any]], empty: Allocator) -> torch.Tensor | list[Any]:
     """One field of a batch, from the parts that several workers made."""
-    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-    if len(tensors) == len(parts) and len({tensor.shape[1:] for tensor in tensors}) == 1:
-        return torch.cat(tensors)
+    arrays = [part.numpy() for part in parts if isinstance(part, torch.Tensor)]
+    if len(arrays) == len(parts) and len({array.shape[1:] for array in arrays}) == 1:
+        out = empty((sum(map(len, arrays)), *arrays[0].shape[1:]), np.result_type(*arrays))
+        return torch.from_numpy(np.concatenate(arrays, out=out))
     return [item for part in parts for item in part]
 
 
@@ -73,3 +75,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
         return type(item)({key: map_tensors(function, value) for key, value in item.items()})
 
     return tree_map_only((torch.Tensor, Mapping), visit, batch)
+
+
+def tensor_bytes(batch: Any) -> int:
+    tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

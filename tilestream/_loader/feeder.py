@@ -27,7 +27,6 @@ from tilestream.errors import CorruptError, MissingError
 
 _USABLE_SHARE = 0.6  # of the buffer; the allocator and the copies on their way to workers take the rest
 _RANGES_A_CALL = 16
-_SMALL_SAMPLE = 32 << 10  # below this, merging neighbours matters more than anything else
 _LOCAL_BUFFER = 48 * MB  # a fast disk gains nothing from more
 _LOCAL_SPAN = 1024
 _SLOW_READ_SECONDS = 0.002
@@ -58,7 +57,7 @@ class Feeder:
         self._buffer = buffer_bytes * _USABLE_SHARE
         self._batch_size = stream.schedule.batch_size
         self._sample_bytes = recipe.sample_bytes()[0]
-        self._small = self._sample_bytes < _SMALL_SAMPLE
+        self._small = recipe.small
         self._slow = recipe.remote
         self._fetcher = Fetcher(recipe.view.catalog.stores, scope)
         self.orders: SimpleQueue[Order | BaseException] = SimpleQueue()

@@ -9,9 +9,10 @@ from typing import Any
 from tilestream._common import megabytes, whole_number
 from tilestream._loader.device import check_device, mover_for, transform_batch
 from tilestream._loader.maker import Maker
-from tilestream._loader.pipeline import Crew, Pipeline
+from tilestream._loader.pipeline import Pipeline
+from tilestream._loader.recycling import keep_heap
 from tilestream._loader.schedule import Cursor, Schedule, Stream
-from tilestream._loader.staffing import staff
+from tilestream._loader.staffing import Crew, staff
 from tilestream._loader.stats import Stats
 from tilestream._loader.transform import Transform
 from tilestream._loader.workers import WorkerPool
@@ -125,6 +126,7 @@ class Loader:
             self._cursor = Cursor(self._cursor.epoch + 1)
         self._current_pass = this_pass = object()
         scope = Scope()
+        keep_heap()
         threads, processes = staff(self._maker, self._num_workers)
         self._stats = self._new_stats(scope, threads + processes)
         stream = self._schedule.stream(self._cursor)

@@ -1,12 +1,12 @@
-"""Handing objects between processes through shared memory, with only their sizes going through a pipe.
+"""Handing objects between processes through shared memory, with only their places going through a pipe.
 
 The receiver copies out of the shared file. What it gets is therefore its own and never changes, and holds no file
 descriptor or shared segment however long it is kept.
 """
 
-import mmap
+import io
+import math
 import pickle
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
+from tilestream._loader.recycling import Allocator
 from tilestream._storage.shared_memory import SharedFile
 
 _IN_BAND_BYTES = 16 << 10
-_MAPPED_BYTES = 128 << 10
+_ALIGNMENT = 64
 
 
 def _rebuild_tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size, cls: type[torch.Tensor]) -> torch.Tensor:
@@ -44,47 +45,62 @@ class _CloudPickler(cloudpickle.Pickler):
         return super().reducer_override(thing) if reduced is NotImplemented else reduced
 
 
-def _allocate(size: int) -> Any:
-    """Large arrays bypass malloc, which would keep a high-water mark of memory for each of many receiving threads."""
-    if size < _MAPPED_BYTES:
-        return bytearray(size)
-    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
-
-
-@dataclass(eq=False)
 class Mailbox:
-    """One end of a channel whose two ends take turns. The file holds a pickle, and then its large arrays."""
+    """One end of a channel whose two ends take turns. The file holds a message's large arrays, and its pickle."""
 
-    pipe: Connection
-    file: SharedFile
+    def __init__(self, pipe: Connection, file: SharedFile) -> None:
+        self.pipe, self._file = pipe, file
+        self._memory = np.empty(0, np.uint8)
+        self._used = 0
+        self._starts: dict[int, tuple[int, np.ndarray]] = {}
+        """By address, where each array of the next message starts in the file; and the array, to keep it there."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An array that the next `send` need not copy. Its content is lost after that."""
+        start, size = self._used, math.prod(shape) * dtype.itemsize
+        self._used += size + -size % _ALIGNMENT
+        array = self._bytes(start, size)
+        self._starts[array.ctypes.data] = start, array
+        return array.view(dtype).reshape(shape)
 
     def send(self, message: Any) -> None:
         try:
-            sizes = self._write(_Pickler, message)
+            buffers = _pickled(_Pickler, message)
         except (pickle.PicklingError, AttributeError):
-            sizes = self._write(_CloudPickler, message)  # a class from a notebook cell or from inside a function
-        self.pipe.send(sizes)
+            buffers = _pickled(_CloudPickler, message)  # a class from a notebook cell or from inside a function
+        extents = [self._put(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
+        self._starts, self._used = {}, 0
+        self.pipe.send(extents)
 
-    def _write(self, pickler: Any, message: Any) -> list[int]:
-        arrays = []
+    def receive(self, empty: Allocator = np.empty) -> Any:
+        pickled, *shared = (self._bytes(*extent) for extent in self.pipe.recv())
+        arrays = [empty(array.shape, array.dtype) for array in shared]
+        for own, array in zip(arrays, shared, strict=True):
+            own[:] = array
+        return pickle.loads(pickled.data, buffers=arrays)
 
-        def set_aside(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _IN_BAND_BYTES:
-                return True
-            arrays.append(buffer.raw())
-            return False
+    def _put(self, data: np.ndarray) -> tuple[int, int]:
+        """The start and size of bytes in the file, copied there unless they were made there."""
+        if data.ctypes.data not in self._starts:
+            original, data = data, self.empty(data.shape, data.dtype)
+            data[:] = original
+        return self._starts[data.ctypes.data][0], len(data)
 
-        with open(self.file.fd, "r+b", closefd=False) as file:
-            file.seek(0)
-            pickler(file, protocol=5, buffer_callback=set_aside).dump(message)
-            return [file.tell(), *map(file.write, arrays)]
+    def _bytes(self, start: int, size: int) -> np.ndarray:
+        if len(self._memory) < start + size:
+            self._memory = np.frombuffer(self._file.map(2 * (start + size)), np.uint8)
+        return self._memory[start : start + size]
 
-    def receive(self) -> Any:
-        start, *sizes = self.pipe.recv()
-        arrays = list(map(_allocate, sizes))
-        with open(self.file.fd, "rb", closefd=False) as file:
-            file.seek(start)
-            for array in arrays:
-                file.readinto(array)
-            file.seek(0)
-            return pickle.load(file, buffers=arrays)
+
+def _pickled(pickler: Any, message: Any) -> list[memoryview]:
+    """A pickle, and the large arrays that it leaves out."""
+    file, arrays = io.BytesIO(), []
+
+    def set_aside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _IN_BAND_BYTES:
+            return True
+        arrays.append(buffer.raw())
+        return False
+
+    pickler(file, protocol=5, buffer_callback=set_aside).dump(message)
+    return [file.getbuffer(), *arrays]

@@ -15,7 +15,7 @@ from tilestream._loader.failures import named
 from tilestream._loader.lazy import load_together, loaded
 from tilestream._loader.lazy_reads import LazyReads
 from tilestream._loader.recipe import Recipe, Work, batch_key, choose_fields
-from tilestream._loader.recycling import Recycler
+from tilestream._loader.recycling import Allocator
 from tilestream._loader.schedule import Items
 from tilestream._loader.transform import IMAGE_TYPES, SampleTransform
 from tilestream._storage.scope import current_scope
@@ -38,7 +38,6 @@ class Maker:
         image_fields = [name for name in view.catalog.readers if name in self.fields]
         self.keys = [batch_key(name) if name in view.catalog.fields else name for name in self.fields]
         self.collate_fn = collate_fn
-        self._recyclers = {name: Recycler() for name in image_fields}
         self.by_sample = transform is not None or collate_fn is not None
         """Whether users' code runs on samples, and not only ours on whole batches."""
         self._transform = SampleTransform({} if transform is None else transform, image_type, self.keys, image_fields)
@@ -53,33 +52,33 @@ class Maker:
             lists += [name for name in image_fields if not self._transform.sees(name)]
         self._list_keys = {batch_key(name) for name in lists if name not in self._transform.per_field}
 
-    def part(self, work: Work, whole: bool, interleave: bool = False) -> Any:
+    def part(self, work: Work, whole: bool, empty: Allocator, interleave: bool = False) -> Any:
         """A batch if the work is a `whole` one, else a part for `merge`."""
         clock = Clock("decode")
         try:
             if not self.by_sample:
-                return self._batch(work, clock)
+                return self._batch(work, clock, empty)
             samples = self.samples(work, clock, interleave=interleave)
             return self._collate(samples, work.items) if whole else samples
         finally:
             clock.switch("decode")
             current_scope().add(**clock.seconds)
 
-    def merge(self, parts: list[Any], items: Items) -> Any:
+    def merge(self, parts: list[Any], items: Items, empty: Allocator) -> Any:
         if self.by_sample:
             return self._collate([sample for part in parts for sample in part], items)
         per_view = {*self.recipe.image_fields, "box"} if self.recipe.several else ()
         columns = {key: [part[key] for part in parts] for key in parts[0]}
-        return {k: list(map(join, zip(*v, strict=True))) if k in per_view else join(v) for k, v in columns.items()}
+        return {
+            key: [join(view, empty) for view in zip(*column, strict=True)] if key in per_view else join(column, empty)
+            for key, column in columns.items()
+        }
 
     def _views(self, views: Sequence[Any]) -> Any:
         return list(views) if self.recipe.several else views[0]
 
-    def _batch(self, work: Work, clock: Clock) -> dict[str, Any]:
-        batch = {
-            name: self._views(pixels.batched(self.recipe, work, name, clock, self._recyclers[name]))
-            for name in work.cuts
-        }
+    def _batch(self, work: Work, clock: Clock, empty: Allocator) -> dict[str, Any]:
+        batch = {name: self._views(pixels.batched(self.recipe, work, name, clock, empty)) for name in work.cuts}
         for name, values in work.values.items():
             batch[batch_key(name)] = _tensor(values) if isinstance(values, np.ndarray) else list(map(_tensor, values))
         batch["index"] = _tensor(work.items.indices)

@@ -1,7 +1,6 @@
 """One pass over a stream: the feeder's orders go to workers, and batches come back in order.
 
-- At most `ahead` batches are being made or waiting. With more workers than that, each batch is made in parts,
-  unless batches are so small that more of them cost nothing.
+- At most `ahead` batches are being made or waiting. Each is made whole or in parts, as `divide` says.
 - Threads hold no reference to the loader, and `close` joins them all.
 """
 
@@ -12,35 +11,19 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from tilestream._common import MB
 from tilestream._loader import seeding
+from tilestream._loader.collate import tensor_bytes
 from tilestream._loader.feeder import Feeder, Order
 from tilestream._loader.maker import Maker
+from tilestream._loader.recycling import Recycler
 from tilestream._loader.schedule import Stream
-from tilestream._loader.workers import WorkerPool
+from tilestream._loader.staffing import Crew, divide
 from tilestream._storage.scope import Scope
-
-_BATCHES_AHEAD = 4
-_SMALLEST_PART = MB // 2
-
-
-@dataclass
-class Crew:
-    """Who makes batches: `threads` threads, the processes of a `pool`, or the caller if there is neither."""
-
-    threads: int = 0
-    pool: WorkerPool | None = None
-
-    @property
-    def lanes(self) -> int:
-        """Parts that can be under way at once."""
-        return self.pool.lanes if self.pool else self.threads
 
 
 class Pipeline:
@@ -49,17 +32,13 @@ class Pipeline:
     ) -> None:
         """`finish` is the last thing that happens to a batch in the background."""
         self._maker, self._crew, self._scope, self._finish = maker, crew, scope, finish
-        batch_size = stream.schedule.batch_size
-        batch_bytes = max(batch_size * maker.recipe.sample_bytes()[1], 1)
-        huge = not maker.recipe.lazy and batch_bytes * _BATCHES_AHEAD > max(buffer_bytes, 256 * MB)
-        self._ahead = 2 if huge else _BATCHES_AHEAD
-        self._parts = max(min(-(-crew.lanes // self._ahead), int(batch_bytes // _SMALLEST_PART), batch_size), 1)
-        self._ahead = max(self._ahead, -(-crew.lanes // self._parts))
-        if maker.collate_fn is not None and crew.pool:  # it needs its whole batch in one worker
-            self._ahead, self._parts = max(self._ahead, crew.pool.size + 1), 1
+        self._batch_size, self._buffer_bytes = stream.schedule.batch_size, buffer_bytes
+        self._largest_batch = 0
+        self._divide(self._batch_size * maker.recipe.sample_bytes()[1])
         self._pending: deque[tuple[Order, Future[Any]]] = deque()
         self._workers = ThreadPoolExecutor(max(crew.lanes, 1), "tilestream-make")
         self._mergers = ThreadPoolExecutor(2, "tilestream-merge")
+        self._recycler = Recycler()
         self._failure: BaseException | None = None
         self._started = False
         self._process = os.getpid()
@@ -86,11 +65,17 @@ class Pipeline:
             order, future = self._pending[0]
             batch = future.result()
             self._pending.popleft()
+            if self._maker.by_sample and (size := tensor_bytes(batch)) > self._largest_batch:
+                self._largest_batch = size  # only a batch shows what a transform makes of its images
+                self._divide(size)
         self._started = True
         self.feeder.delivered(order)
         if self._crew.lanes:
             self._top_up()
         return batch
+
+    def _divide(self, batch_bytes: float) -> None:
+        self._parts, self._ahead = divide(self._maker, self._crew, batch_bytes, self._buffer_bytes)
 
     def _next_order(self) -> Order:
         started = time.perf_counter()
@@ -126,7 +111,7 @@ class Pipeline:
 
     def _part(self, order: Order, whole: bool) -> Any:
         work = self.feeder.take(order.span, order.start, order.stop)
-        return self._crew.pool.run(work, whole) if self._crew.pool else self._maker.part(work, whole)
+        return (self._crew.pool.run if self._crew.pool else self._maker.part)(work, whole, self._recycler.empty)
 
     def _whole(self, order: Order) -> Any:
         return self._finish(self._part(order, True))
@@ -134,7 +119,8 @@ class Pipeline:
     def _merged(self, order: Order, parts: list[Future[Any]]) -> Any:
         made = [part.result() for part in parts]
         parts.clear()
-        return self._finish(self._maker.merge(made, order.span.work.items[order.start : order.stop]))
+        items = order.span.work.items[order.start : order.stop]
+        return self._finish(self._maker.merge(made, items, self._recycler.empty))
 
     def close(self) -> None:
         # The garbage collector can end a forgotten pass anywhere: in a forked child, at exit when threads no longer

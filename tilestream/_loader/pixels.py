@@ -11,7 +11,7 @@ from tilestream._dataset.resample import resample
 from tilestream._loader.clock import Clock
 from tilestream._loader.failures import named
 from tilestream._loader.recipe import Recipe, Work
-from tilestream._loader.recycling import Recycler
+from tilestream._loader.recycling import Allocator
 from tilestream.errors import CorruptError, MissingError
 
 
@@ -28,16 +28,15 @@ def channels_first(pixels: np.ndarray, channels: int | None = None) -> torch.Ten
 
 def _take_apart(pixels: np.ndarray, out: np.ndarray) -> None:
     """Copy the first channels of (height, width, channels) pixels to the planes of `out`."""
+    channels, height, width = out.shape
     rgbx = pixels.strides[1:] == (4, 1) and pixels.shape[2] == 4 and pixels.dtype == np.uint8 and pixels.strides[0] > 0
     if rgbx and out.size > 4096:
         # Narrowing 32-bit words to their low bytes is vector code, and twice as fast as a strided copy of bytes. Words
-        # that start in the last column would reach past it, so that is copied as it is.
-        words = as_strided(pixels.view("<u4"), (*out.shape[:2], out.shape[2] - 1), (1, pixels.strides[0], 4))
-        np.copyto(out[..., :-1], words, casting="unsafe")
-        for channel, plane in enumerate(out):  # each too small for NumPy to hand the GIL over
-            plane[:, -1] = pixels[:, -1, channel]
+        # that start in the last pixel would reach past it, so the last row is copied as it is.
+        out[:, :-1] = as_strided(pixels.view("<u4"), (channels, height - 1, width), (1, pixels.strides[0], 4))
+        out[:, -1] = pixels[-1, :, :channels].T
     else:
-        np.copyto(out, pixels.transpose(2, 0, 1)[: len(out)])
+        out[:] = pixels.transpose(2, 0, 1)[:channels]
 
 
 def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
@@ -83,7 +82,7 @@ def decoded(recipe: Recipe, work: Work, field: str, blobs: list[bytes], rgbx: bo
 
 
 def batched(
-    recipe: Recipe, work: Work, field: str, clock: Clock, recycler: Recycler
+    recipe: Recipe, work: Work, field: str, clock: Clock, empty: Allocator
 ) -> list[torch.Tensor | list[torch.Tensor]]:
     """For each view, a (samples, channels, height, width) tensor, or a list if the sizes can differ."""
     reader, cut = recipe.view.catalog.readers[field], work.cuts[field]
@@ -93,9 +92,9 @@ def batched(
     for number, size in enumerate(recipe.sizes):
         sizes = cut.canvases[number::count, :2]
         if size and (sizes == sizes[0]).all():
-            outs.append(recycler.empty((len(work), reader.channels, *sizes[0]), reader.dtype))
+            outs.append(empty((len(work), reader.channels, *sizes[0].tolist()), reader.dtype))
         else:
-            outs.append([np.empty((reader.channels, *own), reader.dtype) for own in sizes])
+            outs.append([empty((reader.channels, *own), reader.dtype) for own in sizes.tolist()])
 
     stack = reader.decode_stack(cut.plan, blobs) if count == 1 and isinstance(outs[0], np.ndarray) else None
     if stack is not None and (cut.canvases[:, :2] == stack.shape[1:3]).all():

@@ -21,6 +21,7 @@ EXTRAS = ("index", "box", "padding", "seed")
 _PROBES = 64
 _EAGER_SIDE = 256  # an image of one tile gains nothing from being lazy, and loses the merging of requests
 _PLANNING_BYTES = 512
+_SMALL_SAMPLE = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,16 @@ class Recipe:
     @property
     def remote(self) -> bool:
         return any(store.remote for store in self.view.catalog.stores)
+
+    @property
+    def small(self) -> bool:
+        """Whether samples are so small that merging their reads matters more than anything else."""
+        return self.sample_bytes()[0] < _SMALL_SAMPLE
+
+    @property
+    def fetched_ahead(self) -> bool:
+        """Whether the loader's own process has to read tiles into the buffer, and not each worker as it goes."""
+        return (self.remote or self.small) and len(self.lazy) < len(self.image_fields)
 
     def _try(self, chain: Chain, sizes: np.ndarray, indices: np.ndarray) -> Boxes:
         return chain._apply(Boxes.whole(sizes), Draw(hashing.mix(hashing.key("probe"), indices), indices, self._snap))

@@ -1,16 +1,18 @@
-"""Whether batches are made by threads or by processes, and by how many."""
+"""Whether batches are made by threads or by processes, by how many, and how the work is dealt out to them."""
 
 import multiprocessing
 import os
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from tilestream._common import cores
+from tilestream._common import MB, cores
 from tilestream._loader.maker import Maker
-from tilestream._loader.workers import start_method
+from tilestream._loader.workers import WorkerPool, start_method
 
-MOST_THREADS = 3
-"""A crop holds the GIL for nearly a third of its time (docs/performance.md), so more threads would queue for it."""
-
+_MOST_THREADS = 3  # a crop holds the GIL for a quarter of its time (docs/performance.md); more would queue for it
 _MOST_BY_DEFAULT = 16
+_BATCHES_AHEAD = 4
+_HUGE_BATCH = 64 * MB
 
 
 def staff(maker: Maker, num_workers: int | None) -> tuple[int, int]:
@@ -21,7 +23,42 @@ def staff(maker: Maker, num_workers: int | None) -> tuple[int, int]:
         count = min(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), _MOST_BY_DEFAULT)
     if maker.by_sample:
         return 0, count if may_have_children or num_workers else 0
+    # Workers that read for themselves need next to nothing from this process, so even two gain from not sharing a GIL.
+    enough = count > (_MOST_THREADS if maker.recipe.fetched_ahead else 1)
     # Unasked, only fork: the other methods run the user's script again, which may have no `__main__` guard.
-    if count > MOST_THREADS and may_have_children and (num_workers or start_method() == "fork"):
+    allowed = start_method() == "fork" or (num_workers or 0) > _MOST_THREADS
+    if enough and allowed and may_have_children:
         return 0, count
-    return min(count, MOST_THREADS), 0
+    return min(count, _MOST_THREADS), 0
+
+
+@dataclass
+class Crew:
+    """Who makes batches: `threads` threads, the processes of a `pool`, or the caller if there is neither."""
+
+    threads: int = 0
+    pool: WorkerPool | None = None
+
+    @property
+    def lanes(self) -> int:
+        """Parts that can be under way at once: one for each worker, and a few that wait in a process's mailbox."""
+        return self.pool.size + min(self.pool.size, 4) if self.pool else self.threads
+
+
+class Division(NamedTuple):
+    parts: int
+    """Each batch is made in so many parts."""
+    ahead: int
+    """So many batches are being made, or waiting."""
+
+
+def divide(maker: Maker, crew: Crew, batch_bytes: float, buffer_bytes: int) -> Division:
+    """Keep every worker busy with parts as large as memory allows, since a part costs as much as several crops."""
+    ahead = 2 if batch_bytes > max(buffer_bytes / _BATCHES_AHEAD, _HUGE_BATCH) else _BATCHES_AHEAD
+    if crew.pool and maker.collate_fn is not None:  # it needs its whole batch in one worker
+        return Division(1, max(ahead, crew.pool.size + 1))
+    # What the buffer does not hold in compressed bytes can hold parts: one in each lane, and one in each mailbox.
+    room = buffer_bytes / 4 if maker.recipe.fetched_ahead else buffer_bytes
+    largest = max(room / max(crew.lanes + (2 * crew.pool.size if crew.pool else 0), 1), MB)
+    parts = max(min(-(-crew.lanes // ahead), int(-(-batch_bytes // largest))), 1)
+    return Division(parts, max(ahead, -(-crew.lanes // parts)))

@@ -27,6 +27,7 @@ import torch
 from tilestream._loader.mailbox import Mailbox
 from tilestream._loader.maker import Maker
 from tilestream._loader.recipe import Work
+from tilestream._loader.recycling import Allocator
 from tilestream._storage.scope import Scope, current_scope
 from tilestream._storage.shared_memory import SharedFile
 from tilestream.errors import WorkerError
@@ -49,7 +50,7 @@ class _Worker:
 
 class WorkerPool:
     def __init__(self, maker: Maker, size: int) -> None:
-        self.size, self.lanes = size, 2 * size
+        self.size = size
         self.broken = False
         self._view = maker.recipe.view
         self._freed = threading.Condition()
@@ -70,7 +71,7 @@ class WorkerPool:
             for mailbox in theirs:
                 mailbox.pipe.close()
 
-    def run(self, work: Work, whole: bool) -> Any:
+    def run(self, work: Work, whole: bool, empty: Allocator) -> Any:
         """`Maker.part` in the least busy worker."""
         with self._freed:
             self._freed.wait_for(lambda: any(worker.free for worker in self._workers))
@@ -85,7 +86,7 @@ class WorkerPool:
             worker.unanswered.append(mailbox)
             self._await(worker, mailbox)
             worker.unanswered.remove(mailbox)
-            result, error, counts = mailbox.receive()
+            result, error, counts = mailbox.receive(empty)
         except (EOFError, ConnectionError):
             self.broken = True
             raise WorkerError(self._obituary(worker, work)) from None
@@ -162,7 +163,7 @@ def _answer(maker: Maker, mailbox: Mailbox) -> None:
     scope = Scope()
     try:
         with scope.entered():
-            result = maker.part(work, whole, interleave=True)
+            result = maker.part(work, whole, mailbox.empty, interleave=True)
         mailbox.send((result, None, scope.counts()))
     except Exception as error:
         mailbox.send((None, _portable(error), scope.counts()))

@@ -20,8 +20,11 @@ class SharedFile:
         self.fd: int = inherited.detach() if inherited else _unnamed_file(size)
         weakref.finalize(self, os.close, self.fd)
 
-    def map(self) -> mmap.mmap:
-        return mmap.mmap(self.fd, self.size)
+    def map(self, size: int = 0) -> mmap.mmap:
+        """All of it, once it has grown to at least `size`. Only one process at a time may make it grow."""
+        if size > os.fstat(self.fd).st_size:
+            os.ftruncate(self.fd, size)
+        return mmap.mmap(self.fd, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         spawning = context.get_spawning_popen() is not None

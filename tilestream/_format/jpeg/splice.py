@@ -1,16 +1,16 @@
 """Decode a window of a tiled JPEG: join the segments under it into one small JPEG, and decode that once."""
 
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 import simplejpeg
 
-from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, SIGNATURE, SOI, frame_size_offset
+from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, SIGNATURE, frame_size_offset
 
 MARGIN = 1
 """Chroma is interpolated between neighbouring samples, so a pixel is exact only if the next one is decoded too."""
 
+_RST0 = 0xD0
 _TABLE_START = DIRECTORY_START + DIRECTORY.size
 _HEAD = np.dtype([("size", ">u2"), ("signature", "S4"), ("channels", "u1"), ("mcu", "u1"), ("sizes", ">u2", 6)])
 
@@ -18,8 +18,7 @@ _HEAD = np.dtype([("size", ">u2"), ("signature", "S4"), ("channels", "u1"), ("mc
 class Splicer:
     """Windows (y0, x0, y1, x1) of images of these sizes, from the tiles that each touches with its margin, row by row.
 
-    Splicing holds the GIL, so where every byte goes is worked out for all windows at once. What is left for each is to
-    join its *strips* (a tile's share of an MCU row), and to renumber the restart markers.
+    All windows are spliced at once, so that little but the decoder runs for each.
     """
 
     def __init__(self, tiles: Sequence[bytes], tile: np.ndarray, windows: np.ndarray, sizes: np.ndarray) -> None:
@@ -27,93 +26,113 @@ class Splicer:
         corner = low // tile[:, None]
         down, across = ((high - 1) // tile[:, None] - corner + 1).T
         owner, number, first = _expand(down * across)
-        heads = np.frombuffer(b"".join([data[DIRECTORY_START - 2 : _TABLE_START] for data in tiles]), _HEAD, len(owner))
-        segment, rows, columns, heights, widths, markers_size = heads["sizes"].T.astype(np.int64)
-        if (heads["signature"] != SIGNATURE).any() or not (heads["mcu"].all() and segment.all()):
-            raise ValueError("not a tilestream JPEG tile")
-        tables = [
-            data[_TABLE_START : _TABLE_START + 2 * n] for data, n in zip(tiles, (rows * columns).tolist(), strict=True)
-        ]
-        bounds = np.append(0, np.frombuffer(b"".join(tables), ">u2").cumsum(dtype=np.int64))
-        table = (rows * columns).cumsum() - rows * columns
-        body = DIRECTORY_START - 2 + heads["size"] + markers_size
+        last = first[1:] - 1
+        origin = (corner[owner] + np.stack(np.divmod(number, across[owner]), axis=1)) * tile[owner, None]
+        directories = _Directories(tiles)
 
         # The segments that each window takes, and those of them that each tile has.
-        unit = np.stack([heads["mcu"], segment], axis=1)[first[:-1]]
+        unit = directories.unit[last]
         start, stop = low // unit, -(-high // unit)
-        origin = (corner[owner] + np.stack(np.divmod(number, across[owner]), axis=1)) * tile[owner, None]
         offset = origin // unit[owner]
         top, left = np.maximum(start[owner] - offset, 0).T
-        bottom, right = np.minimum(stop[owner] - offset, np.stack([rows, columns], axis=1)).T
+        bottom, right = np.minimum(stop[owner] - offset, directories.grid).T
 
+        # A strip is a tile's share of an MCU row.
         source, row, _ = _expand(bottom - top)
         row += top[source]
         order = np.lexsort((row + offset[source, 0], owner[source]))  # stable, so a row's tiles stay in order
         source, row = source[order], row[order]
-        begin = table[source] + row * columns[source] + left[source]
-        count = (right - left)[source]
-        shift = (body - bounds[table])[source]
-        strips = np.stack([source, bounds[begin] + shift, bounds[begin + count] + shift], axis=1)
-        strip, place, _ = _expand(count)
-        ends = np.diff(bounds)[begin[strip] + place].cumsum()
-
-        last = first[1:] - 1
-        coded_end = np.minimum(stop * unit, origin[last] + np.stack([heights, widths], axis=1)[last])
+        strips, lengths = directories.strips(source, row, left[source], right[source])
         counts = stop - start
-        spans = np.stack([counts[:, 0] * across, counts.prod(axis=1)], axis=1).cumsum(axis=0)
-        if spans[-1].tolist() != [len(strips), len(ends)]:
+        strip_counts, segment_counts = counts[:, 0] * across, counts.prod(axis=1)
+        if (strip_counts.sum(), segment_counts.sum()) != (len(strips), len(lengths)):
             raise ValueError("JPEG tiles that do not fit together")
-        self._tiles, self._views = tiles, [memoryview(data) for data in tiles]
-        self._strips, self._ends = strips, np.append(0, ends)
-        self._spans = [[0, 0], *spans.tolist()]
-        self._headers = np.column_stack([last, body[last], markers_size[last], heads["channels"][last]]).tolist()
-        self._frames = np.hstack([start * unit, coded_end - start * unit]).tolist()
-        self._windows = np.column_stack(
-            [windows, sizes[:, 1], first[:-1] + across - 1, across, corner[:, 0] * tile]
-        ).tolist()
-        self._restarts = (0xD0 + np.arange(counts.prod(axis=1).max()) % 8).astype(np.uint8)
 
-    def jpeg(self, i: int) -> bytearray:
+        # Each window's strips follow the markers of its last tile.
+        header_sizes, channels = directories.body[last], directories.channels[last]
+        headers = np.stack([last, np.zeros_like(last), header_sizes], axis=1)
+        pieces = np.insert(strips, strip_counts.cumsum() - strip_counts, headers, axis=0)
+        joined = bytearray().join([tiles[t][a:b] for t, a, b in zip(*pieces.T.tolist(), strict=True)])
+        data = np.frombuffer(joined, np.uint8)
+        bounds = _number_restarts(data, header_sizes, segment_counts, lengths)
+        frames = np.minimum(stop * unit, origin[last] + directories.coded[last]) - start * unit
+        size_at = bounds[:-1] + header_sizes - frame_size_offset(channels)
+        data[size_at[:, None] + np.arange(4)] = np.ascontiguousarray(frames, ">u2").view(np.uint8)
+
+        self._tiles, self._joined, self._bounds = tiles, memoryview(joined), bounds.tolist()
+        inside = windows - np.tile(start * unit, 2)
+        self._windows = np.column_stack([channels, frames, inside]).tolist()
+        at_edge = windows[:, 3] == sizes[:, 1]
+        rows = windows[:, ::2] - origin[first[:-1], :1]
+        self._edges = np.column_stack([at_edge, first[:-1] + across - 1, last + 1, across, rows]).tolist()
+
+    def jpeg(self, i: int) -> memoryview:
         """The segments under a window, as a JPEG of their own."""
-        (first_strip, first_segment), (end_strip, end_segment) = self._spans[i : i + 2]
-        last, body, markers_size, channels = self._headers[i]
-        views = self._views
-        strips = [views[tile][a:b] for tile, a, b in self._strips[first_strip:end_strip].tolist()]
-        joined = bytearray().join([SOI, views[last][body - markers_size : body], *strips])
-        start = len(SOI) + markers_size
-        struct.pack_into(">HH", joined, start - frame_size_offset(channels), *self._frames[i][2:])
-        ends = self._ends[first_segment + 1 : end_segment + 1] + (start - 1 - int(self._ends[first_segment]))
-        np.frombuffer(joined, np.uint8)[ends] = self._restarts[: len(ends)]
-        joined[-1] = EOI[1]
-        return joined
+        return self._joined[self._bounds[i] : self._bounds[i + 1]]
 
     def pixels(self, i: int, shrink: int = 1, rgbx: bool = False) -> np.ndarray:
         """A window, decoded. It can `shrink` by 2, 4 or 8, if it starts at multiples of that.
 
         With `rgbx`, colour comes with a fourth, meaningless channel.
         """
-        last, _, _, channels = self._headers[i]
-        top, left, height, width = self._frames[i]
-        y0, x0, y1, x1, image_width, first_at_edge, across, tiles_top = self._windows[i]
+        channels, height, width, y0, x0, y1, x1 = self._windows[i]
         colours = "GRAY" if channels == 1 else "RGBX" if rgbx else "RGB"
-        smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
-        decoded = simplejpeg.decode_jpeg(self.jpeg(i), colours, **smallest)
-        y, x, rows, columns = (
-            (y0 - top) // shrink,
-            (x0 - left) // shrink,
-            -((y0 - y1) // shrink),
-            -((x0 - x1) // shrink),
-        )
-        pixels = decoded[y : y + rows, x : x + columns]
-        if pixels.shape[:2] != (rows, columns):
+        smallest = {}
+        if shrink > 1:
+            smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
+            y0, x0, y1, x1 = y0 // shrink, x0 // shrink, -(-y1 // shrink), -(-x1 // shrink)
+        pixels = simplejpeg.decode_jpeg(self.jpeg(i), colours, **smallest)[y0:y1, x0:x1]
+        if pixels.shape[:2] != (y1 - y0, x1 - x0):
             raise ValueError("JPEG tiles that are smaller than their image")
-        if x1 == image_width and shrink == 1 and (edge := _last_column(self._tiles[first_at_edge : last + 1 : across])):
-            pixels[:, -1, :3] = np.frombuffer(edge, np.uint8).reshape(-1, channels)[y0 - tiles_top : y1 - tiles_top]
+        at_edge, first, stop, step, top, bottom = self._edges[i]
+        if at_edge and shrink == 1 and (edge := _last_column(self._tiles[first:stop:step])):
+            pixels[:, -1, :3] = np.frombuffer(edge, np.uint8).reshape(-1, channels)[top:bottom]
         return pixels
 
 
 def one_window(tiles: Sequence[bytes], tile: int, window: Sequence[int], size: Sequence[int]) -> Splicer:
     return Splicer(tiles, np.array([tile]), np.array([window]), np.array([size]))
+
+
+class _Directories:
+    """What the APP9 markers of some tiles say, as arrays with a row for each tile."""
+
+    def __init__(self, tiles: Sequence[bytes]) -> None:
+        heads = np.frombuffer(b"".join([data[DIRECTORY_START - 2 : _TABLE_START] for data in tiles]), _HEAD, len(tiles))
+        sizes = heads["sizes"].astype(np.int64)
+        self.channels = heads["channels"].astype(np.int64)
+        self.unit = np.stack([heads["mcu"], sizes[:, 0]], axis=1)
+        """A segment's height and width."""
+        self.grid, self.coded = sizes[:, 1:3], sizes[:, 3:5]
+        self.body = DIRECTORY_START - 2 + sizes[:, 5] + heads["size"]
+        """Where the first segment starts."""
+        if (heads["signature"] != SIGNATURE).any() or not self.unit.all():
+            raise ValueError("not a tilestream JPEG tile")
+        counts = self.grid.prod(axis=1)
+        tables = [data[_TABLE_START:end] for data, end in zip(tiles, (_TABLE_START + 2 * counts).tolist(), strict=True)]
+        self._lengths = np.frombuffer(b"".join(tables), ">u2").astype(np.int64)
+        self._first = counts.cumsum() - counts
+
+    def strips(
+        self, tile: np.ndarray, row: np.ndarray, left: np.ndarray, right: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For runs of segments along a row: each run's (tile, first byte, end), and each segment's length."""
+        starts = np.append(0, self._lengths.cumsum())
+        begin = self._first[tile] + row * self.grid[tile, 1] + left
+        shift = (self.body - starts[self._first])[tile]
+        strip, place, _ = _expand(right - left)
+        places = np.stack([tile, starts[begin] + shift, starts[begin + right - left] + shift], axis=1)
+        return places, self._lengths[begin[strip] + place]
+
+
+def _number_restarts(data: np.ndarray, headers: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Mend the marker that ends each segment (B.2.1), in JPEGs that lie end to end. Returns the JPEGs' bounds."""
+    jpeg, place, first = _expand(counts)
+    ends = lengths.cumsum() + headers.cumsum()[jpeg]
+    data[ends - 1] = _RST0 + (place & 7)
+    bounds = ends[first[1:] - 1]
+    data[bounds - 1] = EOI[1]
+    return np.append(0, bounds)
 
 
 def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,6 +6,8 @@ interval: one MCU high, and decodable without its neighbours.
 
 import struct
 
+import numpy as np
+
 SOI, EOI = b"\xff\xd8", b"\xff\xd9"
 APP9 = b"\xff\xe9"
 SIGNATURE = b"TSEG"
@@ -18,6 +20,6 @@ after it included, and then the image's last pixel column if the tile has to kee
 DIRECTORY_START = len(SOI) + len(APP9) + 2
 
 
-def frame_size_offset(channels: int) -> int:
+def frame_size_offset(channels: np.ndarray) -> np.ndarray:
     """How far before the entropy-coded data the frame's height and width stand: SOF and SOS are the last markers."""
     return (8 + 2 * channels) + (1 + 3 * channels) + 4

@@ -90,7 +90,8 @@ class _Connection(asyncio.BufferedProtocol):
             status, length = head[9:12], self._header(b"\r\ncontent-length:") or ""
             if not head.startswith(b"HTTP/1.") or not status.isdigit():
                 return self.fail(Unsuitable())
-            self._status = int(status)
+            # Some servers, such as rclone's, call a partial answer 200.
+            self._status = 206 if status == b"200" and b"\r\ncontent-range:" in self._head else int(status)
             self._missing = int(length) if length.isdecimal() and b"\r\ntransfer-encoding:" not in self._head else -1
             if self._status != self._expected_status and not 0 <= self._missing <= len(data):
                 # The status says enough, and the body may be a whole object or come in chunks.
