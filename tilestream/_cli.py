@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilestream as ts
-from tilestream._common import counted, format_bytes
+from tilestream._common import counted, format_bytes, format_sizes
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 
@@ -83,7 +83,7 @@ def _info(options: argparse.Namespace) -> None:
         kind = catalog.kind(field)
         if kind == "images":
             reader = catalog.readers[field]
-            sizes = " to ".join(dict.fromkeys("{}x{}".format(*size) for size in catalog.size_range(field)))
+            sizes = format_sizes(*catalog.size_range(field))
             stored = format_bytes(catalog.stored_bytes(field))
             kind = f"{sizes}, {counted(reader.channels, 'channel')}, {reader.dtype}, {stored}"
         elif kind in ("class", "classes"):

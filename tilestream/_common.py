@@ -2,8 +2,12 @@
 
 import numbers
 import os
+import sys
 import threading
+import warnings
+from collections.abc import Iterable
 from importlib.util import find_spec
+from types import FrameType
 from typing import Any
 
 MB = 1 << 20
@@ -44,8 +48,23 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def format_sizes(least: Iterable[int], most: Iterable[int]) -> str:
+    """A range of (height, width), or one size if they agree."""
+    return " to ".join(dict.fromkeys(f"{height}x{width}" for height, width in (least, most)))
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "tilestream":
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, stacklevel=level)
 
 
 def progress_bar(description: str, total: int | None, shown: bool, unit: str = "image") -> Any:

@@ -1,10 +1,12 @@
 import io
+import os
 
 import numpy as np
 import tifffile
 from PIL import Image
 
 from tilestream._ingest.decoding import decode
+from tilestream._ingest.decoding.files import File, Root
 
 
 def noise(*shape, dtype="uint8"):
@@ -25,6 +27,8 @@ def tiff(pixels, **options):
 
 
 def opened(item, *, mask=False, channels=None, colours=None):
+    if isinstance(item, str | os.PathLike):
+        item = File(Root(), os.fspath(item))
     return decode(item, name="item 7", mask=mask, channels=channels, colours=colours)
 
 

@@ -14,7 +14,7 @@ def noise(height, width, channels=3, seed=0):
 
 
 def pixels(picture, panel=0):
-    return np.asarray(picture.panels[panel].image)
+    return np.asarray(picture._panels[panel].image)
 
 
 class Page(HTMLParser):

@@ -24,9 +24,9 @@ def ds(tmp_path_factory):
 @pytest.mark.parametrize("size", [1, 3])
 def test_every_form_of_batch_has_its_masks_and_labels(ds, size, crop, views, as_tuple):
     picture = ts.show(next(iter(ds.pytorch(size, crop=crop, as_tuple=as_tuple, shuffle=False))))
-    assert len(picture.panels) == size * views
-    assert picture.panels[0].caption[0].startswith("#0 label 0")
-    assert all(np.asarray(panel.image).any() for panel in picture.panels)
+    assert len(picture._panels) == size * views
+    assert picture._panels[0].caption[0].startswith("#0 label 0")
+    assert all(np.asarray(panel.image).any() for panel in picture._panels)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32, torch.bfloat16])
@@ -48,7 +48,7 @@ def test_normalised_pixels_look_like_the_original():
 
 @pytest.mark.parametrize("value", [0, 7, np.nan, np.inf, -3.4e38])
 def test_flat_and_missing_values(value):
-    assert ts.show(torch.full((1, 3, 8, 8), float(value))).panels
+    assert ts.show(torch.full((1, 3, 8, 8), float(value)))._panels
 
 
 def test_one_sample_and_numpy(ds):
@@ -57,7 +57,7 @@ def test_one_sample_and_numpy(ds):
 
 
 def test_a_tuple_may_start_with_something_else():
-    assert len(ts.show((torch.zeros(2), torch.zeros(2, 3, 8, 8))).panels) == 2
+    assert len(ts.show((torch.zeros(2), torch.zeros(2, 3, 8, 8)))._panels) == 2
 
 
 def test_captions():
@@ -69,9 +69,9 @@ def test_captions():
         "index": torch.arange(40) + 7,
     }
     picture = ts.show(batch)
-    assert picture.title == "A batch of 40 samples, the first 32"
-    assert picture.panels[0].caption == ["#7 labels 0, 2", "a cat"]
-    assert show_batch(batch, ["x", "y", "z"]).panels[0].caption[0] == "#7 x, z"
+    assert picture._title == "A batch of 40 samples, the first 32"
+    assert picture._panels[0].caption == ["#7 labels 0, 2", "a cat"]
+    assert show_batch(batch, ["x", "y", "z"])._panels[0].caption[0] == "#7 x, z"
 
 
 @pytest.mark.parametrize("batch", [{"labels": torch.zeros(4)}, [], None, "photos"])

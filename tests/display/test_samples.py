@@ -9,10 +9,10 @@ from tilestream._format import orientation
 
 def test_choosing_samples(tmp_path):
     ds = store(tmp_path, ({"images": noise(8, 8), "labels": ["a", "b"][: 1 + i % 2]} for i in range(70)))
-    assert len(ds.show().panels) == 12
-    assert [panel.caption[0] for panel in ds.show([2, -1]).panels] == ["#2 a", "#69 a, b"]
-    assert "the first of the 70 asked for" in ds.show(slice(None)).title
-    assert not ds[:0].show().panels
+    assert len(ds.show()._panels) == 12
+    assert [panel.caption[0] for panel in ds.show([2, -1])._panels] == ["#2 a", "#69 a, b"]
+    assert "the first of the 70 asked for" in ds.show(slice(None))._title
+    assert not ds[:0].show()._panels
     with pytest.raises(IndexError, match="70 is out of range"):
         ds.show(70)
 
@@ -26,8 +26,8 @@ def test_a_mask_tints_only_its_classes(tmp_path):
 
 def test_fields_of_different_scales_get_a_panel_each(tmp_path):
     ds = store(tmp_path, [{"images": noise(64, 96), "small": noise(16, 24)}])
-    assert [panel.caption[0] for panel in ds.show().panels] == ["#0 (images)", "#0 (small)"]
-    assert ds.show(0, box=(3, 5, 2, 2)).panels
+    assert [panel.caption[0] for panel in ds.show()._panels] == ["#0 (images)", "#0 (small)"]
+    assert ds.show(0, box=(3, 5, 2, 2))._panels
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [("uint16", 1), ("int16", 2), ("float32", 3), ("uint16", 13)])

@@ -17,8 +17,9 @@ MB = 1 << 20
 BYTES = np.dtype("uint8")
 
 
-def maker(fetched_ahead=False, by_sample=False):
-    return SimpleNamespace(by_sample=by_sample, collate_fn=None, recipe=SimpleNamespace(fetched_ahead=fetched_ahead))
+def maker(fetched_ahead=False, by_sample=False, decoded=150_000):
+    recipe = SimpleNamespace(fetched_ahead=fetched_ahead, sample_bytes=lambda: (100_000, decoded))
+    return SimpleNamespace(by_sample=by_sample, collate_fn=None, recipe=recipe)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ def maker(fetched_ahead=False, by_sample=False):
         (1, "fork", maker(), None, (1, 0)),
         (2, "fork", maker(), None, (0, 2)),
         (2, "fork", maker(fetched_ahead=True), None, (2, 0)),
+        (2, "fork", maker(decoded=36 * MB), None, (2, 0)),
         (16, "fork", maker(fetched_ahead=True), None, (0, 16)),
         (64, "fork", maker(), None, (0, 16)),
         (16, "spawn", maker(), None, (3, 0)),

@@ -76,7 +76,9 @@ def test_half_a_cache_gives_half_the_hits_and_fetches_no_more_blocks(cached, kin
     assert store.room() == 0
     counts = counted(epoch, store, 1)
     assert 0.42 < counts["cache_hits"] / (counts["cache_hits"] + counts["cache_misses"]) < 0.55
-    assert counts["bytes"] <= 20_000 * counts["cache_misses"]
+    absent = [n for n in range(16) if counted(store.read_ranges, [("p/a", n * BLOCK, 1)])["requests"]]
+    read = (SIZE - 1) // 20_000 * 20_000  # an epoch reads each byte up to here once
+    assert counts["bytes"] == sum(min((n + 1) * BLOCK, read) - n * BLOCK for n in absent)
 
 
 @either

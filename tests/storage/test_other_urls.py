@@ -26,7 +26,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             whole = file.read()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         body = whole[first : last + 1]
-        self.send_response(206 if body else 416)
+        self.send_response(416 if not body else 200 if "as200" in self.path else 206)
         self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{len(whole)}")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -54,7 +54,7 @@ def web(server):
     return server
 
 
-@pytest.mark.parametrize("query", ["", "?ranges"])
+@pytest.mark.parametrize("query", ["", "?ranges", "?ranges-as200"])
 def test_http(web, data, query):
     store = open_store(web.endpoint + query)
     ranges = [("a b", 0, 10), ("a b", 70_000, 20_000), ("a b", 1, len(data) - 1)]

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._arrays import groups
 from tilestream._dataset.channels import common_channels, common_dtype
 from tilestream._dataset.pixel_cache import PixelCache
 from tilestream._dataset.reader import ImageReader
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Manifest, Segment, is_mask, read_root
-from tilestream._format.table import TableReader, groups
+from tilestream._format.part import Part
+from tilestream._format.table import TableReader
 from tilestream._storage import Store
 from tilestream._storage.cached import with_caches
 from tilestream.errors import CorruptError, MissingError
@@ -134,6 +136,10 @@ class Catalog:
             layout[:, PART] += sum(len(earlier.images[field].parts) for _, earlier in self.segments[:number])
             result[at] = layout
         return result
+
+    def parts(self, field: str) -> list[Part]:
+        """The field's parts, as `layout` numbers them."""
+        return [part for _, segment in self.segments for part in segment.images[field].parts]
 
     def scale(self, field: str) -> Fraction:
         """The field's size over the first image field's."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilestream._arrays import expand, groups
 from tilestream._format import chunks, shard
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.part import Part
-from tilestream._format.table import groups
 from tilestream._storage import Store
 from tilestream.errors import CorruptError
 
@@ -99,12 +99,11 @@ class Locator:
         corner = np.maximum(windows[:, :2] - margin, 0) // tile
         counts = (np.minimum(windows[:, 2:] + margin, sizes) - 1) // tile - corner + 1
         count = counts[:, 0] * counts[:, 1] * (windows[:, 2:] > windows[:, :2]).all(axis=1)
-        first = np.append(0, count.cumsum())
+        owner, number, first = expand(count)
         if first[-1] == 0:
             return Tiles([], first, np.empty((0, 4), np.int64))
 
-        owner = np.repeat(np.arange(len(arrays)), count)
-        y, x = np.divmod(np.arange(first[-1]) - first[owner], counts[owner, 1])
+        y, x = np.divmod(number, counts[owner, 1])
         _, shard_rows, side, band, _ = facts[owner].T
         row_shard, row = np.divmod(rows[owner], shard_rows)
         y_shard, y = np.divmod(y + corner[owner, 0], side)

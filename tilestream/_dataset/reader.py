@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
@@ -10,6 +9,20 @@ import numpy as np
 from tilestream._dataset.channels import conform
 from tilestream._dataset.locate import Locator, Tiles, merge, read_ranges
 from tilestream._dataset.pixel_cache import PixelCache
+from tilestream._dataset.plan import (
+    ARRAY,
+    DIRECT,
+    FROM_CACHE,
+    INTO_CACHE,
+    MASK_OVERSAMPLING,
+    OVERSAMPLING,
+    ROUTE,
+    SAMPLE,
+    SIZE,
+    WINDOW,
+    Plan,
+    count_halvings,
+)
 from tilestream._dataset.resample import Resampler, resample
 from tilestream._format import chunks, orientation, tiles
 from tilestream._format.jpeg.splice import Splicer, one_window
@@ -19,33 +32,9 @@ from tilestream._storage import Store
 from tilestream._storage.scope import current_scope
 from tilestream.errors import CorruptError
 
-_OVERSAMPLING = 1.1
-"""A resized box is read with at least this many pixels for each that it yields. Masks, being unfiltered, get 2."""
-
 _DECODE_ERRORS = (ValueError, RuntimeError, IndexError, ZeroDivisionError, struct.error)
 
 _SMALL_WINDOW_TILES = 25
-
-_DIRECT, _FROM_CACHE, _INTO_CACHE = range(3)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How to read some boxes. It pickles small."""
-
-    steps: np.ndarray
-    """A row for each box: sample, array, route, orientation, shrink, the image's height and width in that array, the
-    window (y0, x0, y1, x1) in it, and the height and width to resize to before turning upright, or zeros."""
-    boxes: np.ndarray
-    """The box inside each decoded window."""
-    tiles: Tiles
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def __getitem__(self, boxes: slice) -> "Plan":
-        start, stop, _ = boxes.indices(len(self))
-        return Plan(self.steps[boxes], self.boxes[boxes], self.tiles.windows(start, stop))
 
 
 class ImageReader:
@@ -72,7 +61,7 @@ class ImageReader:
         sizes = extents.astype(np.int64) if sizes is None else orientation.turned(sizes, turn)
         resized = ((sizes != extents).any(axis=1) | (corners % 1 != 0).any(axis=1)) & sizes.all(axis=1)
 
-        halvings = _halvings(extents, sizes, 2 if self.mask else _OVERSAMPLING)
+        halvings = count_halvings(extents, sizes, MASK_OVERSAMPLING if self.mask else OVERSAMPLING)
         level = np.clip(halvings - 1, 0, self._overviews[part])
         reduction = np.where(level > 0, 2 << level, 1)
         shrink = np.minimum((1 << halvings) // reduction, self._shrinks[part])
@@ -83,13 +72,13 @@ class ImageReader:
         windows = np.hstack([low * shrink[:, None], np.minimum(high * shrink[:, None], size)])
         windows[~sizes.all(axis=1)] = 0
 
-        route, fetched = np.full(len(samples), _DIRECT), windows
+        route, fetched = np.full(len(samples), DIRECT), windows
         if self.cache is not None:
             # Overviews and shrunken decodes give other pixels than a resize of the cached image would.
-            route = np.where(reduction * shrink > 1, _DIRECT, _INTO_CACHE - self.cache.held[samples])
-            whole = np.hstack([np.zeros_like(size), size * (route == _INTO_CACHE)[:, None]])
-            fetched = np.where((route == _DIRECT)[:, None], windows, whole)
-            current_scope().add(cache_hits=int((route == _FROM_CACHE).sum()))
+            route = np.where(reduction * shrink > 1, DIRECT, INTO_CACHE - self.cache.held[samples])
+            whole = np.hstack([np.zeros_like(size), size * (route == INTO_CACHE)[:, None]])
+            fetched = np.where((route == DIRECT)[:, None], windows, whole)
+            current_scope().add(cache_hits=int((route == FROM_CACHE).sum()))
         arrays = self._bases[part] + level
         steps = np.column_stack([samples, arrays, route, turn, shrink, size, windows, sizes * resized[:, None]])
         return Plan(steps, boxes - np.tile(low, 2), self._locator.locate(arrays, layout[:, ROW], fetched, size))
@@ -166,7 +155,7 @@ class ImageReader:
             sample, array, route, turn, shrink, height, width, y0, x0, y1, x1, *size = step
             if y1 == y0:
                 pixels = np.empty((0, 0, self.channels), self.dtype)
-            elif self.cache is None or route == _DIRECT:
+            elif self.cache is None or route == DIRECT:
                 pixels = read(i, array, (y0, x0, y1, x1), (height, width), shrink, widened[i])
             else:
                 if not self.cache.held[sample]:
@@ -179,13 +168,13 @@ class ImageReader:
 
     def _shared_splicer(self, plan: Plan, blobs: list[bytes]) -> tuple[Splicer | None, dict[int, int]]:
         """One splicer for the plan's small JPEG windows, and each one's place in it. A large one is spliced alone."""
-        counts, tile = np.diff(plan.tiles.first), self._jpeg_tiles[plan.steps[:, 1]]
-        chosen = (tile > 0) & (plan.steps[:, 2] == _DIRECT) & (counts > 0) & (counts <= _SMALL_WINDOW_TILES)
+        counts, tile = np.diff(plan.tiles.first), self._jpeg_tiles[plan.steps[:, ARRAY]]
+        chosen = (tile > 0) & (plan.steps[:, ROUTE] == DIRECT) & (counts > 0) & (counts <= _SMALL_WINDOW_TILES)
         if not chosen.any():
             return None, {}
         try:
             some = list(compress(self.checked(plan.tiles, blobs), chosen.repeat(counts).tolist()))
-            splicer = Splicer(some, tile[chosen], plan.steps[chosen, 7:11], plan.steps[chosen, 5:7])
+            splicer = Splicer(some, tile[chosen], plan.steps[chosen, WINDOW], plan.steps[chosen, SIZE])
         except (CorruptError, *_DECODE_ERRORS):
             return None, {}  # taken one by one, the damaged box raises in its turn
         return splicer, {i: place for place, i in enumerate(np.flatnonzero(chosen).tolist())}
@@ -194,28 +183,15 @@ class ImageReader:
         """What `decode` gives, as one array, if the boxes are one and the same window of small images; else None."""
         steps = plan.steps
         _, array, route, turn, _, _, _, y0, x0, y1, x1, resized, _ = steps[0].tolist()
-        if resized or turn != 1 or y1 == y0 or (steps[:, 1:] != steps[0, 1:]).any():
+        if resized or turn != 1 or y1 == y0 or (steps[:, ARRAY:] != steps[0, ARRAY:]).any():
             return None
-        if self.cache is not None and route == _FROM_CACHE and self.cache.uniform:
-            return self.cache.stack()[steps[:, 0], y0:y1, x0:x1]
+        if self.cache is not None and route == FROM_CACHE and self.cache.uniform:
+            return self.cache.stack()[steps[:, SAMPLE], y0:y1, x0:x1]
         part = self._arrays[array][1]
-        if route != _DIRECT or part.codec != "zstd" or max(y1, x1) > part.tile:
+        if route != DIRECT or part.codec != "zstd" or max(y1, x1) > part.tile:
             return None
         try:
             stack = tiles.decode_whole_tiles(part, self.checked(plan.tiles, blobs))
         except (CorruptError, *_DECODE_ERRORS):
             return None  # `decode` finds out which image it is
         return conform(stack[:, y0:y1, x0:x1], self.channels, self.dtype)
-
-
-def _halvings(extents: np.ndarray, sizes: np.ndarray, oversampling: float) -> np.ndarray:
-    """How often the resolution can be halved before boxes are resized to `sizes`."""
-    return np.log2(np.maximum((extents / np.maximum(sizes, 1)).min(axis=1) / oversampling, 1)).astype(np.int64)
-
-
-def on_reduced_pixels(corners: np.ndarray, sizes: np.ndarray, layout: np.ndarray) -> np.ndarray:
-    """Upright boxes, drawn in to whole pixels of the resolution that they will be read at to be resized to `sizes`."""
-    step = 1 << _halvings(corners[:, 2:] - corners[:, :2], sizes, _OVERSAMPLING)[:, None]
-    origin = orientation.stored_origin(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
-    low, high = corners[:, :2] + (origin - corners[:, :2]) % step, corners[:, 2:] - (corners[:, 2:] - origin) % step
-    return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), corners)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._arrays import expand
 from tilestream._dataset.view import View
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import as_size
@@ -82,9 +83,8 @@ def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] 
     sizes = view.sizes(view.catalog.first_field)
     extents = np.minimum(sizes, window)
     counts = -(-(sizes - extents) // steps) + 1
-    total = counts.prod(axis=1)
-    owner = np.repeat(np.arange(len(view)), total)
-    cells = np.stack(np.divmod(np.arange(len(owner)) - (total.cumsum() - total)[owner], counts[owner, 1]), axis=1)
+    owner, number, _ = expand(counts.prod(axis=1))
+    cells = np.stack(np.divmod(number, counts[owner, 1]), axis=1)
     corners = np.minimum(cells * steps, (sizes - extents)[owner])  # the last window moves in to end at the edge
     return windows(view, np.column_stack([owner, corners, extents[owner]]))
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilestream._arrays import groups
 from tilestream._common import MB, counted, progress_bar
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
 from tilestream._format.manifest import PART, ROW
-from tilestream._format.table import TableReader, groups
+from tilestream._format.table import TableReader
 from tilestream.errors import CorruptError, MissingError
 
 _BYTES_AT_ONCE = 64 * MB
@@ -75,7 +76,7 @@ def _verify_images(catalog: Catalog, field: str, layout: np.ndarray, faults: dic
     except (CorruptError, MissingError) as error:
         faults[str(error)] = None
         # Go on with the others, halving until only images that share their shards are left.
-        shard_rows = np.array([part.shard_rows for _, s in catalog.segments for part in s.images[field].parts])
+        shard_rows = np.array([part.shard_rows for part in catalog.parts(field)])
         shards = layout[:, PART] << 32 | layout[:, ROW] // shard_rows[layout[:, PART]]
         if len(distinct := np.unique(shards)) > 1:
             lower = shards < distinct[len(distinct) // 2]

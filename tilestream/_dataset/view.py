@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._dataset.catalog import Catalog
-from tilestream._dataset.reader import Plan
+from tilestream._dataset.plan import Plan
 from tilestream._format import orientation
 from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 
@@ -114,14 +114,14 @@ def concatenate(views: Sequence[View]) -> View:
     members = list({id(member): member for view in views for member in view.catalog.members}.values())
     catalog = Catalog(members)
     catalog.cache_pixels()
-    counts = [sum(segment.count for segment in member.manifest.segments) for member in members]
+    counts = [member.manifest.count for member in members]
     starts = dict(zip(map(id, members), np.cumsum([0, *counts]).tolist(), strict=False))
     if all(view.whole for view in views) and sum(map(len, views)) == len(catalog):
         return View(catalog, range(len(catalog)))
 
     chosen = []
     for view in views:
-        own = np.cumsum([0, *(sum(s.count for s in m.manifest.segments) for m in view.catalog.members)])
+        own = np.cumsum([0, *(member.manifest.count for member in view.catalog.members)])
         shifts = np.array([starts[id(member)] for member in view.catalog.members]) - own[:-1]
         samples = view.samples(np.arange(len(view)))
         chosen.append(samples + shifts[own.searchsorted(samples, "right") - 1])

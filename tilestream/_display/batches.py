@@ -8,7 +8,7 @@ from PIL import Image
 
 from tilestream._common import counted
 from tilestream._display import colours
-from tilestream._display.picture import Panel, Picture
+from tilestream._display.picture import Panel, Picture, shown
 from tilestream._display.unpack import Contents, channels_last, to_numpy, unpack
 
 _MOST_PANELS, _SIDE = 32, 128
@@ -28,7 +28,7 @@ def show_batch(batch: Any, classes: Sequence[str] | None = None) -> Picture:
             caption = [f"{heading} ({name})" if len(layers) > 1 else heading, *([] if number else details)]
             panels += [Panel(image, caption) for image in images[row : row + 1]]
     title = f"A batch of {counted(total, 'sample')}" + (f", the first {count}" if count < total else "")
-    return Picture(title, panels).shown()
+    return shown(Picture(title, panels))
 
 
 def _layers(contents: Contents, count: int) -> dict[str, list[Image.Image]]:

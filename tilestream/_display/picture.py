@@ -40,20 +40,14 @@ class Picture:
     """Images with captions under a title. `save` writes them to a file."""
 
     def __init__(self, title: str, panels: Sequence[Panel]) -> None:
-        self.title, self.panels = title, panels
+        self._title, self._panels = title, panels
         self._drawn_in: int | None = None
 
     def __repr__(self) -> str:
-        return f"<picture of {counted(len(self.panels), 'image')}: {self.title}; .save('name.png') writes it>"
+        return f"<picture of {counted(len(self._panels), 'image')}: {self._title}; .save('name.png') writes it>"
 
     def _repr_html_(self) -> str:
-        return markup.page(markup.div(markup.escape(self.title)), panels_html(self.panels))
-
-    def shown(self) -> "Picture":
-        """Draw it now if this is a notebook, so that `show` also works in a loop or in the middle of a cell."""
-        if hasattr(_shell(), "kernel"):
-            self._ipython_display_()
-        return self
+        return markup.page(markup.div(markup.escape(self._title)), panels_html(self._panels))
 
     def _ipython_display_(self) -> None:
         # Once a cell: as the last expression, it comes here a second time.
@@ -71,8 +65,8 @@ class Picture:
         font = ImageFont.load_default(12)
         places = []
         x, y = _GAP, 2 * _GAP + _LINE
-        right, bottom = int(font.getlength(self.title)) + 2 * _GAP, y
-        for panel in self.panels:
+        right, bottom = int(font.getlength(self._title)) + 2 * _GAP, y
+        for panel in self._panels:
             if x > _GAP and x + panel.width > _SHEET_WIDTH:
                 x, y = _GAP, bottom
             places.append((x, y))
@@ -81,13 +75,20 @@ class Picture:
 
         sheet = Image.new("RGB", (right, bottom), "white")
         draw = ImageDraw.Draw(sheet)
-        draw.text((_GAP, _GAP), self.title, "black", font)
-        for panel, (x, y) in zip(self.panels, places, strict=True):
+        draw.text((_GAP, _GAP), self._title, "black", font)
+        for panel, (x, y) in zip(self._panels, places, strict=True):
             sheet.paste(panel.image, (x, y))
             for number, line in enumerate(panel.caption):
                 place = x, y + panel.image.height + 2 + _LINE * number
                 draw.text(place, markup.shorten(line, panel.width // 6), "#333", font)
         return sheet
+
+
+def shown(picture: Picture) -> Picture:
+    """Draw it now if this is a notebook, so that `show` also works in a loop or in the middle of a cell."""
+    if hasattr(_shell(), "kernel"):
+        picture._ipython_display_()
+    return picture
 
 
 def _shell() -> Any:

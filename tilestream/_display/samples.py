@@ -5,7 +5,7 @@ from typing import Any
 
 from tilestream._common import counted
 from tilestream._dataset.view import View
-from tilestream._display.picture import Picture
+from tilestream._display.picture import Picture, shown
 from tilestream._display.thumbnails import sample_panels, spread
 from tilestream._display.tile_map import tile_map
 
@@ -20,9 +20,9 @@ def show_samples(view: View, index: Any = None, box: Sequence[int] | None = None
     if box is not None:
         if len(positions) != 1:
             raise ValueError("box= needs one sample, as in ds.show(0, box=(top, left, height, width))")
-        return tile_map(view, int(positions[0]), box).shown()
+        return shown(tile_map(view, int(positions[0]), box))
     title = f"{min(len(positions), _MOST):,} of {counted(len(view), 'sample')}"
     if len(positions) > _MOST:
         title += f", the first of the {len(positions):,} asked for"
     side = 512 if len(positions) == 1 else 256 if len(positions) <= 4 else 160
-    return Picture(title, sample_panels(view, positions[:_MOST], side, _MOST_PIXELS)).shown()
+    return shown(Picture(title, sample_panels(view, positions[:_MOST], side, _MOST_PIXELS)))

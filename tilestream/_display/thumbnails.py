@@ -7,7 +7,6 @@ from tilestream._dataset.view import View
 from tilestream._display import colours
 from tilestream._display.picture import Panel
 from tilestream._format.manifest import PART, is_mask
-from tilestream._format.part import Part
 
 _MIDDLE_SIDE = 1024
 
@@ -20,11 +19,6 @@ def spread(total: int, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
-def parts_of(view: View, field: str, layout: np.ndarray) -> list[Part]:
-    parts = [part for _, segment in view.catalog.segments for part in segment.images[field].parts]
-    return [parts[number] for number in layout[:, PART]]
-
-
 def sample_panels(view: View, positions: np.ndarray, side: int, most_pixels: int) -> list[Panel]:
     """A panel for each sample and image field. An image over `most_pixels` with no overviews shows only its middle."""
     if not len(positions):
@@ -32,7 +26,8 @@ def sample_panels(view: View, positions: np.ndarray, side: int, most_pixels: int
     first = view.catalog.first_field
     layout = view.catalog.layout(first, view.samples(positions))
     sizes = view.frames(first, positions, layout)[:, 2:]
-    costly = (sizes.prod(axis=1) > most_pixels) & [not part.overviews for part in parts_of(view, first, layout)]
+    no_overviews = np.array([not part.overviews for part in view.catalog.parts(first)])
+    costly = (sizes.prod(axis=1) > most_pixels) & no_overviews[layout[:, PART]]
     extents = np.where(costly[:, None], np.minimum(sizes, _MIDDLE_SIDE), sizes)
     corners = np.hstack([(sizes - extents) // 2, (sizes + extents) // 2])
     layers = read_layers(view, positions, corners, side)

@@ -8,9 +8,9 @@ from PIL import Image, ImageDraw, ImageEnhance
 from tilestream._common import counted, format_bytes, whole_number
 from tilestream._dataset.view import View
 from tilestream._display.picture import Panel, Picture
-from tilestream._display.thumbnails import captions, parts_of, read_layers
+from tilestream._display.thumbnails import captions, read_layers
 from tilestream._format import orientation
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
 
 _SIDE, _CROP_SIDE = 640, 224
 _CLOSEST_LINES = 4  # screen pixels; a denser grid would hide the image
@@ -22,7 +22,7 @@ def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
     layout = view.catalog.layout(field, view.samples(positions))
     frame = view.frames(field, positions, layout)[0]
     corners = _checked(box, frame[2:], position)
-    part = parts_of(view, field, layout)[0]
+    part = view.catalog.parts(field)[layout[0, PART]]
 
     # A window's box is drawn on the whole image, since that is what has the grid.
     whole, in_image = View(view.catalog, view.samples(positions)), corners + np.tile(frame[:2], 2)
@@ -49,9 +49,7 @@ def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
 
 def grid_edges(stored_size: np.ndarray, turn: int, tile: int) -> list[np.ndarray]:
     """Where tiles meet, down and across the upright image. The grid starts at the corner of the stored one."""
-    origin = np.zeros((2, 2, 1), bool)
-    origin[0, 0] = True
-    flipped = np.argwhere(orientation.upright(origin, turn))[0, :2]
+    flipped = orientation.stored_origin(stored_size[None], np.array([turn]))[0]
     size = orientation.turned(stored_size[None], np.array([turn]))[0]
     edges = [np.append(np.arange(0, length, tile), length) for length in size]
     return [e[-1] - e[::-1] if flip else e for e, flip in zip(edges, flipped, strict=True)]

@@ -22,9 +22,8 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
     """Returns the file's path inside `root`."""
     catalog, at = view.catalog, np.array([position])
     reader, layout = catalog.readers[field], catalog.layout(field, view.samples(at))
-    stored = [segment.images[field] for _, segment in catalog.segments]
-    part = [part for images in stored for part in images.parts][layout[0, PART]]
-    bands = any(images.bands for images in stored)
+    part = catalog.parts(field)[layout[0, PART]]
+    bands = any(segment.images[field].bands for _, segment in catalog.segments)
     shape = (*view.frames(field, at, layout)[0, 2:].tolist(), reader.channels)
 
     def read(*corners: int) -> np.ndarray:

@@ -103,6 +103,10 @@ class Manifest:
     """The count that pictures are read with, if the user chose one."""
     segments: tuple[Segment, ...] = ()
 
+    @property
+    def count(self) -> int:
+        return sum(segment.count for segment in self.segments)
+
 
 @dataclass(frozen=True)
 class Root:

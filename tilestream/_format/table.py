@@ -1,13 +1,13 @@
 """The table's arrays: ordinary Zarr arrays, chunked along their first axis and read chunk by chunk."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from tilestream._arrays import groups
 from tilestream._format import chunks, zarr_metadata
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._storage import Store
@@ -112,15 +112,3 @@ class TableReader:
             return chunks.decompress([data], array.chunk_shape, np.dtype(array.dtype))[0]
         except (ValueError, RuntimeError, IndexError) as error:
             raise CorruptError(f"{self._store.describe(key)} is corrupt: {error}") from error
-
-
-def groups(keys: np.ndarray) -> tuple[list[int], Iterable[np.ndarray | slice]]:
-    """The distinct keys in rising order, and for each the positions that hold it."""
-    if len(keys) == 0:
-        return [], []
-    if (keys == keys[0]).all():
-        return [int(keys[0])], [slice(None)]
-    order = np.argsort(keys, kind="stable")
-    ordered = keys[order]
-    bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
-    return ordered[bounds[:-1]].tolist(), (order[a:b] for a, b in pairwise(bounds))

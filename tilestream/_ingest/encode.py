@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import simplejpeg
@@ -12,7 +13,7 @@ from tilestream._common import MB
 from tilestream._dataset.resample import cast
 from tilestream._format import tiles
 from tilestream._format.jpeg.splice import one_window
-from tilestream._format.manifest import DTYPES, MAX_CHANNELS, MAX_SIDE
+from tilestream._format.manifest import DTYPES
 from tilestream._format.part import Part, default_tile
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Picture, Raster
@@ -57,11 +58,6 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
     height, width, channels = raster.shape
     if picture.jpeg is not None and options.codec == "exact" and height * width > _NEGLIGIBLE_PIXELS:
         picture.notes.append("JPEG of a kind that cannot be re-cut, stored as zstd")
-    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE and 0 < channels <= MAX_CHANNELS):
-        raise SourceError(
-            f"{picture.name} is {height}x{width} with {channels} channels; "
-            f"the limits are 1 to {MAX_SIDE:,} pixels a side and {MAX_CHANNELS} channels"
-        )
     dtype = _dtype_name(raster.dtype)
     if dtype not in DTYPES:
         raise SourceError(f"{picture.name} has pixels of type {dtype}, which Zarr cannot store")
@@ -75,12 +71,10 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
     return Prepared(raster.shape, dtype, raster)
 
 
-_dtype_names: dict[np.dtype, str] = {}
-
-
+@cache
 def _dtype_name(dtype: np.dtype) -> str:
     """`dtype.name`, which NumPy works out anew each time, in longer than it takes to compress a tiny image."""
-    return _dtype_names.get(dtype) or _dtype_names.setdefault(dtype, dtype.name)
+    return dtype.name
 
 
 def blocks(image: Prepared, part: Part, mask: bool) -> Iterator[Block]:

@@ -7,12 +7,12 @@ committed, no writer for it can commit any more, so the folders that the manifes
 import re
 import secrets
 
+from tilestream._common import warn
 from tilestream._format import zarr_metadata
 from tilestream._format.manifest import Manifest, Root, read_root
 from tilestream._ingest.jobs import Job
 from tilestream._ingest.receipt import Receipt
 from tilestream._ingest.records import digest
-from tilestream._ingest.sources.warn import warn
 from tilestream._storage import Store
 from tilestream._storage.base import conflict
 from tilestream.errors import ConflictError, StorageError

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tilestream._common import counted, format_bytes
+from tilestream._common import counted, format_bytes, format_sizes
 from tilestream._format.manifest import Manifest
 
 _SKIPS_SHOWN = 5
@@ -13,17 +13,16 @@ def closing_report(
 ) -> str:
     segment = manifest.segments[-1]
     stored = sum(images.stored_bytes for images in segment.images.values())
-    total = sum(s.count for s in manifest.segments)
     ratio = stored / max(source_bytes, 1)
     lines = [
         f"Ingested {counted(segment.count, 'sample')} into {url}"
-        + (f", which now has {total:,}" if total > segment.count else ""),
+        + (f", which now has {manifest.count:,}" if manifest.count > segment.count else ""),
         f"size: {format_bytes(stored)}, {ratio:.2f} times the source's {format_bytes(source_bytes)}",
     ]
     for name, images in segment.images.items():
-        sizes = dict.fromkeys("{}x{}".format(*size) for size in (images.smallest, images.largest))
+        sizes = format_sizes(images.smallest, images.largest)
         codecs = " and ".join(sorted({part.codec for part in images.parts}))
-        lines.append(f"{name}: {' to '.join(sizes)}, {images.parts[0].dtype}, {codecs} tiles")
+        lines.append(f"{name}: {sizes}, {images.parts[0].dtype}, {codecs} tiles")
     if segment.columns:
         lines.append(f"columns: {', '.join(segment.columns)}")
     if manifest.classes:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilestream._common import counted
-from tilestream._dataset.reader import Plan, on_reduced_pixels
+from tilestream._dataset.plan import Plan, on_reduced_pixels
 from tilestream._dataset.subsets import snap
 from tilestream._dataset.view import View
-from tilestream._loader.pipelines import as_crop
+from tilestream._loader.recognise import as_crop
 from tilestream._loader.schedule import Items
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes

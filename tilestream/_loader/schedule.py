@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from tilestream._common import whole_number
+from tilestream._common import warn, whole_number
 from tilestream._dataset.subsets import strata
 from tilestream._dataset.view import View
 from tilestream._loader import seeding
@@ -125,7 +124,7 @@ class Schedule:
         else:
             return given
         if self.world_size is not None and found != given:
-            warnings.warn(f"(rank, world_size) is {found} in this distributed run, and not {given}", stacklevel=2)
+            warn(f"(rank, world_size) is {found} in this distributed run, and not {given}")
         return found
 
     def total(self) -> int:

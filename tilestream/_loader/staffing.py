@@ -23,8 +23,9 @@ def staff(maker: Maker, num_workers: int | None) -> tuple[int, int]:
         count = min(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), _MOST_BY_DEFAULT)
     if maker.by_sample:
         return 0, count if may_have_children or num_workers else 0
-    # Workers that read for themselves need next to nothing from this process, so even two gain from not sharing a GIL.
-    enough = count > (_MOST_THREADS if maker.recipe.fetched_ahead else 1)
+    # Even two workers gain from not sharing a GIL, unless many bytes would have to travel to them or back.
+    light = not maker.recipe.fetched_ahead and maker.recipe.sample_bytes()[1] <= MB
+    enough = count > (1 if light else _MOST_THREADS)
     # Unasked, only fork: the other methods run the user's script again, which may have no `__main__` guard.
     allowed = start_method() == "fork" or (num_workers or 0) > _MOST_THREADS
     if enough and allowed and may_have_children:

@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 
 from tilestream._common import one_of
 from tilestream._format.manifest import is_mask
-from tilestream._loader import pipelines
+from tilestream._loader import recognise
 from tilestream._loader.pixels import channels_first
 from tilestream._sampling.crops import Chain
 
@@ -43,7 +43,7 @@ class Transform:
             self.per_field = {name: function for name, function in given.items() if function is not None}
             if unknown := [name for name in given if name not in keys]:
                 raise ValueError(f"{argument} names {unknown[0]!r}, but the fields are {list(keys)}")
-        elif pipelines.takes_one_image(given):
+        elif recognise.takes_one_image(given):
             if len(image_fields) != 1:
                 raise ValueError(
                     f"this {argument} takes one image, so {list(image_fields)} would not stay aligned; "
@@ -71,14 +71,14 @@ class Transform:
     def __call__(self, sample: dict[str, Any]) -> Any:
         if self.whole is None:
             return {**sample, **{name: self._on_field(name, sample[name]) for name in self.per_field}}
-        result = self._albumentations(sample) if pipelines.is_albumentations(self.whole) else self.whole(sample)
+        result = self._albumentations(sample) if recognise.is_albumentations(self.whole) else self.whole(sample)
         if result is None:
             raise TypeError("the transform returned None; it must return the sample")
         return result
 
     def _on_field(self, name: str, value: Any) -> Any:
         function = self.per_field[name]
-        if pipelines.is_albumentations(function):
+        if recognise.is_albumentations(function):
             return function(image=value)["image"]  # type: ignore[call-arg]
         return function(value)
 
@@ -100,36 +100,36 @@ class SampleTransform(Transform):
         super().__init__("transform", given, keys, image_fields)
         self.image_type = one_of("image_type", image_type, IMAGE_TYPES)
         for function in self.functions:
-            first = next(iter(pipelines.steps_of(function)), None)
-            if pipelines.is_albumentations(function) and image_type != "numpy":
+            first = next(iter(recognise.steps_of(function)), None)
+            if recognise.is_albumentations(function) and image_type != "numpy":
                 raise TypeError("albumentations works on NumPy arrays: pass image_type='numpy'")
-            converts = pipelines.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
-            if image_type == "numpy" and pipelines.is_v2(first) and not converts:
+            converts = recognise.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
+            if image_type == "numpy" and recognise.is_v2(first) and not converts:
                 raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
 
     def take_crop(self) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
-        if self.whole is not None and (peeled := pipelines.peel(self.whole)):
+        if self.whole is not None and (peeled := recognise.peel(self.whole)):
             self.whole = _Steps(peeled[1])
             return peeled[0]
         name = self.image_fields[0] if len(self.image_fields) == 1 else None
-        if name in self.per_field and (peeled := pipelines.peel(self.per_field[name])):
+        if name in self.per_field and (peeled := recognise.peel(self.per_field[name])):
             self.per_field[name] = _Steps(peeled[1])
             return peeled[0]
         return None
 
     @cached_property
     def _inside(self) -> list[Any]:
-        return list({id(thing): thing for thing in pipelines.reachable(self.functions)}.values())
+        return list({id(thing): thing for thing in recognise.reachable(self.functions)}.values())
 
     @cached_property
     def own_generators(self) -> list[Any]:
         """albumentations keeps random generators of its own, which every worker would otherwise replay."""
-        return [t for t in self._inside if pipelines.is_albumentations(t) and hasattr(t, "set_random_seed")]
+        return [t for t in self._inside if recognise.is_albumentations(t) and hasattr(t, "set_random_seed")]
 
     @cached_property
     def _uses_v2(self) -> bool:
-        return any(map(pipelines.is_v2, self._inside))
+        return any(map(recognise.is_v2, self._inside))
 
     def present(self, field: str, pixels: np.ndarray, image_type: str) -> Any:
         """(height, width, channels) pixels in the form that the transform takes. Always a copy."""

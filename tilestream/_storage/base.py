@@ -48,7 +48,7 @@ class Store(ABC):
             (data,) = self.read_objects([key])
         except MissingError:
             return None
-        return data, hashlib.sha256(data).hexdigest()
+        return versioned(data)
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
@@ -75,6 +75,11 @@ class Store(ABC):
 
     def forget(self, key: str) -> None:  # noqa: B027 - nor anything to forget
         """Drop what the caches hold of an object, because it failed its checksum."""
+
+
+def versioned(data: bytes) -> tuple[bytes, str]:
+    """Content with its own hash as the token for `swap`."""
+    return data, hashlib.sha256(data).hexdigest()
 
 
 def conflict(name: str) -> ConflictError:

@@ -1,7 +1,6 @@
 """A read-only store on a web server. `storage_options` are those of fsspec's HTTP file system."""
 
 import asyncio
-import hashlib
 from time import monotonic
 from typing import Any, NoReturn
 from urllib.parse import quote, urlsplit
@@ -9,6 +8,7 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 
+from tilestream._storage.base import versioned
 from tilestream._storage.clients import Client
 from tilestream._storage.network import NetworkStore, connection_limit
 from tilestream._storage.redact import redact
@@ -42,10 +42,9 @@ class HttpStore(NetworkStore[_HttpClient]):
             return data
 
         try:
-            data = self._request(key, attempt)
+            return versioned(self._request(key, attempt))
         except MissingError:
             return None
-        return data, hashlib.sha256(data).hexdigest()
 
     def children(self, prefix: str = "") -> list[str]:
         """HTTP has no listing."""
@@ -92,7 +91,7 @@ class HttpStore(NetworkStore[_HttpClient]):
                     if span and response.status == 416:
                         return b""
                     self._check(response.status, key)
-                    content_range = response.headers.get("Content-Range", "") if response.status == 206 else None
+                    content_range = response.headers.get("Content-Range", "" if response.status == 206 else None)
                     return await read_body(response.content.read, span, content_range, patience)
         except (Transient, TilestreamError):
             raise

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import simplejpeg
 
+from tilestream._arrays import expand
 from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, SIGNATURE, frame_size_offset
 
 MARGIN = 1
@@ -25,7 +26,7 @@ class Splicer:
         low, high = np.maximum(windows[:, :2] - MARGIN, 0), np.minimum(windows[:, 2:] + MARGIN, sizes)
         corner = low // tile[:, None]
         down, across = ((high - 1) // tile[:, None] - corner + 1).T
-        owner, number, first = _expand(down * across)
+        owner, number, first = expand(down * across)
         last = first[1:] - 1
         origin = (corner[owner] + np.stack(np.divmod(number, across[owner]), axis=1)) * tile[owner, None]
         directories = _Directories(tiles)
@@ -38,7 +39,7 @@ class Splicer:
         bottom, right = np.minimum(stop[owner] - offset, directories.grid).T
 
         # A strip is a tile's share of an MCU row.
-        source, row, _ = _expand(bottom - top)
+        source, row, _ = expand(bottom - top)
         row += top[source]
         order = np.lexsort((row + offset[source, 0], owner[source]))  # stable, so a row's tiles stay in order
         source, row = source[order], row[order]
@@ -120,26 +121,19 @@ class _Directories:
         starts = np.append(0, self._lengths.cumsum())
         begin = self._first[tile] + row * self.grid[tile, 1] + left
         shift = (self.body - starts[self._first])[tile]
-        strip, place, _ = _expand(right - left)
+        strip, place, _ = expand(right - left)
         places = np.stack([tile, starts[begin] + shift, starts[begin + right - left] + shift], axis=1)
         return places, self._lengths[begin[strip] + place]
 
 
 def _number_restarts(data: np.ndarray, headers: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Mend the marker that ends each segment (B.2.1), in JPEGs that lie end to end. Returns the JPEGs' bounds."""
-    jpeg, place, first = _expand(counts)
+    jpeg, place, first = expand(counts)
     ends = lengths.cumsum() + headers.cumsum()[jpeg]
     data[ends - 1] = _RST0 + (place & 7)
     bounds = ends[first[1:] - 1]
     data[bounds - 1] = EOI[1]
     return np.append(0, bounds)
-
-
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For groups of these sizes laid end to end: each item's group, its place in that, and the groups' bounds."""
-    bounds = np.append(0, counts.cumsum())
-    group = np.repeat(np.arange(len(counts)), counts)
-    return group, np.arange(len(group)) - bounds[group], bounds
 
 
 def _last_column(tiles: Sequence[bytes]) -> bytes:

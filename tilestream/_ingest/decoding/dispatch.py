@@ -1,7 +1,6 @@
 """Choose a decoder by content, then fit its result to the field."""
 
 import io
-import os
 from typing import Any
 
 from PIL import Image
@@ -9,7 +8,7 @@ from PIL import Image
 from tilestream._ingest.decoding import arrays, formats, heif, pillow, tiff
 from tilestream._ingest.decoding.colour import fit_channels
 from tilestream._ingest.decoding.faults import decoding
-from tilestream._ingest.decoding.files import File, Root
+from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.masks import Colours, as_mask
 from tilestream._ingest.records import Picture
 from tilestream.errors import SourceError
@@ -25,8 +24,6 @@ def decode(
     Input that cannot be read raises `SourceError`, here or from the picture's pixels. A fault of the storage that
     holds it raises `StorageError` or `AccessError`, because skipping the file would be wrong.
     """
-    if isinstance(item, str | os.PathLike):
-        item = File(Root(), os.fspath(item))
     if isinstance(item, File):
         name = item.name
     # A palette's indices are the class ids, unless the user said which colour is which class.

@@ -1,11 +1,10 @@
 """What a header may claim. Checked before anything is allocated."""
 
+from tilestream._format.manifest import MAX_CHANNELS, MAX_SIDE
 from tilestream.errors import SourceError
 
 MAX_PIXELS = 2**30
 """For an image that has to be decoded whole."""
-MAX_SIDE = 1_000_000
-MAX_CHANNELS = 4096
 MAX_SEGMENT_BYTES = 2**30
 """For one decoded tile or compressed strip of a TIFF."""
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from tilestream._common import warn
 from tilestream._ingest.sources.tables import Table
-from tilestream._ingest.sources.warn import warn
 from tilestream.errors import SourceError
 
 

@@ -4,8 +4,8 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from tilestream._common import warn
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.sources.warn import warn
 
 _SPLIT = re.compile(r"(^|[\W_])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)([\W_\d]|set|$)", re.IGNORECASE)
 _IMAGES = {"images", "image", "imgs", "img", "jpegimages"}

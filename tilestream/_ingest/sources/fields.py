@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from tilestream._common import warn
+from tilestream._format.manifest import is_mask
 from tilestream._ingest.decoding import formats
 from tilestream._ingest.sources.items import channels_first, is_array, is_encoded, is_path, is_tensor
-from tilestream._ingest.sources.warn import warn
 from tilestream.errors import SourceError
 
 _USUAL_NAMES = {"image": "images", "img": "images", "label": "labels", "mask": "masks"}
@@ -21,10 +22,6 @@ class Fields(NamedTuple):
     """From an item's keys to the names of image fields, the main one first."""
     names: dict[Any, str]
     """The same for its other keys."""
-
-
-def is_mask(field: str) -> bool:
-    return field == "masks" or field.endswith("_masks")
 
 
 def named_as_images(field: str) -> bool:

@@ -9,8 +9,8 @@ from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources.classes import ClassFolders
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.places import Places, protocol, shown
+from tilestream._ingest.sources.search import expand, require_images
 from tilestream._ingest.sources.threads import overlapped
-from tilestream._ingest.sources.walk import expand, require_images
 from tilestream.errors import SourceError
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import named_as_image
 from tilestream._ingest.sources.places import Places, is_web, protocol, shown
+from tilestream._ingest.sources.search import walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
-from tilestream._ingest.sources.walk import walk
 from tilestream.errors import SourceError
 
 Index = dict[str, list[File]]

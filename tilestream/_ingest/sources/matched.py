@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tilestream._common import counted
+from tilestream._format.manifest import is_mask
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import extension
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources.classes import ClassFolders
-from tilestream._ingest.sources.fields import is_mask, named_as_images
+from tilestream._ingest.sources.fields import named_as_images
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path
 from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.search import Found, expand, images_in, require_images
 from tilestream._ingest.sources.threads import overlapped
-from tilestream._ingest.sources.walk import Found, counted, expand, images_in, require_images
 from tilestream.errors import SourceError
 
 _TEXT = {".txt", ".text", ".caption", ".cls", ".md", ".json", ".xml", ".csv"}

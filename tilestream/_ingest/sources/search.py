@@ -5,6 +5,7 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from tilestream._common import counted
 from tilestream._ingest.decoding import formats
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.sources.places import Places, shown
@@ -93,10 +94,6 @@ def require_images(found: Found) -> Found:
     if not images.files:
         raise SourceError(" ".join([f"{found.tree.name} holds no images ({formats.NAMES}).", *images.notes]))
     return images
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _settled(path: str) -> bool:

@@ -1,0 +1,26 @@
+"""Groups in flat arrays, with which many samples are handled in one NumPy call."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+
+def groups(keys: np.ndarray) -> tuple[list[int], Iterable[np.ndarray | slice]]:
+    """The distinct keys in rising order, and for each the positions that hold it."""
+    if len(keys) == 0:
+        return [], []
+    if (keys == keys[0]).all():
+        return [int(keys[0])], [slice(None)]
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
+    return ordered[bounds[:-1]].tolist(), (order[a:b] for a, b in pairwise(bounds))
+
+
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For groups of these sizes laid end to end: each item's group, its place in that, and the groups' bounds."""
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=bounds[1:])
+    group = np.arange(len(counts)).repeat(counts)
+    return group, np.arange(len(group)) - bounds[group], bounds
