@@ -1,6 +1,7 @@
 """Who makes a batch, and that its memory is the caller's alone once it is handed over."""
 
 import multiprocessing
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -88,6 +89,46 @@ def test_a_mailbox_delivers_copies_however_the_arrays_were_made():
         np.testing.assert_array_equal(found, wanted)
     sender.pipe.close()
     receiver.pipe.close()
+
+
+def test_a_loan_lasts_while_anything_refers_to_it_and_for_good_after_a_fork():
+    file = SharedFile()
+    sender, receiver = (Mailbox(pipe, file) for pipe in multiprocessing.Pipe())
+    sender.send({"images": torch.ones(4, 10_000), "index": torch.arange(4)})
+    batch = receiver.receive(None)
+    index, piece = batch["index"], batch["images"].numpy()[1, ::2]
+    del batch
+    assert receiver.lent
+    del piece
+    assert not receiver.lent
+
+    sender.send(np.zeros(50_000))
+    array = receiver.receive(None)
+    assert index.tolist() == [0, 1, 2, 3]
+    child = multiprocessing.get_context("fork").Process(target=int)
+    child.start()
+    child.join()
+    del array
+    assert receiver.lent
+    sender.pipe.close()
+    receiver.pipe.close()
+
+
+def test_a_forked_child_keeps_its_batch_while_the_parent_goes_on(photos):
+    context = multiprocessing.get_context("fork")
+    go_on = context.Event()
+    with photos.pytorch(4, crop=300, crops_per_image=40, num_workers=2) as loader:
+        batches = iter(loader)
+        for _ in range(12):
+            held = [next(batches)["images"].numpy()]
+        expected = held[0].copy()
+        child = context.Process(target=lambda: os._exit(not (go_on.wait(60) and (held[0] == expected).all())))
+        child.start()
+        held.clear()
+        assert sum(1 for _ in batches) == 48
+    go_on.set()
+    child.join()
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize(("num_workers", "buffer_mb"), [(1, 256), (2, 256), (6, 256), (6, 0)])

@@ -1,12 +1,15 @@
 """Handing objects between processes through shared memory, with only their places going through a pipe.
 
-The receiver copies out of the shared file. What it gets is therefore its own and never changes, and holds no file
-descriptor or shared segment however long it is kept.
+What the receiver gets never changes. It is a copy, or else it is *lent*: it lies in the shared file, and the mailbox is
+out of use until nothing refers to it any more. A forked child could refer to it unseen, so a loan that spans a fork
+never ends.
 """
 
 import io
 import math
+import os
 import pickle
+import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -20,6 +23,16 @@ from tilestream._storage.shared_memory import SharedFile
 
 _IN_BAND_BYTES = 16 << 10
 _ALIGNMENT = 64
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
 
 
 def _rebuild_tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size, cls: type[torch.Tensor]) -> torch.Tensor:
@@ -50,6 +63,7 @@ class Mailbox:
 
     def __init__(self, pipe: Connection, file: SharedFile) -> None:
         self.pipe, self._file = pipe, file
+        self.lent = False
         self._memory = np.empty(0, np.uint8)
         self._used = 0
         self._starts: dict[int, tuple[int, np.ndarray]] = {}
@@ -72,12 +86,24 @@ class Mailbox:
         self._starts, self._used = {}, 0
         self.pipe.send(extents)
 
-    def receive(self, empty: Allocator = np.empty) -> Any:
-        pickled, *shared = (self._bytes(*extent) for extent in self.pipe.recv())
-        arrays = [empty(array.shape, array.dtype) for array in shared]
-        for own, array in zip(arrays, shared, strict=True):
-            own[:] = array
+    def receive(self, empty: Allocator | None = np.empty) -> Any:
+        """A message whose large arrays are copied to memory from `empty`, or without that are lent."""
+        extents = self.pipe.recv()
+        pickled, *arrays = (self._bytes(*extent) for extent in extents)
+        if empty is None:
+            # Views of an array that is made from a buffer keep that very array alive.
+            loan = np.frombuffer(self._memory.data, np.uint8)
+            self.lent = True
+            weakref.finalize(loan, self._end_loan, _forks).atexit = False
+            arrays = [loan[start : start + size] for start, size in extents[1:]]
+        else:
+            for number, shared in enumerate(arrays):
+                arrays[number] = empty(shared.shape, shared.dtype)
+                arrays[number][:] = shared
         return pickle.loads(pickled.data, buffers=arrays)
+
+    def _end_loan(self, forks_before: int) -> None:
+        self.lent = _forks != forks_before
 
     def _put(self, data: np.ndarray) -> tuple[int, int]:
         """The start and size of bytes in the file, copied there unless they were made there."""

@@ -2,6 +2,8 @@
 
 - Each worker has two mailboxes, so that its next part is waiting when it finishes one. A mailbox belongs to one
   thread from the request to the reply.
+- A pool has a few spare mailboxes, which are used first and lend their replies, to save a copy. However many batches
+  the caller keeps, it can hold no more shared memory and file descriptors than these.
 - Every wait also watches the worker's death and the pass's cancellation. A reply that was given up on is thrown away
   by the mailbox's next user.
 - A worker ends when its parent does, however that happens.
@@ -32,6 +34,8 @@ from tilestream._storage.scope import Scope, current_scope
 from tilestream._storage.shared_memory import SharedFile
 from tilestream.errors import WorkerError
 
+_SPARE_MAILBOXES = 6
+_COPIED_FIRST = 4  # so that a look at the first batch, and then keeping it, holds no mailbox
 _POLL_SECONDS = 0.05
 _ORPHAN_CHECK_SECONDS = 1.0
 
@@ -44,21 +48,28 @@ def start_method() -> str:
 @dataclass(eq=False)
 class _Worker:
     process: Any
-    free: list[Mailbox]
-    unanswered: list[Mailbox] = field(default_factory=list)
+    mailboxes: list[Mailbox]
+    """The spare ones first."""
+    busy: set[Mailbox] = field(default_factory=set)
+    unanswered: set[Mailbox] = field(default_factory=set)
+
+    def free(self) -> Mailbox | None:
+        return next((mailbox for mailbox in self.mailboxes if not mailbox.lent and mailbox not in self.busy), None)
 
 
 class WorkerPool:
     def __init__(self, maker: Maker, size: int) -> None:
         self.size = size
         self.broken = False
+        self._requests = 0
         self._view = maker.recipe.view
         self._freed = threading.Condition()
         self._workers: list[_Worker] = []
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
         context: Any = multiprocessing.get_context(start_method())
+        count = 2 + _SPARE_MAILBOXES // size
         for _ in range(size):
-            pipes, files = [context.Pipe() for _ in range(2)], [SharedFile() for _ in range(2)]
+            pipes, files = [context.Pipe() for _ in range(count)], [SharedFile() for _ in range(count)]
             ours, theirs = (
                 [Mailbox(pipe[end], file) for pipe, file in zip(pipes, files, strict=True)] for end in (0, 1)
             )
@@ -74,25 +85,28 @@ class WorkerPool:
     def run(self, work: Work, whole: bool, empty: Allocator) -> Any:
         """`Maker.part` in the least busy worker."""
         with self._freed:
-            self._freed.wait_for(lambda: any(worker.free for worker in self._workers))
-            worker = max(self._workers, key=lambda worker: len(worker.free))
+            while not (offers := [(worker, free) for worker in self._workers if (free := worker.free())]):
+                self._freed.wait()
+            worker, mailbox = min(offers, key=lambda offer: len(offer[0].busy))
             self._workers.append(self._workers.pop(self._workers.index(worker)))  # equals take turns
-            mailbox = worker.free.pop()
+            worker.busy.add(mailbox)
+            self._requests += 1
+            lend = mailbox in worker.mailboxes[:-2] and self._requests > _COPIED_FIRST
         try:
             if mailbox in worker.unanswered:
                 self._await(worker, mailbox).pipe.recv()
                 worker.unanswered.remove(mailbox)
             mailbox.send((work, whole))
-            worker.unanswered.append(mailbox)
+            worker.unanswered.add(mailbox)
             self._await(worker, mailbox)
             worker.unanswered.remove(mailbox)
-            result, error, counts = mailbox.receive(empty)
+            result, error, counts = mailbox.receive(None if lend else empty)
         except (EOFError, ConnectionError):
             self.broken = True
             raise WorkerError(self._obituary(worker, work)) from None
         finally:
             with self._freed:
-                worker.free.append(mailbox)
+                worker.busy.remove(mailbox)
                 self._freed.notify()
         current_scope().add(**counts)
         if error is not None:
@@ -122,7 +136,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
         worker.process.kill()  # it holds nothing that needs a farewell
     for worker in workers:
         worker.process.join()
-        for mailbox in worker.free:
+        for mailbox in set(worker.mailboxes) - worker.busy:
             mailbox.pipe.close()
 
 
