@@ -4,8 +4,9 @@
     python -m benchmarks.compare --photos PHOTOS --work WORK --only large tilestream tensorstore precropped
 
 The peers are in benchmarks/requirements.txt, and the S3 workload needs `minio` on PATH. Every measurement has a fresh
-process. Contenders take turns and medians are reported; one that gives under 100 crops a second is measured once,
-unless --only names it. Local stores are read from the page cache. MinIO and the proxy share the contender's cores.
+process. Contenders take turns (from disk, of 0.2 s) and medians are reported; one that gives under 100 crops a second
+is measured once, unless --only names it. Local stores are read from the page cache. It needs Linux.
+MinIO and the proxy share the contender's cores.
 """
 
 import argparse

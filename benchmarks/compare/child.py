@@ -1,13 +1,12 @@
-"""A contender's own process. It does one task, and sends the result to the parent as one pickle."""
+"""A contender's own process. It does one task, and sends what it finds to the parent."""
 
 import importlib
-import os
-import pickle
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 
+from . import stopwatch
 from .job import Job
 from .loading import Batch
 
@@ -35,8 +35,12 @@ def count(peer: ModuleType, job: Job, reply: Reply) -> None:
 
 
 def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
-    """The consumer never pauses, so no backlog of batches builds up that the timed stretch could draw on."""
+    """Replies when it has warmed up, and again with its rate.
+
+    The consumer never pauses unless its workers do, so no backlog builds up that the timed stretch could draw on.
+    """
     if hasattr(peer, "rate"):
+        reply({})
         return reply({"rate": peer.rate(job)})
     started = time.perf_counter()
     stream = _endless(peer.batches(job))
@@ -45,16 +49,19 @@ def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
     if images.dtype != torch.uint8 or images.shape[:2] != (job.workload.batch_size, 3) or not images.is_contiguous():
         raise TypeError(f"expected a contiguous uint8 (B, 3, H, W) batch, not {images.dtype} {images.shape}")
     result = {"first_batch_seconds": first, "images": images.numpy().copy(), "places": np.array(places)}
+    del images
 
     # Workers finish their batches at about the same time, so the clock starts and stops only between such bursts.
     burst = job.settings.get("threads") or job.settings.get("workers", 1)
     for _ in range(burst - 1):
         next(stream)
     _consume(stream, burst, started + job.seconds / 2)
-    cpu, started = _cpu_seconds(), time.perf_counter()
+    reply(result)
+    _consume(stream, burst, stopwatch.now() + 0.2)  # what was made during the reply
+    cpu, started = _cpu_seconds(), stopwatch.now()
     crops = _consume(stream, burst, started + job.seconds)
-    reply({**result, "rate": crops / (time.perf_counter() - started), "cpu_seconds": (_cpu_seconds() - cpu) / crops})
-    _consume(stream, 1, time.perf_counter() + 10)  # the parent samples our memory, then ends us
+    reply({"rate": crops / (stopwatch.now() - started), "cpu_seconds": (_cpu_seconds() - cpu) / crops})
+    _consume(stream, 1, stopwatch.now() + 10)  # the parent samples our memory, then ends us
 
 
 def _cpu_seconds() -> float:
@@ -73,7 +80,7 @@ def _endless(passes: Iterable[Batch]) -> Iterator[Batch]:
 
 def _consume(stream: Iterator[Batch], burst: int, deadline: float) -> int:
     crops = 0
-    while time.perf_counter() < deadline:
+    while stopwatch.now() < deadline:
         crops += sum(len(next(stream)[0]) for _ in range(burst))
     return crops
 
@@ -86,16 +93,12 @@ def _import_ahead(job: Job) -> None:
 
 
 def main() -> None:
-    task, job = pickle.load(sys.stdin.buffer)
-
-    def reply(result: dict[str, Any]) -> None:
-        with os.fdopen(int(sys.argv[1]), "wb") as pipe:
-            pickle.dump(result, pipe)
-
+    pipe = Connection(int(sys.argv[1]))
+    task, job = pipe.recv()
     warnings.simplefilter("ignore")
     peer = importlib.import_module(f"{__package__}.peers.{job.module}")
     _import_ahead(job)
-    {"prepare": prepare, "count": count, "measure": measure}[task](peer, job, reply)
+    {"prepare": prepare, "count": count, "measure": measure}[task](peer, job, pipe.send)
 
 
 if __name__ == "__main__":

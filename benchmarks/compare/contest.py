@@ -4,10 +4,12 @@ import math
 import shutil
 import sys
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import Any
 
 from tests.support.proxy import Proxy
 from tests.support.s3_server import options_for
@@ -16,7 +18,7 @@ from .accuracy import Reference
 from .bucket import Bucket
 from .contenders import Contender, needed_packages
 from .job import Job
-from .process import ContenderError, run_task
+from .process import Child, ContenderError, run_task
 from .results import Row, Table
 from .sources import load_sources
 from .stores import Store, load_store
@@ -24,6 +26,9 @@ from .workloads import Workload
 
 SLOW_RATE = 100
 """Crops a second below which one measurement takes so long that it is repeated only on request."""
+
+TURN_SECONDS = 0.2
+"""The machine's speed drifts within seconds, so timed processes take turns this short, and are stopped in between."""
 
 
 @dataclass
@@ -49,11 +54,12 @@ class Contest:
             if self._workload.remote and self._entries:
                 self._move_to_s3(stack)
             for number in range(self._options.rounds):
-                for entry in self._entries[:: -1 if number % 2 else 1]:
-                    slow = (entry.row.median("rate") or SLOW_RATE) < SLOW_RATE
-                    if not entry.row.absent and (not slow or entry.contender.name in self._options.only):
-                        with self._noting_failure(entry.row):
-                            self._measure(entry, number)
+                due = [entry for entry in self._entries[:: -1 if number % 2 else 1] if self._is_due(entry)]
+                if self._proxy:
+                    for entry in due:  # alone, since a stopped process would have its requests answered for free
+                        self._measure_remote(entry, number, self._proxy)
+                else:
+                    self._measure(due, number, TURN_SECONDS)
         return Table(self._workload, len(self._sources), self._sources.nbytes, rows)
 
     def _enter(self, contender: Contender) -> Row:
@@ -84,18 +90,45 @@ class Contest:
             entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=2 * entry.job.seconds)
             entry.store = replace(entry.store, folder=bucket.folder_of(entry.store))
 
-    def _measure(self, entry: _Entry, number: int) -> None:
-        if self._proxy:
-            self._proxy.reset()
-            self._proxy.delay(entry.contender.latency)
-        entry.store.warm()
-        run = run_task(entry.python, "measure", replace(entry.job, seed=number))
+    def _is_due(self, entry: _Entry) -> bool:
+        slow = (entry.row.median("rate") or SLOW_RATE) < SLOW_RATE
+        return not entry.row.absent and (not slow or entry.contender.name in self._options.only)
+
+    def _measure(self, entries: list[_Entry], number: int, turn: float) -> None:
+        """Each starts and warms up alone, and then all take turns until each has its rate."""
+        with ExitStack() as stack:
+            running: deque[tuple[_Entry, Child, dict[str, Any]]] = deque()
+            for entry in entries:
+                entry.store.warm()
+                with self._noting_failure(entry.row):
+                    child = stack.enter_context(Child(entry.python, "measure", replace(entry.job, seed=number)))
+                    run = child.reply()
+                    child.pause()
+                    running.append((entry, child, run))
+            while running:
+                entry, child, run = running.popleft()
+                with self._noting_failure(entry.row):
+                    if (timed := child.turn(turn)) is None:
+                        running.append((entry, child, run))
+                        continue
+                    if "images" in run:
+                        run["memory_bytes"] = child.peak_memory()
+                    child.close()
+                    self._record(entry.row, run | timed)
+
+    def _record(self, row: Row, run: dict[str, Any]) -> None:
         if "images" in run:
             run.update(self._reference.error(run.pop("images"), run.pop("places")))
-        entry.row.runs.append(run)
-        print(f"{self._workload.name}, {entry.row.name}: {run['rate']:,.0f} crops a second", file=sys.stderr)
-        if self._proxy and number == 0:
-            self._count_traffic(entry, self._proxy, run["rate"])
+        row.runs.append(run)
+        print(f"{self._workload.name}, {row.name}: {run['rate']:,.0f} crops a second", file=sys.stderr)
+
+    def _measure_remote(self, entry: _Entry, number: int, proxy: Proxy) -> None:
+        proxy.reset()
+        proxy.delay(entry.contender.latency)
+        self._measure([entry], number, turn=600)
+        if number == 0 and entry.row.runs:
+            with self._noting_failure(entry.row):
+                self._count_traffic(entry, proxy, entry.row.runs[0]["rate"])
 
     def _count_traffic(self, entry: _Entry, proxy: Proxy, rate: float) -> None:
         """In a pass of its own, since a timed run is stopped with its read-ahead unused."""

@@ -1,13 +1,13 @@
 """The floor: the cost of decoding only a crop's own pixels, from the rate at which all cores decode whole photos."""
 
 import statistics
-import time
 from collections import defaultdict
 from pathlib import Path
 
 import simplejpeg
 from PIL import Image
 
+from .. import stopwatch
 from ..job import CORES, Job
 from ..loading import on_all_cores
 from ..workloads import CROP
@@ -26,14 +26,14 @@ def prepare(job: Job) -> None:
 def rate(job: Job) -> float:
     photos = [path.read_bytes() for path in Path(job.store).iterdir()]
     costs: dict[int, list[float]] = defaultdict(list)
-    deadline = time.perf_counter() + job.seconds
+    deadline = stopwatch.now() + job.seconds
 
     def decode(_: int) -> None:
-        while time.perf_counter() < deadline:
+        while stopwatch.now() < deadline:
             for number, data in enumerate(photos):
-                started = time.perf_counter()
+                started = stopwatch.now()
                 height, width, _ = simplejpeg.decode_jpeg(data).shape
-                costs[number].append((time.perf_counter() - started) * CROP**2 / (height * width))
+                costs[number].append((stopwatch.now() - started) * CROP**2 / (height * width))
 
     on_all_cores(decode, CORES)
     return CORES / statistics.mean(map(statistics.mean, costs.values()))
