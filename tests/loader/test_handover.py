@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torchvision import tv_tensors
 
 import tilestream as ts
 from tilestream._loader.mailbox import Mailbox
@@ -87,6 +88,20 @@ def test_a_mailbox_delivers_copies_however_the_arrays_were_made():
         assert sender.receive() == bytes(size)
     for found, wanted in zip(received, expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
+    sender.pipe.close()
+    receiver.pipe.close()
+
+
+def test_tensors_of_any_kind_arrive_equal():
+    file = SharedFile()
+    sender, receiver = (Mailbox(pipe, file) for pipe in multiprocessing.Pipe())
+    grid = torch.arange(60_000.0).reshape(200, 300)
+    tensors = [grid.T, grid[::2], grid.bfloat16(), grid.clone().requires_grad_(), (grid * 1j).conj(), grid[0, 1]]
+    tensors += [grid[:0], grid > 5, tv_tensors.Mask(grid.int()), grid[:1].expand(50, 300)]
+    sender.send(tensors)
+    for found, sent in zip(receiver.receive(), tensors, strict=True):
+        assert (type(found), found.dtype) == (type(sent), sent.dtype) and torch.equal(found, sent)
+        assert found.is_contiguous()
     sender.pipe.close()
     receiver.pipe.close()
 

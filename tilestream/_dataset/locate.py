@@ -32,8 +32,9 @@ class Tiles:
 
     def windows(self, start: int, stop: int) -> "Tiles":
         places = self.places[self.first[start] : self.first[stop]].copy()
-        used, places[:, 0] = np.unique(places[:, 0], return_inverse=True)
-        return Tiles([self.objects[o] for o in used], self.first[start : stop + 1] - self.first[start], places)
+        numbers: dict[int, int] = {}
+        places[:, 0] = [numbers.setdefault(old, len(numbers)) for old in places[:, 0].tolist()]
+        return Tiles([self.objects[old] for old in numbers], self.first[start : stop + 1] - self.first[start], places)
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,18 @@ def merge(located: Tiles, gap: int = 0) -> Reads:
     order = np.lexsort((located.places[:, 1], located.places[:, 0]))
     objects, offsets, lengths, reach = located.places[order].T
     apart = objects * (int(reach.max()) + gap + 1)  # lays the objects end to end, too far apart to merge
-    opens = np.append(True, (offsets + apart)[1:] > np.maximum.accumulate(reach + apart)[:-1] + gap)
+    opens = np.ones(len(order), bool)
+    opens[1:] = (offsets + apart)[1:] > np.maximum.accumulate(reach + apart)[:-1] + gap
     piece = (offsets - offsets[opens][opens.cumsum() - 1]) // _LONGEST_READ
     opens[1:] |= piece[1:] != piece[:-1]
-    heads, number = np.flatnonzero(opens), opens.cumsum() - 1
+    heads, number = opens.nonzero()[0], opens.cumsum() - 1
     starts, ends = offsets[heads], np.maximum.reduceat(offsets + lengths, heads)
 
-    by_need = np.argsort(np.minimum.reduceat(order, heads))
+    by_need = np.minimum.reduceat(order, heads).argsort()
     cuts = np.empty((len(order), 3), np.int64)
     inside = offsets - starts[number]
-    cuts[order] = np.stack([np.argsort(by_need)[number], inside, inside + lengths], axis=1)
-    rows = np.stack([objects[heads], starts, ends - starts], axis=1)[by_need].tolist()
+    cuts[order] = np.array([by_need.argsort()[number], inside, inside + lengths]).T
+    rows = np.array([objects[heads], starts, ends - starts]).T[by_need].tolist()
     return Reads([(*located.objects[o], start, length) for o, start, length in rows], cuts)
 
 

@@ -10,6 +10,7 @@ import math
 import os
 import pickle
 import weakref
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -35,16 +36,16 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-def _rebuild_tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size, cls: type[torch.Tensor]) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).reshape(shape).as_subclass(cls)
+def _rebuild_tensor(data: np.ndarray, cls: type[torch.Tensor]) -> torch.Tensor:
+    return torch.from_numpy(data) if cls is torch.Tensor else torch.from_numpy(data).as_subclass(cls)
 
 
 def _reduce_tensor(thing: Any) -> Any:
-    plain = type(thing) in (torch.Tensor, tv_tensors.Image, tv_tensors.Mask)
-    if not plain or thing.layout != torch.strided or not thing.is_cpu or not thing.numel():
-        return NotImplemented
-    flat = thing.detach().as_subclass(torch.Tensor).resolve_conj().contiguous().as_strided((thing.numel(),), (1,))
-    return _rebuild_tensor, (flat.view(torch.uint8).numpy(), thing.dtype, thing.shape, type(thing))
+    """As an array, which pickles without a copy. What NumPy cannot hold, such as bfloat16, is left to torch."""
+    if type(thing) in (torch.Tensor, tv_tensors.Image, tv_tensors.Mask) and thing.is_cpu:
+        with suppress(TypeError, RuntimeError):
+            return _rebuild_tensor, (np.asarray(thing.numpy(force=True), order="C"), type(thing))
+    return NotImplemented
 
 
 class _Pickler(pickle.Pickler):

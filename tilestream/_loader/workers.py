@@ -14,13 +14,13 @@ import io
 import multiprocessing
 import os
 import pickle
+import selectors
 import signal
 import threading
 import traceback
 import warnings
 import weakref
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from typing import Any
 
 import cloudpickle
@@ -163,11 +163,13 @@ def _serve(shipment: _Shipment, mailboxes: list[Mailbox]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
     parent = os.getppid()
-    by_pipe = {mailbox.pipe: mailbox for mailbox in mailboxes}
+    selector = selectors.DefaultSelector()
+    for mailbox in mailboxes:
+        selector.register(mailbox.pipe, selectors.EVENT_READ, mailbox)
     try:
         while os.getppid() == parent:
-            for pipe in wait(list(by_pipe), _ORPHAN_CHECK_SECONDS):
-                _answer(shipment.maker, by_pipe[pipe])  # type: ignore[index]
+            for key, _ in selector.select(_ORPHAN_CHECK_SECONDS):
+                _answer(shipment.maker, key.data)
     except (EOFError, ConnectionError):
         pass
 

@@ -23,49 +23,52 @@ class Splicer:
     """
 
     def __init__(self, tiles: Sequence[bytes], tile: np.ndarray, windows: np.ndarray, sizes: np.ndarray) -> None:
-        low, high = np.maximum(windows[:, :2] - MARGIN, 0), np.minimum(windows[:, 2:] + MARGIN, sizes)
-        corner = low // tile[:, None]
-        down, across = ((high - 1) // tile[:, None] - corner + 1).T
+        # Arrays of two rows hold y and x.
+        near, far, sizes = windows.T[:2], windows.T[2:], sizes.T
+        low, high = np.maximum(near - MARGIN, 0), np.minimum(far + MARGIN, sizes)
+        corner = low // tile
+        down, across = (high - 1) // tile - corner + 1
         owner, number, first = expand(down * across)
-        last = first[1:] - 1
-        origin = (corner[owner] + np.stack(np.divmod(number, across[owner]), axis=1)) * tile[owner, None]
+        first, last = first[:-1], first[1:] - 1
+        origin = (corner[:, owner] + np.divmod(number, across[owner])) * tile[owner]
         directories = _Directories(tiles)
 
         # The segments that each window takes, and those of them that each tile has.
-        unit = directories.unit[last]
+        unit = directories.unit[:, last]
+        unblended = unit[0] == 8  # chroma has the full height, so rows need no margin
+        low[0], high[0] = np.where(unblended, (near[0], far[0]), (low[0], high[0]))
         start, stop = low // unit, -(-high // unit)
-        offset = origin // unit[owner]
-        top, left = np.maximum(start[owner] - offset, 0).T
-        bottom, right = np.minimum(stop[owner] - offset, directories.grid).T
+        offset = origin // unit[:, owner]
+        top, left = np.maximum(start[:, owner] - offset, 0)
+        bottom, right = np.minimum(stop[:, owner] - offset, directories.grid)
 
         # A strip is a tile's share of an MCU row.
         source, row, _ = expand(bottom - top)
         row += top[source]
-        order = np.lexsort((row + offset[source, 0], owner[source]))  # stable, so a row's tiles stay in order
+        order = ((owner << 32 | offset[0])[source] + row).argsort(kind="stable")  # a row's tiles stay in order
         source, row = source[order], row[order]
-        strips, lengths = directories.strips(source, row, left[source], right[source])
-        counts = stop - start
-        strip_counts, segment_counts = counts[:, 0] * across, counts.prod(axis=1)
-        if (strip_counts.sum(), segment_counts.sum()) != (len(strips), len(lengths)):
+        starts, ends, lengths = directories.strips(source, row, left[source], right[source])
+        rows, columns = stop - start
+        if ((rows * across).sum(), (rows * columns).sum()) != (len(source), len(lengths)):
             raise ValueError("JPEG tiles that do not fit together")
 
         # Each window's strips follow the markers of its last tile.
-        header_sizes, channels = directories.body[last], directories.channels[last]
-        headers = np.stack([last, np.zeros_like(last), header_sizes], axis=1)
-        pieces = np.insert(strips, strip_counts.cumsum() - strip_counts, headers, axis=0)
-        joined = bytearray().join([tiles[t][a:b] for t, a, b in zip(*pieces.T.tolist(), strict=True)])
+        pieces = [tiles[t][a:b] for t, a, b in zip(source.tolist(), starts.tolist(), ends.tolist(), strict=True)]
+        headers, channels = directories.body[last], directories.channels[last]
+        for at, t, size in np.array([((rows * across).cumsum() - rows * across), last, headers]).T.tolist():
+            pieces[at] = tiles[t][:size] + pieces[at]
+        joined = bytearray().join(pieces)
         data = np.frombuffer(joined, np.uint8)
-        bounds = _number_restarts(data, header_sizes, segment_counts, lengths)
-        frames = np.minimum(stop * unit, origin[last] + directories.coded[last]) - start * unit
-        size_at = bounds[:-1] + header_sizes - frame_size_offset(channels)
-        data[size_at[:, None] + np.arange(4)] = np.ascontiguousarray(frames, ">u2").view(np.uint8)
+        bounds = _number_restarts(data, headers, rows * columns, lengths)
+        start *= unit
+        frames = np.minimum(stop * unit, origin[:, last] + directories.coded[:, last]) - start
+        size_at = bounds[:-1] + headers - frame_size_offset(channels)
+        data[size_at[:, None] + np.arange(4)] = frames.T.astype(">u2", order="C").view(np.uint8)
 
         self._tiles, self._joined, self._bounds = tiles, memoryview(joined), bounds.tolist()
-        inside = windows - np.tile(start * unit, 2)
-        self._windows = np.column_stack([channels, frames, inside]).tolist()
-        at_edge = windows[:, 3] == sizes[:, 1]
-        rows = windows[:, ::2] - origin[first[:-1], :1]
-        self._edges = np.column_stack([at_edge, first[:-1] + across - 1, last + 1, across, rows]).tolist()
+        self._windows = np.array([channels, *frames, *(near - start), *(far - start)]).T.tolist()
+        down_the_edge = [first + across - 1, last + 1, across, near[0] - origin[0, first], far[0] - origin[0, first]]
+        self._edges = np.array([far[1] == sizes[1], *down_the_edge]).T.tolist()
 
     def jpeg(self, i: int) -> memoryview:
         """The segments under a window, as a JPEG of their own."""
@@ -96,34 +99,31 @@ def one_window(tiles: Sequence[bytes], tile: int, window: Sequence[int], size: S
 
 
 class _Directories:
-    """What the APP9 markers of some tiles say, as arrays with a row for each tile."""
+    """What the APP9 markers of some tiles say, as arrays with a column for each tile."""
 
     def __init__(self, tiles: Sequence[bytes]) -> None:
         heads = np.frombuffer(b"".join([data[DIRECTORY_START - 2 : _TABLE_START] for data in tiles]), _HEAD, len(tiles))
-        sizes = heads["sizes"].astype(np.int64)
-        self.channels = heads["channels"].astype(np.int64)
-        self.unit = np.stack([heads["mcu"], sizes[:, 0]], axis=1)
+        numbers = np.array([heads["channels"], heads["mcu"], *heads["sizes"].T], np.int64)
+        self.channels, self.grid, self.coded = numbers[0], numbers[3:5], numbers[5:7]
+        self.unit = numbers[1:3]
         """A segment's height and width."""
-        self.grid, self.coded = sizes[:, 1:3], sizes[:, 3:5]
-        self.body = DIRECTORY_START - 2 + sizes[:, 5] + heads["size"]
+        self.body = DIRECTORY_START - 2 + numbers[7] + heads["size"]
         """Where the first segment starts."""
         if (heads["signature"] != SIGNATURE).any() or not self.unit.all():
             raise ValueError("not a tilestream JPEG tile")
-        counts = self.grid.prod(axis=1)
+        counts = self.grid[0] * self.grid[1]
         tables = [data[_TABLE_START:end] for data, end in zip(tiles, (_TABLE_START + 2 * counts).tolist(), strict=True)]
-        self._lengths = np.frombuffer(b"".join(tables), ">u2").astype(np.int64)
+        self._starts = np.frombuffer(b"".join([bytes(2), *tables]), ">u2").astype(np.int64).cumsum()
         self._first = counts.cumsum() - counts
 
-    def strips(
-        self, tile: np.ndarray, row: np.ndarray, left: np.ndarray, right: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For runs of segments along a row: each run's (tile, first byte, end), and each segment's length."""
-        starts = np.append(0, self._lengths.cumsum())
-        begin = self._first[tile] + row * self.grid[tile, 1] + left
+    def strips(self, tile: np.ndarray, row: np.ndarray, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For runs of segments along a row: where each run starts and ends in its tile, and each segment's length."""
+        starts = self._starts
+        begin = self._first[tile] + row * self.grid[1, tile] + left
         shift = (self.body - starts[self._first])[tile]
         strip, place, _ = expand(right - left)
-        places = np.stack([tile, starts[begin] + shift, starts[begin + right - left] + shift], axis=1)
-        return places, self._lengths[begin[strip] + place]
+        segment = begin[strip] + place
+        return starts[begin] + shift, starts[begin + right - left] + shift, starts[1:][segment] - starts[segment]
 
 
 def _number_restarts(data: np.ndarray, headers: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -131,9 +131,10 @@ def _number_restarts(data: np.ndarray, headers: np.ndarray, counts: np.ndarray, 
     jpeg, place, first = expand(counts)
     ends = lengths.cumsum() + headers.cumsum()[jpeg]
     data[ends - 1] = _RST0 + (place & 7)
-    bounds = ends[first[1:] - 1]
-    data[bounds - 1] = EOI[1]
-    return np.append(0, bounds)
+    bounds = ends[first - 1]
+    bounds[0] = 0
+    data[bounds[1:] - 1] = EOI[1]
+    return bounds
 
 
 def _last_column(tiles: Sequence[bytes]) -> bytes:
