@@ -52,7 +52,7 @@ def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
     del images
 
     # Workers finish their batches at about the same time, so the clock starts and stops only between such bursts.
-    burst = job.settings.get("threads") or job.settings.get("workers", 1)
+    burst = job.settings.get("threads") or job.settings.get("workers") or 1
     for _ in range(burst - 1):
         next(stream)
     _consume(stream, burst, started + job.seconds / 2)

@@ -41,6 +41,8 @@ def collate(samples: Sequence[Sample]) -> Batch:
 
 
 def worker_options(job: Job) -> dict[str, Any]:
+    if not job.settings["workers"]:
+        return {}
     return {"num_workers": job.settings["workers"], "persistent_workers": True, "multiprocessing_context": "fork"}
 
 

@@ -1,20 +1,24 @@
 """A clock that stands still while the parent has this process stopped."""
 
-import os
+import mmap
 import struct
 import time
+from functools import cache
+from pathlib import Path
 
 FILE = "paused"
 """In the process's home folder: the seconds for which it has been stopped so far."""
 SECONDS = struct.Struct("d")
 
 
+@cache
+def _paused() -> mmap.mmap:
+    with open(Path.home() / FILE, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 def now() -> float:
-    fd = os.open(os.path.expanduser(f"~/{FILE}"), os.O_RDONLY)
-    try:
-        while True:
-            paused, reading = os.pread(fd, SECONDS.size, 0), time.perf_counter()
-            if paused == os.pread(fd, SECONDS.size, 0):
-                return reading - SECONDS.unpack(paused)[0]
-    finally:
-        os.close(fd)
+    while True:
+        paused, reading = _paused()[:], time.perf_counter()
+        if paused == _paused()[:]:
+            return reading - SECONDS.unpack(paused)[0]
