@@ -39,7 +39,7 @@ def parse_options() -> argparse.Namespace:
     add("--photos", type=Path, required=True, help="holds aerial/ (12 MP JPEGs) and mixed/ (large JPEGs of any size)")
     add("--work", type=Path, required=True, help="keeps images, stores and results between runs; about 20 GB")
     add("--only", nargs="+", default=[], choices=names, metavar="NAME", help=f"any of {', '.join(names)}")
-    add("--rounds", type=int, default=5, help="0 only prepares the stores (default: 5)")
+    add("--rounds", type=int, default=3, help="0 only prepares the stores (default: 3)")
     add("--seconds", type=float, default=3, help="timed in a measurement, doubled on S3 (default: 3)")
     add("--rebuild", nargs="+", default=[], choices=[*contenders, "all"], metavar="NAME", help="contenders, or all")
     add("--set", nargs="+", default=[], metavar="NAME.KEY=VALUE", help="other settings, such as zarr.tile=128")

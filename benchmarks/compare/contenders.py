@@ -26,10 +26,11 @@ def _local(**settings: Any) -> dict[str, Settings]:
     return {"large": settings, "mixed": settings}
 
 
+_IF_CHEAP = CORES if CORES > 2 else 0  # two DataLoader workers cost more than they gain where samples are cheap
 _PHOTOS = {"workers": CORES, "decoder": "simplejpeg"}
 _SMALL = {**_PHOTOS, "resize": "opencv"}
 _RAW = {"workers": CORES, "decoder": "none", "codec": "raw"}
-_PRECROPPED = {**_PHOTOS, "crops_kept": 32, "quality": 90}
+_PRECROPPED = {"decoder": "simplejpeg", "crops_kept": 32, "quality": 90}
 
 CONTENDERS = (
     Contender("tilestream", "tilestream", "tilestream", {**_local(), "s3": {}, "small": {}, "tiny": {}}),
@@ -39,7 +40,10 @@ CONTENDERS = (
         "precropped",
         "DataLoader, pre-cropped JPEGs",
         "precropped",
-        {**_local(**_PRECROPPED), "s3": {**_PRECROPPED, "workers": 2 * CORES, "requests": 32}},
+        {**_local(**_PRECROPPED, workers=_IF_CHEAP), "s3": {**_PRECROPPED, "workers": 2 * CORES, "requests": 32}},
+    ),
+    Contender(
+        "precropped-threads", "a thread pool, pre-cropped JPEGs", "precropped", _local(**_PRECROPPED, threads=CORES)
     ),
     Contender(
         "tensorstore",
@@ -62,7 +66,7 @@ CONTENDERS = (
         "libvips",
         "tiled TIFF, libvips",
         "libvips",
-        _local(workers=CORES, tile=128, codec="jpeg", quality=89),
+        _local(threads=CORES + 1, tile=128, codec="jpeg", quality=89),
         ("pyvips",),
     ),
     Contender(
@@ -79,7 +83,7 @@ CONTENDERS = (
         "zarr",
         "zarr-python",
         "zarr",
-        {**_local(workers=CORES, at_once=1, tile=384), "s3": {"workers": CORES, "at_once": 32, "tile": 384}},
+        {**_local(workers=CORES + 1, at_once=1, tile=384), "s3": {"workers": CORES, "at_once": 32, "tile": 384}},
         ("zarr",),
     ),
     Contender(
@@ -112,7 +116,7 @@ CONTENDERS = (
             **_local(**_PHOTOS, codec="file", chunk_mb=16),
             "s3": {**_PHOTOS, "codec": "file", "chunk_mb": 16},
             "small": {**_SMALL, "codec": "file", "chunk_mb": 64},
-            "tiny": {**_RAW, "chunk_mb": 16},
+            "tiny": {**_RAW, "workers": _IF_CHEAP, "chunk_mb": 16},
         },
         ("litdata",),
     ),

@@ -10,7 +10,9 @@ import pytest
 import tensorstore
 import zarr
 
+import tilestream as ts
 from tests.support.pictures import jpeg, noise, photo, reference, store
+from tilestream._format import tiles
 
 
 def with_zarr(root, path):
@@ -75,3 +77,14 @@ def test_the_manifests_checksum_is_as_documented(tmp_path):
     manifest = manifest_of(tmp_path / "store")
     stated = manifest.pop("crc32c")
     assert google_crc32c.value(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()) == stated
+
+
+@pytest.mark.parametrize(("side", "values", "huffman"), [(32, 64, False), (32, 8, True), (64, 64, True)])
+def test_a_tiny_tile_has_a_huffman_table_only_where_that_saves_much(tmp_path, side, values, huffman):
+    pixels = np.random.default_rng(0).integers(values, size=(side, side, 3), dtype=np.uint8)
+    ds = ts.ingest([pixels], tmp_path / "store", progress=False)
+    ((_, _, data),) = tiles.encode_zstd(pixels, side)
+    assert (len(data) < 0.9 * pixels.nbytes) == huffman
+    root = zarr.open_group(tmp_path / "store", mode="r")
+    (part,) = root.attrs["tilestream"]["segments"][0]["images"]["images"]["parts"]
+    assert np.array_equal(root[part["path"]][0], pixels) and np.array_equal(ds.images[0], pixels)

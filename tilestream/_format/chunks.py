@@ -33,22 +33,26 @@ def read_again(store: Store, key: str, span: tuple[int, int] | None = None) -> b
     return chunk
 
 
-def compress(values: np.ndarray) -> bytes:
-    return zstd.compress(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes(), ZSTD_LEVEL)
+def compress(values: np.ndarray, level: int = ZSTD_LEVEL) -> bytes:
+    return zstd.compress(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes(), level)
 
 
 def decompress(chunks: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Sealed chunks of one shape, stacked. One call for all of them costs half as much as one each."""
     values = np.empty((len(chunks), *shape), dtype)
     size = values.nbytes // len(chunks)
-    if any(_content_size(chunk) != size for chunk in chunks):
+    stated, header = _content_size(chunks[0])
+    if stated != size or any(_content_size(chunk)[0] != size for chunk in chunks if not chunk.startswith(header)):
         raise ValueError("a chunk of another size than its array's")
     zstd.decompress(b"".join([chunk[:-CHECKSUM_SIZE] for chunk in chunks]), values.reshape(-1).view(np.uint8))
     return values
 
 
-def _content_size(frame: bytes) -> int:
-    """Frame_Content_Size of RFC 8878, 3.1.1.1. numcodecs accepts a frame that fills only part of its destination."""
+def _content_size(frame: bytes) -> tuple[int, bytes]:
+    """Frame_Content_Size of RFC 8878, 3.1.1.1, and the header up to its end.
+
+    numcodecs accepts a frame that fills only part of its destination.
+    """
     width = 1 << (frame[4] >> 6)
     start = 5 if frame[4] & 0x20 else 6
-    return int.from_bytes(frame[start : start + width], "little") + (256 if width == 2 else 0)
+    return int.from_bytes(frame[start : start + width], "little") + (256 if width == 2 else 0), frame[: start + width]

@@ -7,6 +7,9 @@ import numpy as np
 from tilestream._format import chunks
 from tilestream._format.part import Part
 
+_TINY_TILE_BYTES = 4096
+_NO_HUFFMAN_LEVEL = -1
+
 
 def encode_zstd(pixels: np.ndarray, tile: int) -> Iterator[tuple[int, int, bytes]]:
     """The tile row, tile column and bytes of each tile. A Zarr chunk is always whole, so edges are padded."""
@@ -17,7 +20,15 @@ def encode_zstd(pixels: np.ndarray, tile: int) -> Iterator[tuple[int, int, bytes
             if piece.shape[:2] != (tile, tile):
                 chunk = np.zeros((tile, tile, channels), pixels.dtype)
                 chunk[: piece.shape[0], : piece.shape[1]] = piece
-            yield y // tile, x // tile, chunks.compress(chunk)
+            yield y // tile, x // tile, _compress(chunk)
+
+
+def _compress(tile: np.ndarray) -> bytes:
+    """A tiny tile takes longer to build its Huffman table than for all else, so it has one only if that saves much."""
+    data = chunks.compress(tile)
+    if tile.nbytes <= _TINY_TILE_BYTES and len(quick := chunks.compress(tile, _NO_HUFFMAN_LEVEL)) < 1.5 * len(data):
+        return quick
+    return data
 
 
 def decode_whole_tiles(part: Part, tiles: Sequence[bytes]) -> np.ndarray:

@@ -26,7 +26,8 @@ from tilestream._storage.scope import Scope
 from tilestream.errors import CorruptError, MissingError
 
 _USABLE_SHARE = 0.6  # of the buffer; the allocator and the copies on their way to workers take the rest
-_RANGES_A_CALL = 16
+_SLOW_RANGES_A_CALL = 16  # so that many calls are in flight
+_FAST_RANGES_A_CALL = 1024  # so that a file is opened once
 _LOCAL_BUFFER = 48 * MB  # a fast disk gains nothing from more
 _LOCAL_SPAN = 1024
 _SLOW_READ_SECONDS = 0.002
@@ -40,6 +41,7 @@ class Span:
     """None if whoever decodes is to read for themselves."""
     fetches: dict[str, list[Future[list[bytes]]]]
     nbytes: int
+    ranges_a_fetch: int
 
 
 @dataclass
@@ -87,12 +89,14 @@ class Feeder:
         for name, reads in span.reads.items():
             cut = span.work.cuts[name]
             first = cut.plan.tiles.first[[start * len(cut.methods), stop * len(cut.methods)]]
-            cuts = reads.cuts[first[0] : first[1]].tolist()
+            numbers, starts, ends = reads.cuts[first[0] : first[1]].T
+            fetches, numbers = (column.tolist() for column in divmod(numbers, span.ranges_a_fetch))
             try:
-                data = {n: self._await(span.fetches[name][n]) for n in {row[0] // _RANGES_A_CALL for row in cuts}}
+                data = {fetch: self._await(span.fetches[name][fetch]) for fetch in set(fetches)}
             except (MissingError, CorruptError):
                 return work  # the fault may be another sample's; reading again finds out whose
-            blobs[name] = [data[n // _RANGES_A_CALL][n % _RANGES_A_CALL][a:b] for n, a, b in cuts]
+            cuts = zip(fetches, numbers, starts.tolist(), ends.tolist(), strict=True)
+            blobs[name] = [data[fetch][number][a:b] for fetch, number, a, b in cuts]
         return replace(work, blobs=blobs)
 
     def _await(self, fetch: Future[list[bytes]]) -> list[bytes]:
@@ -157,7 +161,7 @@ class Feeder:
     def _span(self, start: int, stop: int, limit: float) -> Span:
         """Plan samples and start their reads. The span is cut short if they turn out larger than expected."""
         work = self._plan(self._stream.items(start, stop))
-        span = Span(work, None, {}, 0)
+        span = Span(work, None, {}, 0, _SLOW_RANGES_A_CALL if self._slow else _FAST_RANGES_A_CALL)
         if self._slow or self._small:
             # A subset leaves small holes among its neighbours. After a resume the holes are consumed samples.
             holes = self._small and not self._recipe.view.whole and not self._stream.start.consumed
@@ -179,11 +183,10 @@ class Feeder:
 
     def _start_reads(self, span: Span, reads: dict[str, Reads]) -> None:
         """The fields take turns, so that all of an early sample is fetched before any of a late one."""
-        calls = [
-            (n / len(r.ranges), name, n) for name, r in reads.items() for n in range(0, len(r.ranges), _RANGES_A_CALL)
-        ]
+        step = span.ranges_a_fetch
+        calls = [(n / len(r.ranges), name, n) for name, r in reads.items() for n in range(0, len(r.ranges), step)]
         for _, name, n in sorted(calls):
-            span.fetches.setdefault(name, []).append(self._fetcher.submit(reads[name].ranges[n : n + _RANGES_A_CALL]))
+            span.fetches.setdefault(name, []).append(self._fetcher.submit(reads[name].ranges[n : n + step]))
 
     def _plan(self, items: Items) -> Work:
         try:

@@ -12,6 +12,7 @@ from tilestream._loader.workers import WorkerPool, start_method
 _MOST_THREADS = 3  # a crop holds the GIL for a quarter of its time (docs/performance.md); more would queue for it
 _MOST_BY_DEFAULT = 16
 _BATCHES_AHEAD = 4
+_FREE_AHEAD_BYTES, _MOST_AHEAD = 12 * MB, 16
 _HUGE_BATCH = 64 * MB
 
 
@@ -56,6 +57,8 @@ class Division(NamedTuple):
 def divide(maker: Maker, crew: Crew, batch_bytes: float, buffer_bytes: int) -> Division:
     """Keep every worker busy with parts as large as memory allows, since a part costs as much as several crops."""
     ahead = 2 if batch_bytes > max(buffer_bytes / _BATCHES_AHEAD, _HUGE_BATCH) else _BATCHES_AHEAD
+    if not maker.by_sample:  # tiny batches are quickly used up, and cost nothing to keep
+        ahead = max(ahead, min(int(_FREE_AHEAD_BYTES / max(batch_bytes, 1)), _MOST_AHEAD))
     if crew.pool and maker.collate_fn is not None:  # it needs its whole batch in one worker
         return Division(1, max(ahead, crew.pool.size + 1))
     # What the buffer does not hold in compressed bytes can hold parts: one in each lane, and one in each mailbox.
