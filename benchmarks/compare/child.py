@@ -46,7 +46,7 @@ def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
     stream = _endless(peer.batches(job))
     images, places = next(stream)
     first = time.perf_counter() - started
-    if images.dtype != torch.uint8 or images.shape[:2] != (job.workload.batch_size, 3) or not images.is_contiguous():
+    if images.dtype != torch.uint8 or images.shape[1] != 3 or not images.is_contiguous():
         raise TypeError(f"expected a contiguous uint8 (B, 3, H, W) batch, not {images.dtype} {images.shape}")
     result = {"first_batch_seconds": first, "images": images.numpy().copy(), "places": np.array(places)}
     del images

@@ -10,10 +10,12 @@ FILE = "paused"
 """In the process's home folder: the seconds for which it has been stopped so far."""
 SECONDS = struct.Struct("d")
 
+_PATH = Path.home() / FILE  # now, since a peer may move its home
+
 
 @cache
 def _paused() -> mmap.mmap:
-    with open(Path.home() / FILE, "rb") as file:
+    with open(_PATH, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 

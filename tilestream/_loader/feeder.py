@@ -161,7 +161,8 @@ class Feeder:
     def _span(self, start: int, stop: int, limit: float) -> Span:
         """Plan samples and start their reads. The span is cut short if they turn out larger than expected."""
         work = self._plan(self._stream.items(start, stop))
-        span = Span(work, None, {}, 0, _SLOW_RANGES_A_CALL if self._slow else _FAST_RANGES_A_CALL)
+        proven_fast = self._delivered and not self._slow
+        span = Span(work, None, {}, 0, _FAST_RANGES_A_CALL if proven_fast else _SLOW_RANGES_A_CALL)
         if self._slow or self._small:
             # A subset leaves small holes among its neighbours. After a resume the holes are consumed samples.
             holes = self._small and not self._recipe.view.whole and not self._stream.start.consumed
