@@ -32,6 +32,8 @@ def maker(fetched_ahead=False, by_sample=False, decoded=150_000):
         (2, "fork", maker(fetched_ahead=True), None, (2, 0)),
         (2, "fork", maker(decoded=36 * MB), None, (2, 0)),
         (16, "fork", maker(fetched_ahead=True), None, (0, 16)),
+        (16, "fork", maker(fetched_ahead=True, decoded=3072), None, (3, 0)),
+        (16, "fork", maker(fetched_ahead=True, decoded=3072), 8, (0, 8)),
         (64, "fork", maker(), None, (0, 16)),
         (16, "spawn", maker(), None, (3, 0)),
         (16, "spawn", maker(), 2, (2, 0)),

@@ -126,7 +126,8 @@ class Loader:
             self._cursor = Cursor(self._cursor.epoch + 1)
         self._current_pass = this_pass = object()
         scope = Scope()
-        keep_heap()
+        if not self._maker.recipe.remote:  # beside a full buffer, what each thread and worker kept would be too much
+            keep_heap()
         threads, processes = staff(self._maker, self._num_workers)
         self._stats = self._new_stats(scope, threads + processes)
         stream = self._schedule.stream(self._cursor)

@@ -5,13 +5,13 @@ out of use until nothing refers to it any more. A forked child could refer to it
 never ends.
 """
 
-import io
 import math
 import os
 import pickle
 import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -72,18 +72,17 @@ class Mailbox:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """An array that the next `send` need not copy. Its content is lost after that."""
-        start, size = self._used, math.prod(shape) * dtype.itemsize
-        self._used += size + -size % _ALIGNMENT
+        start, size = self._used + -self._used % _ALIGNMENT, math.prod(shape) * dtype.itemsize
+        self._used = start + size
         array = self._bytes(start, size)
         self._starts[array.ctypes.data] = start, array
         return array.view(dtype).reshape(shape)
 
     def send(self, message: Any) -> None:
         try:
-            buffers = _pickled(_Pickler, message)
+            extents = self._write(_Pickler, message)
         except (pickle.PicklingError, AttributeError):
-            buffers = _pickled(_CloudPickler, message)  # a class from a notebook cell or from inside a function
-        extents = [self._put(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
+            extents = self._write(_CloudPickler, message)  # a class from a notebook cell or from inside a function
         self._starts, self._used = {}, 0
         self.pipe.send(extents)
 
@@ -106,6 +105,24 @@ class Mailbox:
     def _end_loan(self, forks_before: int) -> None:
         self.lent = _forks != forks_before
 
+    def _write(self, pickler: Any, message: Any) -> list[tuple[int, int]]:
+        """The start and size of the pickle, and of each large array that it leaves out."""
+        start, arrays = self._used, []
+
+        def append(data: bytes) -> None:  # piece by piece, or each of many threads would keep room for a whole pickle
+            piece = np.frombuffer(data, np.uint8)
+            self._bytes(self._used, len(piece))[:] = piece
+            self._used += len(piece)
+
+        def set_aside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _IN_BAND_BYTES:
+                return True
+            arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+            return False
+
+        pickler(SimpleNamespace(write=append), protocol=5, buffer_callback=set_aside).dump(message)
+        return [(start, self._used - start), *map(self._put, arrays)]
+
     def _put(self, data: np.ndarray) -> tuple[int, int]:
         """The start and size of bytes in the file, copied there unless they were made there."""
         if data.ctypes.data not in self._starts:
@@ -117,17 +134,3 @@ class Mailbox:
         if len(self._memory) < start + size:
             self._memory = np.frombuffer(self._file.map(2 * (start + size)), np.uint8)
         return self._memory[start : start + size]
-
-
-def _pickled(pickler: Any, message: Any) -> list[memoryview]:
-    """A pickle, and the large arrays that it leaves out."""
-    file, arrays = io.BytesIO(), []
-
-    def set_aside(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _IN_BAND_BYTES:
-            return True
-        arrays.append(buffer.raw())
-        return False
-
-    pickler(file, protocol=5, buffer_callback=set_aside).dump(message)
-    return [file.getbuffer(), *arrays]

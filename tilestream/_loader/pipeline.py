@@ -38,7 +38,8 @@ class Pipeline:
         self._pending: deque[tuple[Order, Future[Any]]] = deque()
         self._workers = ThreadPoolExecutor(max(crew.lanes, 1), "tilestream-make")
         self._mergers = ThreadPoolExecutor(2, "tilestream-merge")
-        self._recycler = Recycler()
+        # Beside a full buffer and a transform, memory counts for more than the time that recycling saves.
+        self._recycler = Recycler(0) if maker.by_sample and maker.recipe.remote else Recycler()
         self._failure: BaseException | None = None
         self._started = False
         self._process = os.getpid()

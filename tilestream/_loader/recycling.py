@@ -31,8 +31,8 @@ def keep_heap() -> None:
 class Recycler:
     """It takes no lock, since memory comes back wherever the garbage collector runs."""
 
-    def __init__(self) -> None:
-        self._free: deque[mmap.mmap] = deque(maxlen=6)
+    def __init__(self, kept: int = 4) -> None:
+        self._free: deque[mmap.mmap] = deque(maxlen=kept)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize

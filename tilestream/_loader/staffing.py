@@ -9,8 +9,9 @@ from tilestream._common import MB, cores
 from tilestream._loader.maker import Maker
 from tilestream._loader.workers import WorkerPool, start_method
 
-_MOST_THREADS = 3  # a crop holds the GIL for a quarter of its time (docs/performance.md); more would queue for it
+_MOST_THREADS = 3  # a crop holds the GIL for a fifth of its time (docs/performance.md); more would queue for it
 _MOST_BY_DEFAULT = 16
+_TINY_SAMPLE = 4096
 _BATCHES_AHEAD = 4
 _FREE_AHEAD_BYTES, _MOST_AHEAD = 12 * MB, 16
 _HUGE_BATCH = 64 * MB
@@ -24,9 +25,11 @@ def staff(maker: Maker, num_workers: int | None) -> tuple[int, int]:
         count = min(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), _MOST_BY_DEFAULT)
     if maker.by_sample:
         return 0, count if may_have_children or num_workers else 0
+    decoded = maker.recipe.sample_bytes()[1]
+    if decoded <= _TINY_SAMPLE and num_workers is None:  # sending one to a process costs more than decoding it
+        return min(count, _MOST_THREADS), 0
     # Even two workers gain from not sharing a GIL, unless many bytes would have to travel to them or back.
-    light = not maker.recipe.fetched_ahead and maker.recipe.sample_bytes()[1] <= MB
-    enough = count > (1 if light else _MOST_THREADS)
+    enough = count > (_MOST_THREADS if maker.recipe.fetched_ahead or decoded > MB else 1)
     # Unasked, only fork: the other methods run the user's script again, which may have no `__main__` guard.
     allowed = start_method() == "fork" or (num_workers or 0) > _MOST_THREADS
     if enough and allowed and may_have_children:
@@ -62,7 +65,7 @@ def divide(maker: Maker, crew: Crew, batch_bytes: float, buffer_bytes: int) -> D
     if crew.pool and maker.collate_fn is not None:  # it needs its whole batch in one worker
         return Division(1, max(ahead, crew.pool.size + 1))
     # What the buffer does not hold in compressed bytes can hold parts: one in each lane, and one in each mailbox.
-    room = buffer_bytes / 4 if maker.recipe.fetched_ahead else buffer_bytes
+    room = buffer_bytes / 8 if maker.recipe.fetched_ahead else buffer_bytes
     largest = max(room / max(crew.lanes + (2 * crew.pool.size if crew.pool else 0), 1), MB)
     parts = max(min(-(-crew.lanes // ahead), int(-(-batch_bytes // largest))), 1)
     return Division(parts, max(ahead, -(-crew.lanes // parts)))

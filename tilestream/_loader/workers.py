@@ -67,7 +67,7 @@ class WorkerPool:
         self._workers: list[_Worker] = []
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
         context: Any = multiprocessing.get_context(start_method())
-        count = 2 + _SPARE_MAILBOXES // size
+        count = 2 + (0 if maker.recipe.remote else _SPARE_MAILBOXES // size)  # a full buffer leaves them no room
         for _ in range(size):
             pipes, files = [context.Pipe() for _ in range(count)], [SharedFile() for _ in range(count)]
             ours, theirs = (
