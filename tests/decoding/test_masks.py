@@ -26,6 +26,35 @@ def test_other_forms_of_ids():
     assert opened(encoded(IDS, "JPEG"), mask=True).jpeg is None
 
 
+@pytest.mark.parametrize("count", [2, 3, 4, 10])
+@pytest.mark.parametrize("on", [1, 255])
+@pytest.mark.parametrize("form", ["array", "bands first", "pages", "planes"])
+def test_a_channel_for_each_class_is_refused(count, on, form):
+    nested = np.stack([np.arange(40) < 3 * (k + 1) for k in range(count)])[:, None].repeat(40, 1).astype(np.uint8) * on
+    mask = {
+        "array": np.moveaxis(nested, 0, 2),
+        "bands first": nested,
+        "pages": tiff(nested, photometric="minisblack", metadata=None),
+        "planes": tiff(nested, photometric="minisblack", planarconfig="separate"),
+    }[form]
+    with pytest.raises(SourceError, match=r"item 7.*argmax"):
+        read(mask, mask=True)
+
+
+@pytest.mark.parametrize("on", [1, 255])
+def test_a_second_class_saved_as_alpha_is_refused(on):
+    nested = np.array([[[1, 1], [0, 1], [0, 0]]], np.uint8) * on
+    with pytest.raises(SourceError, match=r"item 7.*transparency"):
+        read(encoded(nested, "PNG"), mask=True)
+
+
+def test_alpha_that_draws_nothing_is_dropped():
+    for alpha in (np.full_like(IDS, 255), (IDS > 0).astype(np.uint8) * 255):
+        assert_same(read(encoded(np.dstack([IDS, alpha]), "PNG"), mask=True), IDS)
+        assert_same(read(np.dstack([IDS, IDS, IDS, alpha]), mask=True), IDS)
+    assert_same(read(np.asarray(Image.fromarray(IDS).convert("LA")), mask=True), IDS)
+
+
 def test_colours_map_to_ids():
     expected = np.array([[0, 1], [1, 7]], np.uint8)
     assert_same(read(COLOURED, mask=True, colours=COLOURS), expected)

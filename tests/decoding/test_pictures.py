@@ -39,6 +39,36 @@ def test_other_deep_formats_keep_their_bits():
     assert_same(read(jpeg), imagecodecs.jpeg_decode(jpeg))
 
 
+@pytest.mark.parametrize("container", ["jp2", "j2k"])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [("u1", 1), ("u1", 4), ("u1", 8), ("i1", 8), ("u2", 12), ("u2", 15), ("i2", 12), ("u4", 20)]
+)
+def test_jpeg_2000_keeps_its_values(container, count, dtype, bits):
+    low = -(2 ** (bits - 1)) if dtype[0] == "i" else 0
+    pixels = np.random.default_rng(0).integers(low, low + 2**bits, (20, 30, count)).astype(dtype)
+    data = imagecodecs.jpeg2k_encode(pixels, codecformat=container, bitspersample=bits, reversible=True, planar=False)
+    assert_same(read(data), pixels)
+    assert opened(data).bands == (count > 4)
+
+
+def test_a_sentinel_band_keeps_its_values(shared):
+    path = shared / "samples/geo/sentinel2-15bit.jp2"
+    assert_same(read(path), imagecodecs.imread(path))
+
+
+@pytest.mark.parametrize("maximum", [1, 20, 255, 256, 4095, 65535])
+@pytest.mark.parametrize("kind", [2, 3, 5, 6])
+def test_pnm_keeps_its_values(maximum, kind):
+    stored = np.dtype(">u2" if maximum > 255 else "u1")
+    pixels = np.random.default_rng(0).integers(0, maximum + 1, (5, 7, 3 if kind in (3, 6) else 1)).astype(stored)
+    body = pixels.tobytes() if kind > 3 else b"# 1 2\n" + " ".join(map(str, pixels.ravel())).encode()
+    data = f"P{kind} 7 5 {maximum}\n".encode() + body
+    assert_same(read(data), pixels.astype(stored.newbyteorder("=")))
+    with pytest.raises(SourceError, match="item 7"):
+        read(data[:-9])
+
+
 def test_one_bit_pixels_are_true_booleans():
     assert read(encoded(noise(5, 9, dtype="bool"), "PNG")).view(np.uint8).max() == 1
 

@@ -188,3 +188,16 @@ def test_importing_manifest_is_light():
     heavy = "{'torch', 'numba', 'pandas', 'pyarrow', 'tifffile', 'imagecodecs'}"
     code = f"import sys; from tilestream._ingest.sources import Manifest; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["my photos é", "100%20"])
+def test_file_urls_as_pathlib_writes_them(name, tmp_path):
+    folder = write(tmp_path / name, "a b.png")
+    archive = zipped(tmp_path / f"{name}.zip", "in side/a b.png")
+    for path in (folder, folder / "a b.png", folder / "*.png", archive / "in side"):
+        assert paths(path.as_uri()) == ["a b.png"]
+    assert paths(f"{folder.as_uri()}/*.png") == paths(f"file://{folder}") == ["a b.png"]
+    url = (folder / "a b.png").as_uri()
+    (folder / "m.csv").write_text(f"image\n{url}\na b.png\n", encoding="utf-8")
+    assert paths([url]) == [url]
+    assert paths((folder / "m.csv").as_uri()) == [url, "a b.png"]

@@ -16,17 +16,24 @@ from tilestream.errors import SourceError
 _MAPPED_AT_ONCE = 32 << 20
 
 
-def from_array(array: Any, name: str) -> Picture:
+def from_array(array: Any, name: str, bands_first: bool = False) -> Picture:
     shape = tuple(array.shape)
     if len(shape) not in (2, 3):
         raise SourceError(f"{name} has the shape {shape}; an image is (height, width) or (height, width, channels)")
     if np.dtype(array.dtype).kind not in "buifc":
         raise SourceError(f"{name} has the dtype {array.dtype}; an image holds numbers")
+    if bands_first:
+        shape = (*shape[1:], shape[0])
     channels = shape[2] if len(shape) == 3 else 1
     limits.check_shape(name, shape[0], shape[1], channels)
     array = detached(array)
-    raster: Raster = normalised(np.asarray(array)) if isinstance(array, np.ndarray) else _Windows(array, name)
-    return Picture(name, lambda: raster, bands=channels not in (1, 3))
+    raster: Raster
+    if isinstance(array, np.ndarray):
+        raster = normalised(np.moveaxis(np.asarray(array), 0, 2) if bands_first else np.asarray(array))
+    else:
+        raster = _Windows(_BandsLast(array) if bands_first else array, name)
+    notes = ["array read as (bands, height, width)"] if bands_first else []
+    return Picture(name, lambda: raster, bands=channels not in (1, 3), notes=notes)
 
 
 def detached(array: Any) -> Any:
@@ -81,8 +88,18 @@ class Row:
     def dtype(self) -> np.dtype:
         return self.stack.dtype
 
-    def __getitem__(self, window: tuple[slice, slice]) -> Any:
+    def __getitem__(self, window: tuple[slice, ...]) -> Any:
         return self.stack[self.index, *window]
+
+
+class _BandsLast:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.shape = (*array.shape[1:], array.shape[0])
+        self.dtype = array.dtype
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        return np.moveaxis(np.asarray(self._array[:, *window]), 0, 2)
 
 
 class _Windows:

@@ -1,5 +1,6 @@
-"""Files with more than 8 bits a sample, which Pillow would refuse or cut down to 8."""
+"""Files whose samples do not have 8 bits, which Pillow would refuse, cut down or rescale."""
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -50,20 +51,25 @@ def pixels(data: bytes, header: ImageFile.ImageFile) -> np.ndarray | None:
     if header.format == "PNG" and data[24] == 16 and data[25] in _PNG_CHANNELS:
         # libpng turns a transparent colour into an alpha channel, which Pillow does not do for 8 bits.
         return imagecodecs.png_decode(data)[:, :, : _PNG_CHANNELS[data[25]]]
-    if header.format == "JPEG2000" and header.mode in ("LA", "RGB", "RGBA") and _jpeg2000_bits(data) > 8:
-        return normalised(imagecodecs.jpeg2k_decode(data))
     if header.format == "AVIF" and _avif_is_deep(data):
         return normalised(imagecodecs.avif_decode(data, index=0))
-    if header.format == "PPM" and header.mode == "RGB":
-        codec, _, offset, arguments = header.tile[0]
-        if codec == "ppm" and isinstance(arguments, tuple) and arguments[-1] > 255:
-            return normalised(np.ndarray((header.height, header.width, 3), ">u2", data, offset))
+    if header.format == "PPM":
+        _, _, offset, arguments = header.tile[0]
+        if isinstance(arguments, tuple) and isinstance(maximum := arguments[-1], int) and maximum != 255:
+            return _pnm(data, offset, (header.height, header.width, len(header.getbands())), maximum)
     return None
 
 
-def _jpeg2000_bits(data: bytes) -> int:
-    """From the first component of the SIZ segment (ITU-T T.800, A.5.1)."""
-    return (data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F) + 1
+def _pnm(data: bytes, offset: int, shape: tuple[int, int, int], maximum: int) -> np.ndarray:
+    dtype = np.dtype(">u2" if maximum > 255 else "u1")
+    count = shape[0] * shape[1] * shape[2]
+    if data.startswith((b"P2", b"P3")):  # The samples are text.
+        samples = np.array([int(word) for word in re.sub(rb"#[^\r\n]*", b"", data[offset:]).split()[:count]], dtype)
+    else:
+        samples = np.frombuffer(data, dtype, min(count, (len(data) - offset) // dtype.itemsize), offset)
+    if samples.size < count:
+        raise ValueError("the image data is truncated")
+    return normalised(samples.reshape(shape))
 
 
 def _avif_is_deep(data: bytes) -> bool:

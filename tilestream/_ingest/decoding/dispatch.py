@@ -3,13 +3,16 @@
 import io
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from tilestream._ingest.decoding import arrays, formats, heif, pillow, tiff
+from tilestream._common import warn
+from tilestream._ingest.decoding import arrays, axes, formats, heif, jpeg2000, npy, pillow, tiff
 from tilestream._ingest.decoding.colour import fit_channels
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.masks import Colours, as_mask
+from tilestream._ingest.decoding.rasters import Wanted
 from tilestream._ingest.records import Picture
 from tilestream.errors import SourceError
 
@@ -27,34 +30,49 @@ def decode(
     if isinstance(item, File):
         name = item.name
     # A palette's indices are the class ids, unless the user said which colour is which class.
-    indices = mask and not colours
+    wanted = Wanted(mask, indices=mask and not colours, channels=None if mask else channels)
     with decoding(name):
         if isinstance(item, File):
-            picture = _from_file(item, indices)
+            item = _from_file(item, wanted)
         elif isinstance(item, bytes):
-            picture = _from_bytes(item, name, indices)
+            item = _from_bytes(item, name, wanted)
         elif isinstance(item, Image.Image):
-            picture = pillow.from_image(item, name, indices)
-        else:
-            picture = arrays.from_array(item, name)
+            item = pillow.from_image(item, name, wanted.indices)
+    picture = item if isinstance(item, Picture) else _from_array(item, name, wanted)
     return as_mask(picture, colours) if mask else fit_channels(picture, channels)
 
 
-def _from_file(file: File, indices: bool) -> Picture:
+def _from_array(array: Any, name: str, wanted: Wanted) -> Picture:
+    with decoding(name):
+        shape = tuple(map(int, array.shape))
+        picture = arrays.from_array(array, name, axes.is_bands_first(shape, wanted.channels, wanted.mask))
+    if not wanted.mask and (doubt := axes.doubt(shape, wanted.channels)):
+        warn(doubt)
+    return picture
+
+
+def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
     if file.size > _READ_AT_ONCE:
         head = file.head(formats.HEAD)
-        if _format(head, file.name) == "TIFF":
-            return tiff.from_stream(file.open, file.name, indices)
-    return _from_bytes(file.read(), file.name, indices)
+        if head.startswith(npy.MAGIC):
+            if not file.remote and file.member is None:
+                return npy.from_path(file.location)
+        elif _format(head, file.name) == "TIFF":
+            return tiff.from_stream(file.open, file.name, wanted)
+    return _from_bytes(file.read(), file.name, wanted)
 
 
-def _from_bytes(data: bytes, name: str, indices: bool) -> Picture:
+def _from_bytes(data: bytes, name: str, wanted: Wanted) -> Picture | np.ndarray:
+    if data.startswith(npy.MAGIC):
+        return npy.from_bytes(data, name)
     kind = _format(data[: formats.HEAD], name)
     if kind == "TIFF":
-        return tiff.from_stream(lambda: io.BytesIO(data), name, indices)
+        return tiff.from_stream(lambda: io.BytesIO(data), name, wanted)
     if kind == "HEIF":
         return heif.from_bytes(data, name)
-    return pillow.from_bytes(data, kind, name, indices)
+    if kind == "JPEG2000" and not (header := jpeg2000.header(data)).plain:
+        return jpeg2000.from_bytes(data, header, name)
+    return pillow.from_bytes(data, kind, name, wanted.indices)
 
 
 def _format(head: bytes, name: str) -> str:

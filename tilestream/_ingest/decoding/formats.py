@@ -40,5 +40,10 @@ def extension(path: str) -> str:
     return dot + rest.lower() if stem else ""
 
 
+def named_as_array(path: str) -> bool:
+    """Such a file is read where it is named as an image or mask, but is never taken for one in a folder of images."""
+    return extension(path) == ".npy"
+
+
 def named_as_image(path: str) -> bool:
     return extension(path) in EXTENSIONS

@@ -21,13 +21,18 @@ def check_shape(name: str, height: int, width: int, channels: int) -> None:
         )
 
 
-def check_whole(name: str, height: int, width: int) -> None:
+def check_whole(name: str, height: int, width: int, channels: int = 1) -> None:
     if height * width > MAX_PIXELS:
         raise SourceError(
             f"{name} claims {width:,} x {height:,} pixels; the limit for an image that is decoded whole is "
             f"{MAX_PIXELS:,}. If that is its real size, convert it to a tiled TIFF"
         )
-    check_shape(name, height, width, 1)
+    check_shape(name, height, width, channels)
+    if height * width * channels > 4 * MAX_PIXELS:
+        raise SourceError(
+            f"{name} claims {width:,} x {height:,} pixels of {channels:,} channels; the limit for an image that is "
+            f"decoded whole is {4 * MAX_PIXELS:,} samples. If that is its real size, convert it to a tiled TIFF"
+        )
 
 
 def check_plausible(name: str, height: int, width: int, file_size: int, pixels_per_byte: int) -> None:

@@ -10,38 +10,55 @@ from tilestream.errors import SourceError
 
 Colours = dict[tuple[int, ...], int]
 
+_ONE_CHANNEL = (
+    "If each channel is a class, pass mask.argmax(-1); to keep them all, give the field a name that ends in '_images'"
+)
+
 
 def as_mask(picture: Picture, colours: Colours | None) -> Picture:
     def ids(pixels: np.ndarray) -> np.ndarray:
         if colours and pixels.shape[2] in (3, 4):
             return _by_colour(pixels, colours, picture.name)
-        return _integers(_one_channel(pixels, picture.name), picture.name)
+        return _integers(_one_channel(pixels, picture.name, picture.bands), picture.name)
 
     notes = picture.notes if picture.jpeg is None else [*picture.notes, "mask read from a JPEG, whose ids may be off"]
     return replace(picture, pixels=lambda: converted(picture.pixels(), ids), jpeg=None, bands=False, notes=notes)
 
 
-def _one_channel(pixels: np.ndarray, name: str) -> np.ndarray:
+def _one_channel(pixels: np.ndarray, name: str, bands: bool) -> np.ndarray:
     count = pixels.shape[2]
-    if count > 4:
-        raise SourceError(f"mask {name} has {count} channels; a mask is one channel of class ids, (height, width)")
+    if count > 4 or (bands and count in (2, 4) and not _ends_in_alpha(pixels)):
+        raise SourceError(
+            f"mask {name} has {count} channels, which are more than grey and plain transparency; a mask is one "
+            f"channel of class ids, (height, width). {_ONE_CHANNEL}"
+        )
     if count >= 3:
         coloured = (pixels[:, :, 0] != pixels[:, :, 1]) | (pixels[:, :, 0] != pixels[:, :, 2])
         if coloured.any():
             raise SourceError(
                 f"mask {name} has colours, such as {_first(pixels[:, :, :3], coloured)}, and not class ids; "
-                "say which colour is which class with classes={(r, g, b): id, ...}"
+                f"say which colour is which class with classes={{(r, g, b): id, ...}}. {_ONE_CHANNEL}"
             )
     if count in (2, 4):
-        # Where alpha hides a grey level, it is alpha that draws the shapes, and dropping it would lose them.
+        # Alpha may be even, or hide just the background. Otherwise it draws shapes, and dropping it would lose them.
         alpha = pixels[:, :, -1]
-        hidden = (alpha != alpha.max(initial=0)) & ((pixels[:, :, 0] != 0) | (not pixels[:, :, 0].any()))
-        if hidden.any():
+        solid = alpha == alpha.max(initial=0)
+        hidden = solid != (pixels[:, :, 0] != 0)
+        if hidden.any() and not solid.all():
             raise SourceError(
                 f"mask {name} is drawn with transparency, as in {_first(pixels, hidden)}; save it as one channel of "
-                "class ids, or for RGBA pass classes={(r, g, b, a): id, ...}"
+                f"class ids, or for RGBA pass classes={{(r, g, b, a): id, ...}}. {_ONE_CHANNEL}"
             )
     return pixels if count == 1 else pixels[:, :, :1].copy()
+
+
+def _ends_in_alpha(pixels: np.ndarray) -> bool:
+    """Whether a last channel that nothing declares as alpha is that all the same, as in `np.asarray(picture)`."""
+    last = pixels[:, :, -1]
+    opaque = (last == 255) | (last == 65535)
+    if pixels.shape[2] == 2:
+        return bool(opaque.all())
+    return bool((opaque | (last == 0)).all() or (pixels.dtype.kind == "f" and (last == 1).all()))
 
 
 def _integers(pixels: np.ndarray, name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What arrays in memory and rasters that are read by window have in common."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,15 @@ from tilestream._ingest.records import Raster
 Convert = Callable[[np.ndarray], np.ndarray]
 
 FIRST_FRAME = "first or primary image kept of a file with several"
+
+
+class Wanted(NamedTuple):
+    """What the field asks of a decoder."""
+
+    mask: bool
+    indices: bool
+    """Whether a palette's indices are kept, and not its colours."""
+    channels: int | None
 
 
 def normalised(pixels: np.ndarray) -> np.ndarray:

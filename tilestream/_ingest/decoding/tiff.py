@@ -1,5 +1,6 @@
-"""What the first page of a TIFF means: picture or bands, palette, CMYK and orientation."""
+"""What the pixels of a TIFF mean: picture or bands, palette, CMYK and orientation."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import IO
@@ -7,11 +8,11 @@ from typing import IO
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
-from tilestream._ingest.decoding import exif
+from tilestream._ingest.decoding import exif, tiff_series
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.pillow import to_rgb
-from tilestream._ingest.decoding.rasters import FIRST_FRAME, Convert, converted
-from tilestream._ingest.decoding.tiff_raster import TiffRaster
+from tilestream._ingest.decoding.rasters import Convert, Wanted, converted
+from tilestream._ingest.decoding.tiff_raster import OpenTiff
 from tilestream._ingest.records import Picture, Raster
 
 _READ_WHOLE = 32 << 20
@@ -25,23 +26,30 @@ _COLOUR_CHANNELS: dict[int, int] = {
 }
 
 
-def from_stream(open_stream: Callable[[], IO[bytes]], name: str, indices: bool) -> Picture:
+def from_stream(open_stream: Callable[[], IO[bytes]], name: str, wanted: Wanted) -> Picture:
+    def open_raster() -> tuple[Raster, tiff_series.Selection]:
+        tiff = OpenTiff(open_stream(), name)
+        selection = tiff_series.select(tiff.file, name, wanted.mask, wanted.channels)
+        return tiff.raster(selection), selection
+
     # The first call of `pixels` takes this raster over, so that the file closes when its caller drops it.
-    opened = [TiffRaster(open_stream(), name)]
-    page = opened[0].page
-    convert, notes = _conversion(page, indices)
-    if page.parent.pages.is_multipage:
-        notes.append(FIRST_FRAME)
+    opened = [open_raster()]
+    selection = opened[0][1]
+    page = selection.planes[0].page.keyframe
+    assert page is not None
+    several = len(selection.planes) > 1  # A palette then only says how to show a channel.
+    convert, notes = (None, []) if several else _conversion(page, wanted.indices)
 
     def pixels() -> Raster:
         with decoding(name):
-            raster: Raster = opened.pop() if opened else TiffRaster(open_stream(), name)
-            if page.nbytes <= _READ_WHOLE:
+            raster, _ = opened.pop() if opened else open_raster()
+            if math.prod(raster.shape) * raster.dtype.itemsize <= _READ_WHOLE:
                 raster = raster[:, :]
             return converted(raster, convert) if convert else raster
 
     orientation = exif.valid(page.tags.valueof(exif.ORIENTATION))
-    return Picture(name, pixels, orientation, bands=convert is None and _has_bands(page), notes=notes)
+    bands = several or (convert is None and _has_bands(page))
+    return Picture(name, pixels, orientation, bands=bands, notes=notes + selection.notes)
 
 
 def _conversion(page: TiffPage, indices: bool) -> tuple[Convert | None, list[str]]:

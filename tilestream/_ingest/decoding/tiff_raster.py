@@ -1,7 +1,8 @@
-"""Read windows of a TIFF's first page in bounded memory. A segment is a tile or a strip."""
+"""Read windows of a TIFF's pages in bounded memory. A segment is a tile or a strip."""
 
 import io
 import math
+import posixpath
 import weakref
 from typing import IO
 
@@ -12,6 +13,8 @@ import tifffile
 from tilestream._ingest.decoding import limits
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.rasters import bounds
+from tilestream._ingest.decoding.tiff_series import Plane, Selection
+from tilestream._ingest.records import Raster
 from tilestream.errors import SourceError
 
 CACHE_BYTES = 512 << 20
@@ -22,20 +25,67 @@ PIECE_BYTES = 4 << 20
 _PIXELS_PER_BYTE = 100_000  # Flat tiles reach about 30,000 under zstd.
 
 
-class TiffRaster:
-    """Owns its stream, and closes it when dropped. For one thread at a time."""
+class OpenTiff:
+    """Owns its stream, and closes it when dropped."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         weakref.finalize(self, stream.close)
-        self._stream = stream
-        self._name = name
-        self._cache: dict[tuple[int, int, int], np.ndarray] = {}
-        file_size = stream.seek(0, io.SEEK_END)
+        self.stream = stream
+        self.name = name
+        self.size = stream.seek(0, io.SEEK_END)
         stream.seek(0)
-        pages = tifffile.TiffFile(stream, name="source.tif").pages
-        if not pages:
-            raise ValueError("the TIFF has no directory, so it is probably truncated")
-        self.page = page = pages.first
+        # By its name tifffile finds a file in its own OME-XML, and knows the 64-bit offsets of NDPI.
+        self.file = tifffile.TiffFile(stream, name=posixpath.basename(name))
+
+    def raster(self, selection: Selection) -> Raster:
+        room = CACHE_BYTES // len(selection.planes)
+        rasters = [TiffRaster(self, plane, room) for plane in selection.planes]
+        if len(rasters) == 1:
+            return rasters[0]
+        raster = _PagesAsRows(rasters) if selection.rows else _PagesAsBands(rasters)
+        height, width, channels = raster.shape
+        limits.check_shape(self.name, height, width, channels)
+        limits.check_plausible(self.name, height, width, self.size, max(1, _PIXELS_PER_BYTE // channels))
+        return raster
+
+
+class _PagesAsBands:
+    def __init__(self, pages: list["TiffRaster"]) -> None:
+        self._pages = pages
+        self.shape = (*pages[0].shape[:2], sum(page.shape[2] for page in pages))
+        self.dtype = np.result_type(*{page.dtype for page in pages})
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        return np.concatenate([page[window] for page in self._pages], axis=2, dtype=self.dtype)
+
+
+class _PagesAsRows:
+    def __init__(self, pages: list["TiffRaster"]) -> None:
+        self._pages = pages
+        self.shape = (len(pages), *pages[0].shape[:2])
+        self.dtype = pages[0].dtype
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        top, bottom, left, right = bounds(window, self.shape)
+        out = np.empty((bottom - top, right - left, self.shape[2]), self.dtype)
+        for row, page in zip(out, self._pages[top:bottom], strict=True):
+            row[:] = page[left:right, :][:, :, 0]
+        return out
+
+
+class TiffRaster:
+    """One page, which keeps its file open. For one thread at a time."""
+
+    def __init__(self, tiff: OpenTiff, plane: Plane, cache_bytes: int) -> None:
+        self._tiff = tiff
+        self._name = name = tiff.name
+        self._cache: dict[tuple[int, int, int], np.ndarray] = {}
+        self._cache_bytes = cache_bytes
+        # Of the later pages of a series, tifffile reads only where the data lies. The rest is as in its key frame.
+        self._frame, self._shift = plane
+        page = self._frame.keyframe
+        assert page is not None
+        self.page = page
         if page.dtype is None:
             raise ValueError(f"samples of {page.bitspersample} bits in format {page.sampleformat} are not supported")
         self.shape = (page.imagelength, page.imagewidth, page.samplesperpixel)
@@ -47,7 +97,7 @@ class TiffRaster:
         self._down = math.ceil(page.imagelength / self._height)
         self._across = math.ceil(page.imagewidth / self._width)
         self._in_pieces = _is_plain(page) and self._segment_bytes() > PIECE_BYTES
-        self._check(file_size)
+        self._check(tiff.size)
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         top, bottom, left, right = bounds(window, self.shape)
@@ -60,7 +110,7 @@ class TiffRaster:
         ]
         # Windows come in row-major order, so only what reaches beyond this one can be needed again.
         known = {key: self._cache[key] for key in keys if key in self._cache}
-        self._cache, room = {}, CACHE_BYTES
+        self._cache, room = {}, self._cache_bytes
         with decoding(self._name):
             for key in keys:
                 plane, y, x = key
@@ -99,7 +149,7 @@ class TiffRaster:
         skipped = y % self._height
         rows = min(self._piece_rows(), self._height - skipped, self.shape[0] - y)
         shape = (rows, min(self._width, self.shape[1] - x), self._samples)
-        offset, count = page.dataoffsets[index], page.databytecounts[index]
+        offset, count = self._frame.dataoffsets[index], self._frame.databytecounts[index]
         if not offset or not count:  # GDAL leaves out segments that hold only the no-data value.
             return np.broadcast_to(np.array(page.nodata).astype(self.dtype), shape)
         if self._in_pieces:
@@ -107,13 +157,14 @@ class TiffRaster:
                 raise ValueError(f"strip {index} is too short")
             data = self._bytes(offset + skipped * self._row_bytes(), rows * self._row_bytes())
             return self._unpack(data).reshape(shape)
-        segment = page.decode(self._bytes(offset, count), index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+        tables = self._frame.jpegtables or page.jpegtables
+        segment = page.decode(self._bytes(offset, count), index, jpegtables=tables, jpegheader=page.jpegheader)
         assert segment[0] is not None
         return segment[0][0, :rows, : shape[1]].reshape(shape)  # The reshape refuses a segment that came out short.
 
     def _bytes(self, offset: int, count: int) -> bytes:
-        self._stream.seek(offset)
-        data = self._stream.read(count)
+        self._tiff.stream.seek(offset + self._shift)
+        data = self._tiff.stream.read(count)
         if len(data) < count:
             raise ValueError("the file is truncated")
         return data
@@ -131,8 +182,6 @@ class TiffRaster:
         page, name = self.page, self._name
         if page.imagedepth > 1:
             raise SourceError(f"{name} is a volume of {page.imagedepth} slices; pass the slices as arrays")
-        if page.is_reduced and page.subifds:
-            raise SourceError(f"{name} starts with a preview, as camera raw files do; develop it to a TIFF or JPEG")
         # A tile may overhang a small image, but not by any amount.
         limit = min(limits.MAX_SEGMENT_BYTES, max(1 << 28, 4 * page.nbytes))
         if not self._in_pieces and self._segment_bytes() > limit:
@@ -143,10 +192,11 @@ class TiffRaster:
             )
         limits.check_plausible(name, *self.shape[:2], file_size, max(1, _PIXELS_PER_BYTE // self.shape[2]))
         needed = self._planes * self._down * self._across
-        if min(len(page.dataoffsets), len(page.databytecounts)) < needed:
-            raise ValueError(f"its size needs {needed:,} tiles or strips, and it has {len(page.dataoffsets):,}")
-        ends = [offset + count for offset, count in zip(page.dataoffsets, page.databytecounts, strict=False) if count]
-        if not ends or max(ends) > file_size:
+        offsets, counts = self._frame.dataoffsets, self._frame.databytecounts
+        if min(len(offsets), len(counts)) < needed:
+            raise ValueError(f"its size needs {needed:,} tiles or strips, and it has {len(offsets):,}")
+        ends = [offset + count for offset, count in zip(offsets, counts, strict=False) if count]
+        if not ends or max(ends) + self._shift > file_size:
             raise ValueError("the file is truncated")
 
 

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image
 
-from tilestream._common import warn
 from tilestream._format.manifest import is_mask
-from tilestream._ingest.decoding import formats
+from tilestream._ingest.decoding import axes, formats
 from tilestream._ingest.sources.items import channels_first, is_array, is_encoded, is_path, is_tensor
 from tilestream.errors import SourceError
 
@@ -48,12 +46,11 @@ def decide(item: Mapping[Any, Any]) -> Fields:
     if not found:
         raise SourceError(f"the first item has no image among its keys {list(item)}; put it under the key 'images'")
     found.sort(key=lambda key: (names[key] != "images", is_mask(names[key])))
-    size = _size(item[found[0]])
+    size = _main_size(item[found[0]])
     found += [key for key, value in item.items() if key not in found and _is_layer(value, size)]
     for key in found:
         if names[key] == "labels" and "masks" not in names.values():
             names[key] = "masks"  # As segmentation datasets on Hugging Face have it.
-    _warn_if_channels_first(item[found[0]])
     return Fields({key: names[key] for key in found}, {key: name for key, name in names.items() if key not in found})
 
 
@@ -64,7 +61,7 @@ def _names(item: Mapping[Any, Any]) -> dict[Any, str]:
             usual = _USUAL_NAMES.get(key, key)
             names[key] = key if usual in item or usual in names.values() else usual
         else:
-            name = "images" if key == 0 else _role(value, _size(item.get(0)))
+            name = "images" if key == 0 else _role(value, _main_size(item.get(0)))
             names[key] = f"{name}_{key}" if name in item or name in names.values() else name
     return names
 
@@ -72,9 +69,13 @@ def _names(item: Mapping[Any, Any]) -> dict[Any, str]:
 def _role(value: Any, size: tuple[int, ...] | None) -> str:
     """What follows the image in a tuple."""
     if is_array(value) and len(value.shape) > 1:
+        if size and tuple(value.shape) == (1, *size):
+            return "masks"
         own = _size(value)
         return "masks" if own and (own == size or min(own) > _NARROW) else "targets"
-    if _is_picture(value) or (is_path(value) and formats.named_as_image(str(value))):
+    if _is_picture(value) or (
+        is_path(value) and (formats.named_as_image(str(value)) or formats.named_as_array(str(value)))
+    ):
         return "masks"
     nested = isinstance(value, list | tuple) and any(isinstance(inner, list | tuple | Mapping) for inner in value)
     return "targets" if nested else "labels"
@@ -117,9 +118,8 @@ def _size(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape[1:] if is_tensor(value) and channels_first(value) else value.shape[:2])
 
 
-def _warn_if_channels_first(value: Any) -> None:
-    if isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[0] in (1, 3, 4) and min(value.shape[1:]) > 16:
-        warn(
-            f"The first image has the shape {value.shape}, which is read as (height, width, channels). "
-            "If its channels come first, pass np.moveaxis(image, 0, -1)."
-        )
+def _main_size(value: Any) -> tuple[int, ...] | None:
+    """The main image may have its bands first. Other arrays of such a shape may be anything, so they stay as given."""
+    if is_array(value) and not is_tensor(value) and axes.is_bands_first(tuple(value.shape)):
+        return tuple(value.shape[1:])
+    return _size(value)

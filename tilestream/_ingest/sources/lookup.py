@@ -8,7 +8,7 @@ from typing import Any
 
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import named_as_image
-from tilestream._ingest.sources.places import Places, is_web, protocol, shown
+from tilestream._ingest.sources.places import Places, is_file_url, is_web, protocol, shown
 from tilestream._ingest.sources.search import walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
@@ -24,15 +24,15 @@ def cleaned(cell: Any) -> str:
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)  # pandas turns ids into floats when one is missing.
     text = str(cell).strip()
-    return text if not text or protocol(text) else posixpath.normpath(text.replace("\\", "/"))
+    return text if not text or protocol(text) or is_file_url(text) else posixpath.normpath(text.replace("\\", "/"))
 
 
 def is_outside(name: str) -> bool:
     return name.startswith(("/", "~/", "file:")) or protocol(name) is not None
 
 
-def find_all(names: list[str], root: Tree, places: Places) -> list[list[File]]:
-    """For each name, the files that it could mean."""
+def find_all(names: list[str], root: Tree, places: Places, arrays: bool) -> list[list[File]]:
+    """For each name, the files that it could mean. With `arrays`, the extension that a name lacks may be .npy."""
     if root.remote and is_web(root.root.prefix):  # A web server need not list its folders.
         names = [name if not name or is_outside(name) else root.root.prefix + name for name in names]
     indexes: dict[str, Index] = {}
@@ -41,13 +41,13 @@ def find_all(names: list[str], root: Tree, places: Places) -> list[list[File]]:
 
     def find(name: str) -> list[File]:
         if not is_outside(name):
-            return _look_up(indexes.get(posixpath.dirname(name), {}), posixpath.basename(name))
+            return _look_up(indexes.get(posixpath.dirname(name), {}), posixpath.basename(name), arrays)
         file = places.file(name)
         if file is None and protocol(name) is None and (folder := posixpath.dirname(name)):
             if folder not in indexes:
                 tree = places.find(folder)
                 indexes[folder] = _list(tree, "") if isinstance(tree, Tree) else {}
-            return _look_up(indexes[folder], posixpath.basename(name))
+            return _look_up(indexes[folder], posixpath.basename(name), arrays)
         return [file] if file else []
 
     found = list(overlapped(find, names, any(protocol(name) for name in names[:1])))
@@ -57,7 +57,7 @@ def find_all(names: list[str], root: Tree, places: Places) -> list[list[File]]:
     # a file that is merely missing from being replaced by a namesake.
     index = _index(walk(root, places).files)
     return [
-        [file for file in _look_up(index, posixpath.basename(name)) if _lies_in(file, posixpath.dirname(name))]
+        [file for file in _look_up(index, posixpath.basename(name), arrays) if _lies_in(file, posixpath.dirname(name))]
         for name in names
     ]
 
@@ -94,9 +94,10 @@ def _index(files: list[File]) -> Index:
     return index
 
 
-def _look_up(index: Index, name: str) -> list[File]:
+def _look_up(index: Index, name: str, arrays: bool) -> list[File]:
     name = _composed(name)
-    return sorted(index.get(name) or index.get(name + "/") or (), key=lambda file: file.path)
+    files = index.get(name) or index.get(name + "/") or (index.get(name + ".npy") if arrays else None)
+    return sorted(files or (), key=lambda file: file.path)
 
 
 def _lies_in(file: File, folder: str) -> bool:

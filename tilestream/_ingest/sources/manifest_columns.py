@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._ingest.decoding.formats import named_as_image
+from tilestream._ingest.decoding.formats import named_as_array, named_as_image
 from tilestream._ingest.sources import cells, column_names
 from tilestream._ingest.sources.items import is_encoded, is_path
 from tilestream._ingest.sources.tables import Table
@@ -24,7 +24,8 @@ def named(table: Table, argument: str, name: str) -> str:
 
 
 def obvious_masks(table: Table) -> str | None:
-    return _preferred([column for column in table.columns if _holds_files(table, column)], column_names.MASKS)
+    files = [column for column in table.columns if _holds_files(table, column, arrays=True)]
+    return _preferred(files, column_names.MASKS)
 
 
 def obvious_images(table: Table, free: list[str]) -> str:
@@ -108,7 +109,10 @@ def _preferred(columns: list[str], names: list[str]) -> str | None:
     return next((column for name in names for column in columns if column_names.key(column) == name), None)
 
 
-def _holds_files(table: Table, column: str) -> bool:
+def _holds_files(table: Table, column: str, arrays: bool = False) -> bool:
+    def fits(name: str) -> bool:
+        return named_as_image(name) or (arrays and named_as_array(name))
+
     sample = [value for value in table.columns[column][:100] if not is_missing(value)]
-    files = sum(is_encoded(value) or (is_path(value) and named_as_image(str(value).strip())) for value in sample)
+    files = sum(is_encoded(value) or (is_path(value) and fits(str(value).strip())) for value in sample)
     return 2 * files > len(sample)

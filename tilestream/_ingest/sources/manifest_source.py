@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from tilestream._format.manifest import is_mask
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources import cells, iterables, lookup, tables
 from tilestream._ingest.sources import manifest_columns as columns
@@ -112,7 +113,7 @@ def _from_names(
 ) -> Source:
     first = next(iter(files))
     names = {field: [lookup.cleaned(cell) for cell in table.columns[column]] for field, column in files.items()}
-    found = {field: lookup.find_all(names[field], root, places) for field in files}
+    found = {field: lookup.find_all(names[field], root, places, is_mask(field)) for field in files}
 
     def records() -> Iterator[Record]:
         for row, path in enumerate(names[first]):

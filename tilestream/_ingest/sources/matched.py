@@ -10,7 +10,7 @@ from typing import Any
 from tilestream._common import counted
 from tilestream._format.manifest import is_mask
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.decoding.formats import extension
+from tilestream._ingest.decoding.formats import extension, named_as_array
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources.classes import ClassFolders
 from tilestream._ingest.sources.fields import named_as_images
@@ -86,11 +86,17 @@ def _by_stem(field: str, found: Found, images: list[File], notes: list[str]) -> 
     own = {image.name for image in images}
     others = found._replace(files=[file for file in found.files if file.name not in own])
     candidates = images_in(others).files
-    if not named_as_images(field):
+    arrays = [file for file in others.files if named_as_array(file.path)]
+    if named_as_images(field):
+        pictures = {_stem(file.path) for file in candidates}
+        candidates += [file for file in arrays if _stem(file.path) not in pictures]
+    else:
         # A folder of captions may hold a stray picture, and one of pictures a README.
         stems = {_stem(_base(image.path)) for image in images} | {_base(image.path) for image in images}
         texts = [file for file in others.files if extension(file.path) in _TEXT]
-        candidates = max(candidates, texts, key=lambda files: sum(_stem(_base(file.path)) in stems for file in files))
+        candidates = max(
+            candidates, texts, arrays, key=lambda files: sum(_stem(_base(file.path)) in stems for file in files)
+        )
     by_path, by_name = defaultdict(list), defaultdict(list)
     for file in candidates:
         by_path[_stem(file.path)].append(file)
@@ -106,8 +112,15 @@ def _by_stem(field: str, found: Found, images: list[File], notes: list[str]) -> 
     if unused := len(candidates) - len(claims):
         notes.append(f"Ignored {counted(unused, 'file')} in {found.tree.name} with no image of the same stem.")
     example = f", which holds names such as {candidates[0].path}" if candidates else ""
+    usable = {file.path for file in candidates}
+    unusable = {_base(file.path).partition(".")[0]: file for file in others.files if file.path not in usable}
 
     def choose(image: File, files: list[File]) -> File | str:
+        if not files and (other := unusable.get(_stem(_base(image.path)))):
+            return (
+                f"{image.name} has no partner in {field!r}: {other.name} has its stem, but is not of a kind that this "
+                "field takes. Save it as PNG, TIFF or .npy, or like the other files of the field"
+            )
         if not files:
             return (
                 f"{image.name} has no partner in {field!r}: there is no {found.tree.root.shown}{_stem(image.path)}.* "

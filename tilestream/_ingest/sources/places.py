@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from typing import Any
+from urllib.parse import unquote
 
 import fsspec
 
@@ -13,6 +14,7 @@ from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipInd
 from tilestream.errors import MissingError, SourceError
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(?=://|::)", re.IGNORECASE)
+_FILE_URL = re.compile(r"(?:file|local)://(?:localhost(?=/))?", re.IGNORECASE)
 _ZIP = re.compile(r"\.zip(?=/|$)", re.IGNORECASE)
 _HTTP_OPTIONS = ("headers", "cookies", "auth", "ssl")
 
@@ -21,6 +23,15 @@ def protocol(location: str) -> str | None:
     """None for the local disk."""
     match = _URL.match(location)
     return match[0].lower() if match and match[0].lower() not in ("file", "local") else None
+
+
+def is_file_url(location: str) -> bool:
+    return _FILE_URL.match(location) is not None
+
+
+def unescaped(text: str) -> str:
+    """Undo the escapes of `Path.as_uri()`."""
+    return unquote(text, errors="surrogateescape")
 
 
 def is_web(location: str) -> bool:
@@ -52,7 +63,8 @@ class Places:
             if outer not in self._zips and isinstance(archive := self._plain(outer), File):
                 self._zips[outer] = ZipIndex(archive)
             if outer in self._zips:
-                return _inside(self._zips[outer], inner)
+                found = _inside(self._zips[outer], inner)
+                return found or (_inside(self._zips[outer], unescaped(inner)) if is_file_url(location) else None)
         return self._plain(location)
 
     def file(self, location: str) -> File | None:
@@ -145,7 +157,10 @@ class Places:
 
 
 def _local(location: str) -> str:
-    return os.path.expanduser(re.sub(r"^(file|local)://", "", location))
+    scheme = _FILE_URL.match(location)
+    path = os.path.expanduser(location[scheme.end() :] if scheme else location)
+    # `Path.as_uri()` escapes spaces, while fsspec takes the path as it is written.
+    return unescaped(path) if scheme and not os.path.lexists(path) else path
 
 
 def _inside(index: ZipIndex, path: str) -> Tree | File | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilestream._common import counted
 from tilestream._ingest.decoding import formats
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.places import Places, is_file_url, shown, unescaped
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import MissingError, SourceError
@@ -37,6 +37,8 @@ def expand(location: str, found: Tree | File | None, places: Places, argument: s
         found = places.unzip(found, argument)
     if found is not None:
         return walk(found, places)
+    if is_file_url(location) and not _WILDCARD.search(location):
+        location = unescaped(location)  # `Path.as_uri()` escapes wildcards too.
     wildcard = _WILDCARD.search(location)
     if wildcard is None:
         raise MissingError(f"{argument} {shown(location)!r} does not exist{places.hint(location)}")
