@@ -55,7 +55,7 @@ def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
     if file.size > _READ_AT_ONCE:
         head = file.head(formats.HEAD)
         if head.startswith(npy.MAGIC):
-            if not file.remote and file.member is None:
+            if not file.remote and file.member is None and file.content is None:
                 return npy.from_path(file.location)
         elif _format(head, file.name) == "TIFF":
             return tiff.from_stream(file.open, file.name, wanted)
