@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import random
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,13 +82,12 @@ def test_swap_needs_the_current_version(store):
     assert store.children() == ["root"]
 
 
-def test_of_racing_writers_one_wins(store, request):
-    if "s3" in request.fixturenames and request.getfixturevalue("s3_server").kind == "moto":
-        pytest.skip("moto's conditional writes are not atomic")
-    store.swap("root", b"start", None)
-    _, version = store.read_versioned("root")
+def test_of_racing_writers_one_wins(store):
+    """The first race is to create the object, and the others to replace it. Long writes widen a race."""
+    start, version = threading.Barrier(8, timeout=60), None
 
     def commit(data):
+        start.wait()
         try:
             store.swap("root", data, version)
         except ConflictError:
@@ -95,8 +95,10 @@ def test_of_racing_writers_one_wins(store, request):
         return data
 
     with ThreadPoolExecutor(8) as pool:
-        winners = list(filter(None, pool.map(commit, [b"%d" % i for i in range(8)])))
-    assert winners == [store.read_versioned("root")[0]]
+        for race in range(5):
+            winners = list(filter(None, pool.map(commit, [DATA + bytes([race, i]) for i in range(8)])))
+            data, version = store.read_versioned("root")
+            assert len(winners) == 1 and winners[0] == data
 
 
 def test_listing_and_deleting(store):

@@ -1,4 +1,4 @@
-"""An S3 server on loopback: MinIO if it is on PATH, else moto."""
+"""An S3 server on loopback: MinIO if it is on PATH, else moto. `TILESTREAM_TEST_S3=moto` or `minio` chooses."""
 
 import http.client
 import os
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 KEY = "tilestream-test"
 SECRET = "tilestream-test-secret"
@@ -51,7 +52,9 @@ class S3Server:
     url = f"s3://{BUCKET}"
 
     def __enter__(self) -> "S3Server":
-        self.kind = "minio" if shutil.which("minio") else "moto"
+        self.kind = os.environ.get("TILESTREAM_TEST_S3") or ("minio" if shutil.which("minio") else "moto")
+        if self.kind not in ("minio", "moto"):
+            raise ValueError(f"TILESTREAM_TEST_S3 must be minio or moto, not {self.kind!r}")
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tilestream-s3-"))
             for _ in range(3):  # another process can take the port before the server does
@@ -89,7 +92,7 @@ class S3Server:
             command = ["minio", "server", f"{folder}/data", "--quiet", "--certs-dir", f"{folder}/certs"]
             command += ["--address", f"127.0.0.1:{self.port}"]
         else:
-            command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+            command = [sys.executable, "-P", str(Path(__file__).with_name("moto_server.py")), str(self.port)]
         env = {name: value for name, value in os.environ.items() if not name.startswith("MINIO_")}
         env.update(MINIO_ROOT_USER=KEY, MINIO_ROOT_PASSWORD=SECRET, MINIO_UPDATE="off", MINIO_BROWSER="off")
         env.update(MINIO_API_REQUESTS_MAX="4096", MINIO_CALLHOME_ENABLE="off")
