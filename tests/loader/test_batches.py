@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import tilestream as ts
-from tests.support.pictures import hwc, noise, numbered, same, spelled, store, under
+from tests.support.pictures import hwc, ids_of, noise, numbered, same, spelled, store, under
 
 
 def test_crops_equal_the_source_under_their_box(photos, originals):
@@ -54,10 +54,15 @@ def test_small_images_come_once_each_and_well_mixed(many, buffer):
     assert min(mixing[:10].mean(), mixing[-10:].mean(), mixing.mean()) >= 0.85
 
 
-@pytest.mark.parametrize("transform", [None, dict])
-def test_no_batch_changes_after_it_is_handed_over(tiny, transform):
-    batches = list(tiny.pytorch(4, transform=transform, num_workers=2))
-    assert sorted(i for batch in batches for i in spelled(batch["images"])) == list(range(100))
+@pytest.mark.parametrize(("transform", "num_workers"), [(None, 0), (None, 1), (None, 2), (dict, 2)])
+def test_no_batch_changes_after_it_is_handed_over(pairs, transform, num_workers):
+    """Small batches always get memory of their own, so these are large enough to get shared or reused memory."""
+    with pairs.pytorch(4, crop=300, crops_per_image=4, transform=transform, num_workers=num_workers) as loader:
+        kept = [(batch, copy.deepcopy(batch)) for _ in range(2) for batch in loader]
+    assert len(kept) == 16 and kept[0][0]["images"].nbytes > 1 << 20
+    for batch, as_handed_over in kept:
+        assert same(batch, as_handed_over)
+        assert np.array_equal(batch["masks"], ids_of(batch["images"][:, 0]))
 
 
 def test_memory_is_reused_only_when_no_part_of_a_batch_is_kept(pairs):
@@ -179,3 +184,4 @@ def test_an_appended_store_streams_whole(tmp_path):
     ds = store(items[10:], tmp_path / "store", mode="append")
     batch = next(iter(ds.pytorch(30)))
     assert spelled(batch["images"]) == batch["labels"].tolist() == batch["index"].tolist()
+    assert sorted(batch["index"].tolist()) == list(range(30))

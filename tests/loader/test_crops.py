@@ -11,7 +11,9 @@ from tests.support.pictures import hwc, ids_of, jpeg, noise, photo, psnr, refere
 
 def samples(ds, **options):
     """Each sample of an epoch as a dict."""
-    for batch in ds.pytorch(8, **options):
+    batches = list(ds.pytorch(8, **options))
+    assert sum(len(batch["index"]) for batch in batches) == len(ds) * options.get("crops_per_image", 1)
+    for batch in batches:
         yield from ({key: values[i] for key, values in batch.items()} for i in range(len(batch["index"])))
 
 
@@ -47,9 +49,16 @@ def test_padded_random_crop_gives_the_same_crops_as_torchvisions(tmp_path, trans
     assert {hwc(s["images"]).tobytes() for s in found} == {hwc(crop(chw(pixels))).tobytes() for _ in range(400)}
 
 
-def test_random_resized_boxes_are_distributed_as_torchvisions(tmp_path):
+DRAWN_IN = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="boxes are drawn in to an overview's pixels, which makes them smaller"
+)
+
+
+@pytest.mark.parametrize("size", [pytest.param(8, marks=DRAWN_IN), 40])
+def test_random_resized_boxes_are_distributed_as_torchvisions(tmp_path, size):
+    """At size 8 the boxes are read at a reduced resolution, and at 40 they are not."""
     ds = store([noise(60, 200, 1)], tmp_path / "store")
-    loader = ds.pytorch(3000, crop=ts.RandomResizedCrop(40), crops_per_image=3000, fields=["box"])
+    loader = ds.pytorch(3000, crop=ts.RandomResizedCrop(size), crops_per_image=3000, fields=["box"])
     ours = next(iter(loader))["box"].double()
     torch.manual_seed(0)
     draws = [v1.RandomResizedCrop.get_params(torch.empty(1, 60, 200), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)]

@@ -55,7 +55,7 @@ def test_every_worker_has_work_within_the_buffer_and_a_few_batches(workers, batc
     crew = Crew(pool=SimpleNamespace(size=workers))
     parts, ahead = divide(maker(), crew, batch_mb * MB, buffer_mb * MB)
     assert parts * ahead >= crew.lanes > workers
-    assert ahead * batch_mb <= max(4 * batch_mb, 12, buffer_mb + batch_mb, crew.lanes + batch_mb)
+    assert ahead * batch_mb <= max(4 * batch_mb, buffer_mb + batch_mb, crew.lanes + batch_mb)
 
 
 def test_sixteen_workers_get_whole_batches_of_crops_by_default():

@@ -75,13 +75,16 @@ def under(pixels, box):
 
 
 def psnr(a, b):
+    assert np.shape(a) == np.shape(b)
     return 10 * np.log10(255**2 / max(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2), 1e-9))
 
 
 def same(a, b):
-    """Whether two batches, or lists of batches, are identical."""
+    """Whether two batches, or lists of batches, are identical: in types, dtypes, shapes and values."""
+    if type(a) is not type(b) or getattr(a, "dtype", None) != getattr(b, "dtype", None):
+        return False
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
-    return np.array_equal(a, b)
+    return np.array_equal(a, b) if hasattr(a, "shape") else a == b
