@@ -46,8 +46,9 @@ def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
     stream = _endless(peer.batches(job))
     images, places = next(stream)
     first = time.perf_counter() - started
-    if images.dtype != torch.uint8 or images.shape[1] != 3 or not images.is_contiguous():
-        raise TypeError(f"expected a contiguous uint8 (B, 3, H, W) batch, not {images.dtype} {images.shape}")
+    size = job.workload.batch_size
+    if images.dtype != torch.uint8 or images.shape[:2] != (size, 3) or not images.is_contiguous():
+        raise TypeError(f"expected a contiguous uint8 ({size}, 3, H, W) batch, not {images.dtype} {images.shape}")
     result = {"first_batch_seconds": first, "images": images.numpy().copy(), "places": np.array(places)}
     del images
 

@@ -17,7 +17,7 @@ from tests.support.s3_server import options_for
 from .accuracy import Reference
 from .bucket import Bucket
 from .contenders import Contender, needed_packages
-from .job import Job
+from .job import CORES, Job
 from .process import Child, ContenderError, run_task
 from .results import Row, Table
 from .sources import load_sources
@@ -43,7 +43,8 @@ class _Entry:
 class Contest:
     def __init__(self, workload: Workload, options: Namespace) -> None:
         self._workload, self._options = workload, options
-        self._sources = load_sources(workload.sources, options.photos, options.work)
+        least = workload.batch_size * CORES  # loaders that deal the images out to workers need a whole batch for each
+        self._sources = load_sources(workload.sources, options.photos, options.work, least)
         self._reference = Reference(self._sources)
         self._entries: list[_Entry] = []
         self._proxy: Proxy | None = None

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import shutil
 import sys
@@ -39,15 +40,19 @@ class Sources:
             return np.asarray(image)
 
 
-def load_sources(name: str, photos: Path, work: Path) -> Sources:
-    """The folder of that name, made on first use."""
+def load_sources(name: str, photos: Path, work: Path, least: int = 0) -> Sources:
+    """The folder of that name, made on first use, with at least `least` images."""
     folder, listing = work / "sources" / name, work / "sources" / f"{name}.json"
     if not listing.exists():
         print(f"making the {name} images", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         make, copies, suffix = _RECIPES[name]
-        listing.write_text(json.dumps(_write(folder, list(make(photos)), copies, suffix)))
-    return Sources(folder, **json.loads(listing.read_text()))
+        files = list(make(photos))
+        listing.write_text(json.dumps(_write(folder, files, max(copies, math.ceil(least / len(files))), suffix)))
+    sources = Sources(folder, **json.loads(listing.read_text()))
+    if len(sources) < least:
+        raise SystemExit(f"{folder} has {len(sources)} images, but this run needs {least}; pass a new --work folder")
+    return sources
 
 
 def _write(folder: Path, files: list[bytes], copies: int, suffix: str) -> dict[str, object]:
@@ -114,7 +119,7 @@ def _tiny(photos: Path) -> Iterator[bytes]:
 # Enough large images that the crops which a loader has in flight seldom touch, and so seldom share a request.
 _RECIPES = {
     "large": (_large, 16, "jpg"),
-    "mixed": (_mixed, 4, "jpg"),
+    "mixed": (_mixed, 11, "jpg"),
     "small": (_small, 8, "jpg"),
     "tiny": (_tiny, 1, "png"),
 }

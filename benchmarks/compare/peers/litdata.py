@@ -36,7 +36,7 @@ def _loader(job: Job, **options: Any) -> Iterable[Batch]:
     dataset = litdata.StreamingDataset(job.store, shuffle=True, seed=job.seed, **options)
     return litdata.StreamingDataLoader(
         dataset,
-        batch_size=min(job.workload.batch_size, len(job.sources) // CORES),  # it deals out whole batches
+        batch_size=job.workload.batch_size,
         collate_fn=lambda records: collate([sample(*record) for record in records]),
         **worker_options(job),
     )
