@@ -10,6 +10,7 @@ from tilestream._common import megabytes, whole_number
 from tilestream._dataset import subsets, upkeep
 from tilestream._dataset.catalog import Catalog, Skipped, open_member
 from tilestream._dataset.fields import ImageField, ValueField, is_single
+from tilestream._dataset.verify import verify
 from tilestream._dataset.view import View, concatenate
 from tilestream._storage import open_store
 
@@ -82,6 +83,11 @@ class Dataset:
             return self[name]
         except KeyError as error:
             raise AttributeError(*error.args) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_view" in vars(self) and name in self.fields:
+            raise AttributeError(f"field {name!r} cannot be assigned to; ingest the new values, or use a transform")
+        super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *filter(str.isidentifier, self.fields)]
@@ -157,7 +163,7 @@ class Dataset:
             collate_fn: Makes a batch from a list of samples.
             num_workers: By default as many as there are cores. 0 does the work in the caller, for debugging.
             device: Where batches arrive. To CUDA they are copied one batch ahead.
-            rank: This process's rank, where neither a process group nor torchrun gives it.
+            rank: This process's rank. By default that of the process group, or of torchrun.
             world_size: The number of ranks, likewise.
         """
         from tilestream._loader.loader import Loader
@@ -190,8 +196,8 @@ class Dataset:
         return TorchDataset(Maker(self._view, crop, fields, transform, image_type))
 
     def verify(self, *, progress: bool = True) -> None:
-        """Read every stored byte of these samples, past the caches. Raises `CorruptError` naming what is damaged."""
-        upkeep.verify(self._view, progress)
+        """Read every stored byte of these samples, past the caches. Raises `CorruptError` naming those damaged."""
+        verify(self._view, progress)
 
     def warm_cache(self, *, progress: bool = True) -> None:
         """Fill the caches that `open` was given with these samples, in large sequential reads."""
@@ -253,7 +259,7 @@ def ingest(
 ) -> Dataset:
     """Store images whole, as tiles, and return the open dataset.
 
-    Running the same call again resumes it, or returns at once if it had finished.
+    Running the same call again resumes it, or writes nothing if it had finished.
 
     Args:
         source: A folder, glob, zip, list of paths or `Manifest`; an iterable of arrays, PIL images or dicts; or a dict

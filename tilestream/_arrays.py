@@ -1,4 +1,4 @@
-"""Groups in flat arrays, with which many samples are handled in one NumPy call."""
+"""Flat arrays, with which many samples are handled in one NumPy call."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -24,3 +24,11 @@ def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     counts.cumsum(out=bounds[1:])
     group = np.arange(len(counts)).repeat(counts)
     return group, np.arange(len(group)) - bounds[group], bounds
+
+
+def fits(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether values survive a promotion. NumPy promotes 64-bit integers to floats, which round them."""
+    if values.dtype.kind not in "iu" or dtype.kind in "iu":
+        return True
+    large = values[abs(values.astype(np.float64)) >= 2**53]
+    return bool(large.astype(dtype).tolist() == large.tolist())

@@ -3,6 +3,8 @@
 A wrong argument is a plain ``ValueError``, ``TypeError``, ``KeyError`` or ``IndexError``.
 """
 
+from collections.abc import Sequence
+
 
 class TilestreamError(Exception):
     """Base of the errors below."""
@@ -14,6 +16,9 @@ class MissingError(TilestreamError, FileNotFoundError):
 
 class CorruptError(TilestreamError, OSError):
     """Stored data is damaged, or is not something that this release can read."""
+
+    samples: Sequence[int] = ()
+    """From `Dataset.verify`: the positions of the samples that cannot be read whole."""
 
 
 class AccessError(TilestreamError, PermissionError):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._arrays import groups
+from tilestream._arrays import fits, groups
 from tilestream._dataset.channels import common_channels, common_dtype
 from tilestream._dataset.pixel_cache import PixelCache
 from tilestream._dataset.reader import ImageReader
@@ -80,6 +80,7 @@ class Catalog:
         ids = {name: i for i, name in enumerate(self.classes)}
         self._class_ids = [np.array([ids[name] for name in m.manifest.classes], np.int64) for m in members]
         self._check_fields()
+        self._kinds: dict[str, str] = {}
         self.readers = {name: self._reader(name) for name in self.fields if name in self.segments[0][1].images}
         self.first_field = next(iter(self.readers))
 
@@ -157,12 +158,23 @@ class Catalog:
         return sum(array.nbytes for _, segment in self.segments for array in segment.columns[field].arrays)
 
     def kind(self, field: str) -> str:
-        """A column kind, "mixed" if the segments differ in it or in the shape of their numbers, or "images"."""
-        if field in self.readers:
-            return "images"
+        """A column kind, "mixed" if no one array holds the values of all segments, or "images"."""
+        if field not in self._kinds:
+            self._kinds[field] = "images" if field in self.readers else self._column_kind(field)
+        return self._kinds[field]
+
+    def _column_kind(self, field: str) -> str:
         columns = [segment.columns[field] for _, segment in self.segments]
         kinds = {(column.kind, column.values.shape[1:] if column.kind == "numbers" else ()) for column in columns}
-        return columns[0].kind if len(kinds) == 1 else "mixed"
+        if len(kinds) > 1:
+            return "mixed"
+        dtype = np.result_type(*(column.values.dtype for column in columns))
+        for (member, _), column in zip(self.segments, columns, strict=True):
+            if column.kind == "numbers" and column.values.dtype in ("int64", "uint64") and dtype.kind in "fc":
+                chunks = self.members[member].table.chunks(column.values, range(column.values.chunk_count))
+                if not all(fits(chunk, dtype) for chunk in chunks):
+                    return "mixed"
+        return columns[0].kind
 
     def values(self, field: str, samples: np.ndarray) -> np.ndarray | list[Any]:
         """An array for numbers and classes (multi-hot where a sample can have several), else a list."""

@@ -1,7 +1,7 @@
 """What `ds.images`, `ds.labels` and `ds["any column"]` are."""
 
-import operator
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from tilestream._dataset.slicing import index_image
 from tilestream._dataset.view import View
 
 _VALUES_AT_ONCE = 4096
+_CLASSES_SHOWN = 20
 
 
 def is_single(key: Any) -> bool:
@@ -93,11 +94,28 @@ class ValueField(Field):
         return np.asarray(self[:], dtype)
 
     def __eq__(self, other: object) -> Any:
-        """Elementwise, so that ``ds[ds.labels == 2]`` selects as it would in NumPy."""
-        return operator.eq(np.asarray(self), other)
+        """Elementwise, so that ``ds[ds.labels == 2]`` selects as it would in NumPy. A class may be given by name."""
+        kind = self._view.catalog.kind(self._name)
+        named = isinstance(other, str | list | tuple | np.ndarray) and np.asarray(other).dtype.kind == "U"
+        if named and kind == "class":
+            return np.asarray(self) == np.vectorize(self._class_id)(other)
+        if isinstance(other, str) and kind == "classes":
+            return np.asarray(self)[:, self._class_id(other)] == 1
+        if (named and kind in ("numbers", "classes", "bytes")) or (kind == "text" and isinstance(other, Number)):
+            raise TypeError(f"field {self._name!r} holds {kind}, so no value of it can equal {other!r}")
+        if kind in ("json", "mixed") and np.isscalar(other):  # an array would turn the numbers among text into text
+            return np.array([np.isscalar(value) and value == other for value in self], bool)
+        return np.asarray(self) == other
 
     def __ne__(self, other: object) -> Any:
-        return operator.ne(np.asarray(self), other)
+        return ~(self == other)
+
+    def _class_id(self, name: str) -> int:
+        classes = self._view.catalog.classes
+        if name not in classes:
+            shown = ", ".join(map(repr, classes[:_CLASSES_SHOWN])) + (", ..." if classes[_CLASSES_SHOWN:] else "")
+            raise ValueError(f"field {self._name!r} has no class {str(name)!r}; its classes are {shown}")
+        return classes.index(name)
 
     def __repr__(self) -> str:
         return f"<field {self._name!r}: {len(self)} values>"

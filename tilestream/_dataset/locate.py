@@ -130,10 +130,11 @@ class Locator:
         for number, (index, at) in enumerate(zip(self._read_indexes(wanted), positions, strict=True)):
             places[at, 0] = number
             places[at, 1:3] = index[entries[at]]
-        lost = (places[:, 1:3] <= 0).any(axis=1) | (places[:, 1:3] > 1 << 40).any(axis=1)
+        lost = shard.absent(places[:, 1:3])
         if lost.any():
             store, key, *_ = wanted[places[lost.argmax(), 0]]
-            raise CorruptError(f"{self._stores[store].describe(key)} is corrupt: a tile of an image is absent")
+            where = self._stores[store].describe(key)
+            raise CorruptError(f"{where} is corrupt: a tile is absent. ds.verify() names the samples; {chunks.REPAIR}")
         return Tiles([(store, key) for store, key, *_ in wanted], np.empty(0), places)
 
     def _read_indexes(self, wanted: list[tuple[int, str, int, int]]) -> Iterator[np.ndarray]:

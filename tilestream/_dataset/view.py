@@ -11,7 +11,7 @@ import numpy as np
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.plan import Plan
 from tilestream._format import orientation
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
+from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, without_types
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class View:
     def identity(self) -> str:
         """The same for the same samples in the same order, wherever the stores lie."""
         digest = hashlib.blake2b(digest_size=12)
-        digest.update(repr([(segment.fingerprint, segment.count) for _, segment in self.catalog.segments]).encode())
+        digest.update(repr([(without_types(s.fingerprint), s.count) for _, s in self.catalog.segments]).encode())
         digest.update(repr(self.chosen).encode() if isinstance(self.chosen, range) else self.chosen.tobytes())
         digest.update(b"" if self.windows is None else self.windows.tobytes())
         return digest.hexdigest()

@@ -11,6 +11,7 @@ from tilestream.errors import CorruptError
 
 ZSTD_LEVEL = 1
 CHECKSUM_SIZE = 4
+REPAIR = "restore the store from a copy, or ingest its source again with mode='overwrite'"
 
 _RESIDUE = 0x48674BC7  # the CRC-32C of any bytes followed by their own CRC-32C
 
@@ -29,7 +30,7 @@ def read_again(store: Store, key: str, span: tuple[int, int] | None = None) -> b
     (chunk,) = store.read_ranges([(key, *span)]) if span else store.read_objects([key])
     if not intact(chunk):
         where = f" in the {span[1]} bytes at {span[0]}" if span else ""
-        raise CorruptError(f"{store.describe(key)} is corrupt: checksum mismatch{where}; restore it or ingest again")
+        raise CorruptError(f"{store.describe(key)} is corrupt: checksum mismatch{where}; {REPAIR}")
     return chunk
 
 

@@ -39,6 +39,11 @@ def is_mask(name: str) -> bool:
     return name == "masks" or name.endswith("_masks")
 
 
+def without_types(fingerprint: str) -> str:
+    """The first half of a segment's fingerprint, which is all that the first release wrote."""
+    return fingerprint.partition("-")[0]
+
+
 @dataclass(frozen=True)
 class Images:
     """One image field of one segment."""

@@ -49,6 +49,14 @@ class Part:
         return 16 * self.index_entries + CHECKSUM_SIZE
 
     @property
+    def shard_side(self) -> int:
+        return self.shard_tiles * self.tile
+
+    def tile_grid(self, sizes: np.ndarray) -> np.ndarray:
+        """The tiles down and across that this level has for images of these full (height, width)."""
+        return -(-sizes.astype(np.int64) // (self.reduction * self.tile))
+
+    @property
     def margin(self) -> int:
         """Pixels around a window that have to be read with it."""
         return MARGIN if self.codec == "jpeg" else 0
@@ -69,10 +77,9 @@ class Part:
     def documents(self, field: str) -> Iterator[tuple[str, bytes]]:
         """The key and content of each level's Zarr metadata."""
         for level in self.levels:
-            side = level.shard_tiles * level.tile
             document = zarr_metadata.array(
                 (*level.shape, level.channels),
-                (level.shard_rows, side, side, level.channels),
+                (level.shard_rows, level.shard_side, level.shard_side, level.channels),
                 level.dtype,
                 zarr_metadata.sharded((1, level.tile, level.tile, level.channels), level.codec),
                 {"field": field, "reduction": level.reduction},
@@ -97,6 +104,7 @@ def design_part(
 ) -> Part:
     """The part for a size class. No shard gets more than `rows` rows, a power of two.
 
+    A shard holds either whole images or a piece of one, so that a writer finishes it before it starts the next.
     Its path spells out its layout, so that writers who never talk to each other agree on it.
     """
     side = max(side, default_tile(codec)) if codec == "jpeg" else side
@@ -110,7 +118,7 @@ def design_part(
             tiles = min(tiles, _JPEG_SHARD_SIDE // edge)
         while codec == "zstd" and tiles > 1 and (tiles * edge) ** 2 * pixel_size > _RAW_SHARD_BYTES:
             tiles = -(-tiles // 2)
-        most = _INDEX_ENTRIES // tiles**2
+        most = _INDEX_ENTRIES // tiles**2 if tiles * edge >= extent else 1
         if codec == "zstd":
             most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
         return Part("", codec, dtype, channels, edge, min(rows, 1 << max(most.bit_length() - 1, 0)), tiles, reduction)

@@ -23,3 +23,8 @@ def assemble(part: Part, tiles: dict[tuple[int, int, int], bytes]) -> bytes:
 def parse_index(chunk: bytes) -> np.ndarray:
     """Rows of (offset, length), in the order of row, tile row and tile column."""
     return np.frombuffer(chunk, "<i8", (len(chunk) - CHECKSUM_SIZE) // 8).reshape(-1, 2)
+
+
+def absent(spans: np.ndarray) -> np.ndarray:
+    """Which rows of an index name no tile, or none that could exist."""
+    return (spans.min(axis=1) <= 0) | (spans.max(axis=1) > 1 << 40)

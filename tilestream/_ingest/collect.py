@@ -32,7 +32,7 @@ class _ImageField:
         self._forced = None if is_mask(name) else channels
         self._parts: dict[Part, int] = {}
         self._layouts: list[np.ndarray] = []
-        self._stored_bytes = 0
+        self._shards: dict[str, int] = {}
         self._kinds: dict[tuple[str, int, bool, str], str] = {
             (part.dtype, part.channels, images.bands, str(Fraction(*images.scale))): "an image in the store"
             for images in (segment.images[name] for segment in base.segments)
@@ -46,9 +46,22 @@ class _ImageField:
             self._kinds.setdefault((dtype, channels, bands, scale), name)
         numbers = np.array([self._parts.setdefault(part, len(self._parts)) for part in written.parts], np.uint32)
         layout = np.array(written.layout, np.uint32).reshape(-1, 5)
+        self._check_whole(written, layout)
         layout[:, PART] = numbers[layout[:, PART]]
         self._layouts.append(layout)
-        self._stored_bytes += written.stored_bytes
+        self._shards |= written.shards
+
+    def _check_whole(self, written: Written, layout: np.ndarray) -> None:
+        """Every tile that a reader will look for lies in a shard that no other job has written."""
+        needed = np.zeros(len(layout), np.int64)
+        for number, part in enumerate(written.parts):
+            own = layout[:, PART] == number
+            needed[own] = sum(level.tile_grid(layout[own][:, [HEIGHT, WIDTH]]).prod(axis=1) for level in part.levels)
+        if needed.tolist() != written.tile_counts or any(key in self._shards for key in written.shards):
+            raise RuntimeError(
+                f"the shards of {self._name!r} do not hold every tile, so nothing was committed. "
+                "This is a bug in tilestream"
+            )
 
     def _check(self, kind: tuple[Any, ...], name: str, other: tuple[Any, ...], other_name: str) -> None:
         if common_dtype(self._name, (kind[0], other[0])) is None:
@@ -88,7 +101,7 @@ class _ImageField:
             Fraction(scales[0]).as_integer_ratio(),
             tuple(sizes.min(axis=0).tolist()),
             tuple(sizes.max(axis=0).tolist()),
-            self._stored_bytes,
+            sum(self._shards.values()),
             int(sizes.prod(axis=1).sum()) * channels * dtype.itemsize,
         )
         return images, layout

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._arrays import fits
 from tilestream._format.column import flatten
 from tilestream._format.manifest import DTYPES
 from tilestream.errors import SourceError
@@ -26,8 +27,7 @@ def encode_values(name: str, values: list[Any]) -> Encoded:
     if all(issubclass(t, bytes) for t in types):
         return "bytes", *flatten("bytes", values)
     if all(issubclass(t, int | float | complex | np.number | np.bool_) for t in types):
-        numbers = np.array(values)
-        if numbers.dtype.name in DTYPES and _same_numbers(numbers, values, types):
+        if (numbers := _exact_array(values)) is not None:
             return "numbers", numbers, None
     elif all(issubclass(t, list | tuple | np.ndarray) for t in types) and (arrays := _arrays(values)):
         return _encode_arrays(arrays)
@@ -37,25 +37,32 @@ def encode_values(name: str, values: list[Any]) -> Encoded:
         raise SourceError(f"field {name!r} cannot be stored: {error}. Convert it to text, numbers or lists") from None
 
 
-def _same_numbers(numbers: np.ndarray, values: list[Any], types: set[type]) -> bool:
-    """A large integer changes when it shares an array with floats."""
-    if numbers.dtype.kind != "f" or all(issubclass(t, float | np.floating) for t in types):
-        return True
-    return all(a == b or a != a for a, b in zip(numbers.tolist(), values, strict=True))
+def _exact_array(value: Any) -> np.ndarray | None:
+    """Numbers or nested lists as an array that can be stored, unless that would change them."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None  # nested lists of uneven length
+    if array.dtype.name not in DTYPES:
+        return None
+    if array is not value and array.dtype in (np.float64, np.complex128) and (large := abs(array) >= 2**53).any():
+        # A large integer is rounded when it shares an array with floats.
+        given = [x.item() if isinstance(x, np.generic) else x for x in np.array(value, object)[large]]
+        return array if given == array[large].tolist() else None
+    return array
 
 
 def _arrays(values: list[Any]) -> list[np.ndarray] | None:
-    try:
-        arrays = [np.asarray(value) for value in values]
-    except ValueError:
-        return None  # nested lists of uneven length
-    return arrays if all(array.dtype.name in DTYPES for array in arrays) else None
+    arrays = [array for array in map(_exact_array, values) if array is not None]
+    return arrays if len(arrays) == len(values) else None
 
 
 def _encode_arrays(arrays: list[np.ndarray]) -> Encoded:
     # An empty list has no dtype or row shape of its own, so it takes those of the others.
     telling = [array for array in arrays if array.size] or [max(arrays, key=np.ndim)]
     dtype, rows = np.result_type(*{array.dtype for array in telling}), {array.shape[1:] for array in telling}
+    if not all(fits(array, dtype) for array in telling):
+        return "npy", *flatten("npy", arrays)
     if len({array.shape for array in arrays}) == 1 and arrays[0].size:
         return "numbers", np.stack(arrays, dtype=dtype), None
     row = rows.pop()

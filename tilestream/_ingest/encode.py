@@ -101,7 +101,7 @@ def blocks(image: Prepared, part: Part, mask: bool) -> Iterator[Block]:
 
 def _zstd_blocks(level: Part, raster: Raster, reduced: np.ndarray | None = None, mask: bool = False) -> Iterator[Block]:
     """Also fills `reduced` with the first overview, so that the raster is read once."""
-    side = level.shard_tiles * level.tile
+    side = level.shard_side
     height, width, _ = raster.shape
     for y in range(0, height, side):
         for x in range(0, width, side):

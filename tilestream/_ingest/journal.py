@@ -6,6 +6,8 @@ committed, no writer for it can commit any more, so the folders that the manifes
 
 import re
 import secrets
+from collections.abc import Iterable
+from functools import cache
 
 from tilestream._common import warn
 from tilestream._format import zarr_metadata
@@ -17,11 +19,22 @@ from tilestream._storage import Store
 from tilestream._storage.base import conflict
 from tilestream.errors import ConflictError, StorageError
 
+_NOTES_VERSION = 2  # notes of another version are never resumed from
 _OWN_FOLDER = re.compile(r"(?:tiles|table|pending)-(\d+)-[0-9a-f]{16}")
 
 
 def new_folder(kind: str, generation: int) -> str:
     return f"{kind}-{generation}-{secrets.token_hex(8)}"
+
+
+class _Listings:
+    """Lists each folder once."""
+
+    def __init__(self, store: Store) -> None:
+        self._names = cache(lambda folder: set(store.children(folder)))
+
+    def missing(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key.rpartition("/")[2] not in self._names(key.rpartition("/")[0])]
 
 
 class Journal:
@@ -33,9 +46,9 @@ class Journal:
 
     def __init__(self, store: Store, root: Root, generation: int, call: str, fingerprint: str | None) -> None:
         self._store, self._root, self._generation = store, root, generation
-        self._notes = f"pending-{generation}-{call}"
+        self._notes = f"pending-{generation}-{digest(_NOTES_VERSION, call)}"
         self._earlier = set(store.children(self._notes))
-        self._existing = set(store.children()) if self._earlier else set()
+        self._at_start = _Listings(store)
         self._foreseen = fingerprint is not None
         self._folder = self._name_folder(f"folder-{digest(fingerprint)}")
 
@@ -46,7 +59,7 @@ class Journal:
         key = self.receipt_key(job)
         found = self._store.read_versioned(key) if key.partition("/")[2] in self._earlier else None
         receipt = Receipt.decode(found[0]) if found else None
-        return receipt if receipt and receipt.folders <= self._existing else None
+        return receipt if receipt and not self._at_start.missing(receipt.shard_keys) else None
 
     def folder(self, job: Job) -> str:
         """The same as in an earlier run, unless that gave the job's rows to other images, as an iterable can.
@@ -62,12 +75,12 @@ class Journal:
             raise conflict(self._store.url)
         return self._folder
 
-    def check_arrived(self, keys: list[str]) -> None:
+    def check_arrived(self, keys: Iterable[str]) -> None:
         """Workers on other machines can succeed in writing to a disk that is not ours."""
-        if not set(keys) <= {f"{self._notes}/{name}" for name in self._store.children(self._notes)}:
+        if missing := _Listings(self._store).missing(keys):
             raise StorageError(
-                f"what the workers wrote is not in {self._store.url}: it was deleted, or they see another disk there. "
-                "Choose a destination that they all share, such as s3://bucket/path"
+                f"what the workers wrote is not in {self._store.url} ({missing[0]}): it was deleted, or they see "
+                "another disk there. Run the ingest again, to a destination that they all share, such as s3://bucket/path"
             )
 
     def _name_folder(self, note: str) -> str:
@@ -105,12 +118,13 @@ def check_destination(store: Store, root: Root) -> None:
 
 
 def sweep(store: Store, manifest: Manifest) -> None:
-    """Delete the folders of overwritten datasets, and of ingests that can no longer commit."""
+    """Delete the folders of overwritten datasets, of ingests that can no longer commit, and half-written files."""
     kept = {folder for segment in manifest.segments for folder in segment.folders}
     try:
         for name in store.children():
             match = _OWN_FOLDER.fullmatch(name)
             if match and int(match[1]) <= manifest.generation and name not in kept:
                 store.delete_tree(name)
+        store.delete_unfinished(manifest.segments[-1].folders)
     except OSError as error:
         warn(f"{store.url} is whole, but files that it no longer needs remain until the next ingest: {error}")

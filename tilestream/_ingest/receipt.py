@@ -15,7 +15,10 @@ class Written:
     parts: list[Part] = field(default_factory=list)
     layout: list[tuple[int, ...]] = field(default_factory=list)
     """A layout row for each record that was not skipped, with parts numbered as in `parts`."""
-    stored_bytes: int = 0
+    tile_counts: list[int] = field(default_factory=list)
+    """For each layout row, the tiles that the written shards hold of it, over all levels."""
+    shards: dict[str, int] = field(default_factory=dict)
+    """The bytes of each shard that was written, by key."""
     kinds: list[tuple[str, int, bool, str, str]] = field(default_factory=list)
     """Each distinct dtype, channel count, whether those are bands, and scale, with the name of an image that has it."""
 
@@ -30,8 +33,8 @@ class Receipt:
     notes: dict[str, int] = field(default_factory=dict)
 
     @property
-    def folders(self) -> set[str]:
-        return {part.path.partition("/")[0] for written in self.fields.values() for part in written.parts}
+    def shard_keys(self) -> list[str]:
+        return [key for written in self.fields.values() for key in written.shards]
 
     def encode(self) -> bytes:
         fields = {name: {**vars(w), "parts": list(map(asdict, w.parts))} for name, w in self.fields.items()}

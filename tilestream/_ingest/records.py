@@ -12,6 +12,23 @@ def digest(*things: object) -> str:
     return hashlib.blake2b(repr(things).encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
+_JSON_SCALARS = frozenset({int, float, str, bool, type(None)})
+
+
+def describe_types(value: Any) -> str:
+    """What a value's JSON text leaves out: its types and dtypes, and the content of arrays among objects."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = [(item.tobytes().hex(), item) if isinstance(item, np.ndarray) else item for item in value.flat]
+        return digest([(item, describe_types(item)) for item in value])
+    if isinstance(value, list | tuple):
+        return "" if _JSON_SCALARS.issuperset(map(type, value)) else f"[{','.join(map(describe_types, value))}]"
+    if hasattr(value, "dtype"):
+        return f"{value.dtype}{tuple(getattr(value, 'shape', ()))}"
+    return "" if type(value) in _JSON_SCALARS else type(value).__name__
+
+
 @dataclass(slots=True)
 class Record:
     """One sample, before any pixel is decoded."""
@@ -49,6 +66,8 @@ class Source:
     """If it has no class folders: the nested lone sub-folders that hold all of it, one of which may be its class."""
     again: Callable[[], Iterable[Record]] | None = None
     """Its records once more, if it has no fingerprint but lies in memory."""
+    types: str = ""
+    """With a fingerprint: changes with the dtype of any value."""
 
 
 class Raster(Protocol):

@@ -8,7 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from tilestream._common import one_of, progress_bar
-from tilestream._format.manifest import Manifest, Root, commit, read_root
+from tilestream._dataset.catalog import Catalog, Member
+from tilestream._dataset.verify import verify, verify_shared_shards
+from tilestream._dataset.view import View
+from tilestream._format.manifest import Manifest, Root, commit, read_root, without_types
+from tilestream._format.table import TableReader
 from tilestream._ingest.collect import Collector
 from tilestream._ingest.executors import check_executor, running
 from tilestream._ingest.jobs import Job
@@ -20,7 +24,7 @@ from tilestream._ingest.report import closing_report
 from tilestream._ingest.walk import Walk
 from tilestream._ingest.worker import Task
 from tilestream._storage import Store
-from tilestream.errors import ConflictError
+from tilestream.errors import ConflictError, CorruptError
 
 
 class Ingest:
@@ -35,13 +39,13 @@ class Ingest:
         root = read_root(self._store)
         check_destination(self._store, root)
         current = root.manifest or Manifest()
-        if root.manifest and self._is_repeat(current, self._foresee(source)):
+        if root.manifest and self._is_repeat(current, self._foresee(source)) and self._is_sound(current):
             sweep(self._store, current)
             return f"{self._store.url} already holds this source; nothing was written."
         if root.manifest and self._mode == "create":
             raise ConflictError(
                 f"{self._store.url} holds another dataset, or this one with other options or before its files changed; "
-                "pass mode='overwrite' to replace it or mode='append' to add to it"
+                "pass mode='overwrite' to replace it, or choose another destination"
             )
         try:
             manifest, report = self._build(source, root)
@@ -98,10 +102,25 @@ class Ingest:
         return walk.fingerprint
 
     def _is_repeat(self, current: Manifest, fingerprint: str | None) -> bool:
-        same = [segment.fingerprint == fingerprint for segment in current.segments]
-        if self._mode == "overwrite":  # over a store that was made in another mode, this is a request to rebuild it
-            return same == [True] and current.segments[0].mode == "overwrite"
+        if fingerprint is None:
+            return False
+        if self._mode == "overwrite":  # over a store of another mode or release, this is a request to rebuild it
+            return [(segment.fingerprint, segment.mode) for segment in current.segments] == [(fingerprint, "overwrite")]
+        same = [segment.fingerprint in (fingerprint, without_types(fingerprint)) for segment in current.segments]
         return any(same if self._mode == "append" else same[:1])
+
+    def _is_sound(self, current: Manifest) -> bool:
+        """Overwriting repairs a damaged store. The other modes cannot, so they raise."""
+        catalog = Catalog([Member(self._store, self._store, current, TableReader(self._store))])
+        view = View(catalog, range(len(catalog)))
+        if self._mode != "overwrite":
+            verify_shared_shards(view)
+            return True
+        try:
+            verify(view, self._progress)
+        except CorruptError:
+            return False
+        return True
 
     def _check_unchanged(self, root: Root) -> None:
         try:
@@ -120,10 +139,11 @@ class Ingest:
     ) -> Generator[tuple[Job, Receipt]]:
         """Run the jobs that no earlier run finished, a bounded number at a time, and yield all receipts in order."""
         pending: deque[tuple[Job, Future[Receipt]]] = deque()
-        keys = []
+        keys: list[str] = []
 
         def oldest() -> tuple[Job, Receipt]:
             receipt = pending[0][1].result()
+            keys.extend(receipt.shard_keys)
             return pending.popleft()[0], receipt
 
         with running(self._executor) as (submit, width):
@@ -131,13 +151,13 @@ class Ingest:
                 for job in jobs:
                     for record in job.records:
                         collector.admit(record)
-                    keys.append(journal.receipt_key(job))
+                    keys.append(key := journal.receipt_key(job))
                     folder, receipt = journal.folder(job), journal.finished(job)
                     future: Future[Receipt] = Future()
                     if receipt and (self._skip or not receipt.skipped):
                         future.set_result(receipt)
                     else:
-                        task = Task(job, self._store, folder, collector.image_fields, options, self._skip, keys[-1])
+                        task = Task(job, self._store, folder, collector.image_fields, options, self._skip, key)
                         future = submit(task)
                     pending.append((job, future))
                     while pending and (len(pending) > width + width // 2 or pending[0][1].done()):

@@ -9,13 +9,13 @@ import numpy as np
 
 from tilestream._ingest.jobs import Job, divide
 from tilestream._ingest.options import Options
-from tilestream._ingest.records import Record, Source, digest
+from tilestream._ingest.records import Record, Source, describe_types, digest
 
 
 class Walk:
     def __init__(self, source: Source, options: Options, records: Iterable[Record]) -> None:
         self._source, self._options, self._records = source, options, records
-        self._seen = hashlib.blake2b()
+        self._seen, self._types = hashlib.blake2b(), hashlib.blake2b()
         self.weight = 0
 
     def __iter__(self) -> Iterator[Job]:
@@ -24,12 +24,14 @@ class Walk:
             if self._source.fingerprint is None:
                 values = json.dumps([record.values for record in job.records], default=_hashable, skipkeys=True)
                 self._seen.update(f"{job.content}{values}".encode())
+                self._types.update(describe_types([record.values for record in job.records]).encode())
             yield job
 
     @property
     def fingerprint(self) -> str:
         """Of the source and the options. If the source has none of its own, it is known only after the pass."""
-        return digest(self._options, self._source.classes, self._source.fingerprint or self._seen.hexdigest())
+        content = digest(self._options, self._source.classes, self._source.fingerprint or self._seen.hexdigest())
+        return f"{content}-{digest(self._source.types or self._types.hexdigest())}"
 
 
 def _hashable(value: Any) -> str:

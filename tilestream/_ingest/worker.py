@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from tilestream._format import shard
-from tilestream._format.manifest import is_mask
+from tilestream._format.manifest import ROW, is_mask
 from tilestream._format.part import Part, design_part, size_class
 from tilestream._ingest import encode
 from tilestream._ingest.decoding import decode
+from tilestream._ingest.decoding.files import File
 from tilestream._ingest.jobs import Job
 from tilestream._ingest.options import Options
 from tilestream._ingest.receipt import Receipt, Written
 from tilestream._ingest.records import Picture, Record
+from tilestream._ingest.shards import ShardWriter
 from tilestream._storage import Store
 from tilestream._storage.scope import current_scope
 from tilestream.errors import SourceError
@@ -54,8 +55,7 @@ class _Writer:
         self.receipt = Receipt({name: Written() for name in task.fields}, notes=self._notes)
         self._part_numbers: dict[str, int] = {}
         self._kinds: set[tuple[Any, ...]] = set()
-        self._open: dict[str, tuple[str, Part, str, dict[tuple[int, int, int], bytes]]] = {}
-        """For each array, the shard that is being filled: field, level, key and tiles."""
+        self._shards = {name: ShardWriter(task.store) for name in task.fields}
 
     def add(self, record: Record, row: int) -> None:
         if record.problem:
@@ -71,6 +71,9 @@ class _Writer:
             images.append((name, picture, encode.prepare(picture, options, mask)))
         scales = ["1", *(str(_scale(*images[0][1:], *other[1:])) for other in images[1:])]
         parts = [self._write(number, name, image, row) for number, (name, _, image) in enumerate(images)]
+        for item in record.images.values():
+            if isinstance(item, File):
+                item.check_unchanged()
 
         for (name, picture, image), part, scale in zip(images, parts, scales, strict=True):
             written = self.receipt.fields[name]
@@ -99,25 +102,15 @@ class _Writer:
             task.options.overviews,
         )
         for level, y_shard, x_shard, tiles in encode.blocks(image, part, is_mask(name)):
-            row_shard, inside = divmod(row, level.shard_rows)
-            key = level.shard_key(row_shard, y_shard, x_shard)
-            if level.path in self._open and self._open[level.path][2] != key:
-                self._flush(level.path)
-            held = self._open.setdefault(level.path, (name, level, key, {}))[3]
-            for (y, x), data in tiles.items():
-                held[inside, y, x] = data
+            self._shards[name].add(level, row, y_shard, x_shard, tiles)
         return part
 
-    def _flush(self, path: str) -> None:
-        current_scope().check()
-        name, level, key, tiles = self._open.pop(path)
-        data = shard.assemble(level, tiles)
-        self._task.store.write(key, data)
-        self.receipt.fields[name].stored_bytes += len(data)
-
     def flush(self) -> None:
-        for path in list(self._open):
-            self._flush(path)
+        for name, shards in self._shards.items():
+            shards.flush()
+            written = self.receipt.fields[name]
+            written.shards = shards.sizes
+            written.tile_counts = [shards.tile_counts[entry[ROW]] for entry in written.layout]
 
 
 def _scale(first: Picture, first_image: encode.Prepared, other: Picture, other_image: encode.Prepared) -> Fraction:

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tilestream.errors import ConflictError, CorruptError, MissingError
 
@@ -65,6 +65,9 @@ class Store(ABC):
     @abstractmethod
     def delete_tree(self, prefix: str) -> None:
         """Delete everything below a prefix. What is already gone is no error."""
+
+    def delete_unfinished(self, folders: Iterable[str]) -> None:  # noqa: B027 - most stores keep no such thing
+        """Delete what killed writers left at the top and below some folders, to which nobody may write any more."""
 
     def room(self) -> int:
         """The bytes that the caches can still take."""

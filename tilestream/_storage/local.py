@@ -7,8 +7,9 @@ refers to survives a power cut, whichever process wrote it, and a file that exis
 import errno
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from tilestream._storage import files
@@ -80,8 +81,8 @@ class LocalStore(Store):
         def attempt() -> None:
             nonlocal may_have_landed
             files.make_folders(folder)
-            # Staging first keeps the gap between check and rename short, which is all there is without locks.
-            with files.staged(folder, data) as staged, files.folder_lock(folder):
+            # Staging before the check keeps the gap between check and rename short, all there is without locks.
+            with files.folder_lock(folder), files.staged(folder, data) as staged:
                 held, held_version = self.read_versioned(key) or (None, None)
                 if held_version != version and not (may_have_landed and held == data):
                     raise conflict(path)
@@ -112,6 +113,13 @@ class LocalStore(Store):
                     continue
 
         self._guarded(prefix, attempt)
+
+    def delete_unfinished(self, folders: Iterable[str]) -> None:
+        root, pattern = Path(self.url), f"{files.HIDDEN}*.tmp"
+        if found := [*root.glob(pattern), *(path for folder in folders for path in (root / folder).rglob(pattern))]:
+            with files.folder_lock(self.url):  # a commit that is under way holds it until its file is renamed
+                for path in found:
+                    path.unlink(missing_ok=True)
 
     def _guarded(self, key: str, operation: Callable[[], T]) -> T:
         name = self.describe(key).rstrip("/")

@@ -1,5 +1,6 @@
 """Small picklable references to files on disk, at a URL or inside a zip. They hold nothing open."""
 
+import hashlib
 import io
 import os
 import shutil
@@ -8,14 +9,21 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
 from tilestream._ingest.decoding.faults import decoding, retried
-from tilestream.errors import SourceError, StorageError, TilestreamError
+from tilestream.errors import ConflictError, SourceError, StorageError, TilestreamError
 
 _BLOCK = 4 << 20
+# What file systems call the value that changes with an object. Those made from the content come first.
+_STAMPS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "mtime", "Last-Modified", "last_modified", "created")
 _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # Signature, flags, and the lengths of the name and the extra field.
+
+
+def stamp_of(info: dict[str, Any]) -> str | None:
+    """From what an fsspec file system says of an object."""
+    return next((str(info[key]) for key in _STAMPS if info.get(key)), None)
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,12 @@ class File:
     stamp: int | str | None = None
     """Changes with the content: a modification time, an ETag or a checksum."""
     member: Member | None = None
+    content: bytes | None = None
+    """A copy, which is read in the file's place."""
+    sha1: str | None = None
+    """Of the content that the source's fingerprint stands for."""
+    confirmed: bool = False
+    """Whether a whole read has shown that it is the file that was listed."""
 
     @property
     def name(self) -> str:
@@ -68,7 +82,46 @@ class File:
         if self.member is not None:
             with self._unzipped(_BLOCK) as stream:
                 return stream.read()
-        return self.read_range(0, None)
+        data = self.read_range(0, None)
+        if self.sha1 is not None and hashlib.sha1(data, usedforsecurity=False).hexdigest() != self.sha1:
+            raise self._changed()
+        # Most ETags are the content's MD5, which saves asking for them again.
+        self.confirmed = self.sha1 is not None or (
+            self.remote and hashlib.md5(data, usedforsecurity=False).hexdigest() in str(self.stamp)
+        )
+        return data
+
+    def copied(self) -> "File":
+        """With its content as it is now."""
+        return replace(self, content=self.read())
+
+    def hash_content(self) -> str:
+        """Later reads insist on this content."""
+        digest = hashlib.sha1(usedforsecurity=False)
+        if self.size <= _BLOCK:
+            digest.update(self.read())
+        else:
+            with self.open() as stream:
+                while block := stream.read(_BLOCK):
+                    digest.update(block)
+        self.sha1 = digest.hexdigest()
+        return self.sha1
+
+    def check_unchanged(self) -> None:
+        """After decoding. Else other pixels would be stored under this file's fingerprint, and pass for it later."""
+        if self.confirmed or self.content or self.member or self.stamp is None:  # a zip has its own checksums
+            return
+        if retried(self._stamp_now, self.name, remote=self.remote) not in (self.stamp, None):
+            raise self._changed()
+
+    def _stamp_now(self) -> int | str | None:
+        if self.root.fs is None:
+            return os.stat(self.location).st_mtime_ns
+        self.root.fs.invalidate_cache(self.location)
+        return stamp_of(self.root.fs.info(self.location))
+
+    def _changed(self) -> ConflictError:
+        return ConflictError(f"{self.name} changed during the ingest; run it again once nothing writes to the source")
 
     def head(self, count: int) -> bytes:
         if self.member is not None:
@@ -96,6 +149,8 @@ class File:
 
     def _fetch(self, start: int, end: int | None) -> bytes:
         fs = self.root.fs
+        if self.content is not None:
+            return self.content[start:end]
         if fs is None:
             with open(self.location, "rb") as stream:
                 stream.seek(start)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.records import Record, Source
+from tilestream._ingest.records import Record, Source, describe_types
 from tilestream._ingest.sources.threads import overlapped
 from tilestream.errors import SourceError
 
@@ -22,10 +22,11 @@ _DIGEST_SIZE = 16
 def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> Source:
     """Count, weigh and fingerprint records that are made anew for each pass, so that none has to be kept."""
     count = weight = cost = 0
-    unstamped = False
+    unstamped, types = False, hashlib.sha256()
     for record in records():
         count += 1
         weight += record.weight
+        types.update(f"{describe_types(record.values)};".encode())
         for file in _files(record):
             cost += 0 if file.remote or file.member else max(file.size, _COST_OF_OPENING)
             unstamped |= file.remote and file.stamp is None
@@ -52,7 +53,7 @@ def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> So
             record.digest = bytes(digests[start : start + _DIGEST_SIZE])
             yield record
 
-    return Source(with_digests(), fingerprint.hexdigest(), count, weight, notes=notes)
+    return Source(with_digests(), fingerprint.hexdigest(), count, weight, notes=notes, types=types.hexdigest())
 
 
 def version(file: File, by_content: bool) -> str:
@@ -60,13 +61,7 @@ def version(file: File, by_content: bool) -> str:
     if file.stamp is not None and (file.remote or file.member or not by_content):
         return f"{file.size}:{file.stamp}"
     try:
-        if file.size <= 1 << 22:
-            return hashlib.sha1(file.read(), usedforsecurity=False).hexdigest()
-        digest = hashlib.sha1(usedforsecurity=False)
-        with file.open() as stream:
-            while block := stream.read(1 << 22):
-                digest.update(block)
-        return digest.hexdigest()
+        return file.hash_content()
     except SourceError:
         return "unreadable"  # Decoding reports it, where `on_error` applies.
 

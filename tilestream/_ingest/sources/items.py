@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tilestream._ingest.decoding import exif, pillow
+from tilestream._ingest.decoding import axes, exif, pillow
 from tilestream._ingest.decoding.arrays import detached, from_array
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.files import File
@@ -23,6 +23,7 @@ from tilestream.errors import SourceError
 LARGE = 16 << 20
 """An array above this size is read by window if it is not in memory already."""
 
+_LARGEST_COPIED_FILE = 128 << 20
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 Held = tuple[Any, int, bytes]
@@ -48,7 +49,8 @@ def is_encoded(value: Any) -> bool:
 
 def channels_first(tensor: Any) -> bool:
     """Tensors are (channels, height, width), as in torchvision, unless only the other order makes sense."""
-    return len(tensor.shape) == 3 and not (tensor.shape[2] <= 4 < tensor.shape[0])
+    shape = tuple(tensor.shape)
+    return len(shape) == 3 and not (shape[2] <= 4 < shape[0] or axes.is_bands_first(shape[::-1]))
 
 
 def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
@@ -61,6 +63,8 @@ def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
         file = places.file(os.fspath(value))
         if file is None:
             raise SourceError(f"{name}: {not_a_file(os.fspath(value), places)}")
+        if reused and not file.remote and file.member is None and file.size <= _LARGEST_COPIED_FILE:
+            file = file.copied()
         return file, file.size, version(file, by_content=True).encode()
     with decoding(name):
         if isinstance(value, bytes | bytearray | memoryview):
@@ -122,16 +126,17 @@ def _array(array: Any, name: str, reused: bool) -> Held:
     shape, dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
     weight = math.prod(shape) * dtype.itemsize
     array = detached(array)
-    raster = from_array(array, name).pixels()
+    turned = axes.may_be_bands_first(shape)  # Only for reading it here: `decode` settles the order of the axes.
+    raster = from_array(array, name, turned).pixels()
     if weight <= LARGE:
-        return _small(np.array(raster[:, :], order="C").reshape(shape))
+        return _small(np.array(np.moveaxis(raster[:, :], 2, 0) if turned else raster[:, :], order="C").reshape(shape))
     if reused and isinstance(array, np.ndarray):
         array = np.array(array)
     # Only the content can tell whether it is the array of an earlier run, so it is read once more than is stored.
     digest = _seeded(shape, dtype).copy()
     side = 1 << int(math.log2(LARGE / (raster.shape[2] * dtype.itemsize)) / 2)
-    for top in range(0, shape[0], side):
-        for left in range(0, shape[1], side):
+    for top in range(0, raster.shape[0], side):
+        for left in range(0, raster.shape[1], side):
             digest.update(raster[top : top + side, left : left + side].tobytes())
     return array, weight, digest.digest()
 

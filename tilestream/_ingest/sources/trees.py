@@ -8,11 +8,8 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tilestream._ingest.decoding.faults import retried
-from tilestream._ingest.decoding.files import File, Member, Root
+from tilestream._ingest.decoding.files import File, Member, Root, stamp_of
 from tilestream.errors import SourceError, StorageError
-
-# What file systems call the value that changes with an object. Those made from the content come first.
-_STAMPS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "mtime", "Last-Modified", "last_modified", "created")
 
 
 class Listing(NamedTuple):
@@ -99,8 +96,7 @@ class RemoteTree(Tree):
 
 
 def described(root: Root, path: str, info: dict[str, Any]) -> File:
-    stamp = next((str(info[key]) for key in _STAMPS if info.get(key)), None)
-    return File(root, path, info.get("size") or 0, stamp)
+    return File(root, path, info.get("size") or 0, stamp_of(info))
 
 
 class ZipIndex:

@@ -1,0 +1,151 @@
+"""Checking that everything a view stores is there and intact, and naming the samples that are not."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tilestream._arrays import expand, groups
+from tilestream._common import counted
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.upkeep import stretches
+from tilestream._dataset.view import View
+from tilestream._format import chunks, shard
+from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH
+from tilestream._format.part import Part
+from tilestream._format.table import TableReader
+from tilestream._storage import Store
+from tilestream.errors import CorruptError, MissingError
+
+_FAULTS_SHOWN = 20
+_SAMPLES_SHOWN = 50
+
+
+@dataclass
+class _Damage:
+    faults: dict[str, None] = field(default_factory=dict)
+    samples: set[int] = field(default_factory=set)
+
+    def add(self, fault: str, samples: np.ndarray | range) -> None:
+        self.faults[fault.removesuffix(f"; {chunks.REPAIR}")] = None
+        self.samples.update(map(int, samples))
+
+    @contextmanager
+    def noting(self, samples: np.ndarray | range = range(0)) -> Iterator[None]:
+        try:
+            yield
+        except (CorruptError, MissingError) as error:
+            self.add(str(error), samples)
+
+
+def verify(view: View, progress: bool) -> None:
+    """Reads past every cache, and goes on after a fault, so that one run finds all the damage."""
+    catalog = Catalog([replace(m, store=m.origin, table=TableReader(m.origin)) for m in view.catalog.members])
+    view, damage = replace(view, catalog=catalog), _Damage()
+    _check_table(catalog, damage)
+    for name, samples in stretches(view, "verify", progress):
+        with damage.noting():  # a damaged layout, whose samples are noted already
+            _check_images(catalog, name, samples, damage, read_tiles=True)
+    _raise_for(view, damage)
+
+
+def verify_shared_shards(view: View) -> None:
+    """The quick check for tiles that a writer dropped: it reads only indexes, and only where that could happen.
+
+    The first release lost tiles from shards that hold pieces of several images. Later ones write no such shards.
+    """
+    catalog, damage = view.catalog, _Damage()
+    for name in catalog.readers:
+        levels = (level for part in catalog.parts(name) for level in part.levels)
+        if any(level.shard_rows > 1 and max(level.shape[1:]) > level.shard_side for level in levels):
+            _check_images(catalog, name, np.arange(len(catalog)), damage, read_tiles=False)
+    _raise_for(view, damage)
+
+
+def _raise_for(view: View, damage: _Damage) -> None:
+    if not damage.faults:
+        return
+    positions = np.flatnonzero(np.isin(view.samples(np.arange(len(view))), list(damage.samples))).tolist()
+    lines = [f"the dataset has {counted(len(damage.faults), 'fault')}:", *list(damage.faults)[:_FAULTS_SHOWN]]
+    if positions:
+        names = [view.describe(position) for position in positions[:_SAMPLES_SHOWN]]
+        more = ", and more, which this error's `samples` lists" if len(positions) > len(names) else ""
+        lines.append(f"{counted(len(positions), 'sample')} cannot be read whole: {', '.join(names)}{more}")
+    appended = len(view.catalog.segments) > len(view.catalog.members)
+    lines.append(f"To repair it, {chunks.REPAIR}{', and then repeat the appends' if appended else ''}.")
+    error = CorruptError("\n".join(lines))
+    error.samples = positions
+    raise error
+
+
+def _check_table(catalog: Catalog, damage: _Damage) -> None:
+    for (number, segment), start in zip(catalog.segments, catalog.starts.tolist(), strict=False):
+        member, samples = catalog.members[number], range(start, start + segment.count)
+        for key, expected in segment.documents():
+            with damage.noting():
+                if not _same_json(member.store.read_objects([key])[0], expected):
+                    raise CorruptError(f"{member.store.describe(key)} is corrupt: it disagrees with the manifest")
+        for name, array in segment.arrays:
+            column = segment.columns.get(name)
+            for chunk in range(array.chunk_count):
+                try:
+                    next(member.table.chunks(array, [chunk]))
+                except (CorruptError, MissingError) as error:
+                    first, stop = chunk * array.chunk_rows, (chunk + 1) * array.chunk_rows
+                    if column and array is column.offsets:
+                        first = max(first - 1, 0)  # an offset also ends the value before it
+                    elif column and column.offsets:
+                        with damage.noting():
+                            offsets = member.table.take(column.offsets, np.arange(segment.count + 1))
+                            first, stop = (offsets.searchsorted([first + 1, stop]) - [1, 0]).tolist()
+                    damage.add(str(error), samples[first:stop] if name else range(0))
+
+
+def _same_json(found: bytes, expected: bytes) -> bool:
+    try:
+        return bool(json.loads(found) == json.loads(expected))
+    except ValueError:
+        return False
+
+
+def _check_images(catalog: Catalog, name: str, samples: np.ndarray, damage: _Damage, read_tiles: bool) -> None:
+    layout = catalog.layout(name, samples)
+    parts = [(catalog.stores[n], part) for n, segment in catalog.segments for part in segment.images[name].parts]
+    for number, at in zip(*groups(layout[:, PART]), strict=True):
+        store, part = parts[number]
+        for level in part.levels:
+            grid = level.tile_grid(layout[at][:, [HEIGHT, WIDTH]])
+            owner, place, _ = expand(grid.prod(axis=1))
+            cells = np.array([layout[at, ROW][owner], *np.divmod(place, grid[owner, 1])])
+            shape = (level.shard_rows, level.shard_tiles, level.shard_tiles)
+            shards, inside = np.divmod(cells, np.array(shape)[:, None])
+            entries, owners = np.ravel_multi_index(tuple(inside), shape), samples[at][owner]
+            for tiles in groups(np.ravel_multi_index(tuple(shards), shards.max(axis=1) + 1))[1]:
+                key = level.shard_key(*shards[:, tiles][:, 0].tolist())
+                with damage.noting(owners[tiles]):
+                    _check_shard(store, level, key, entries[tiles], owners[tiles], damage, read_tiles)
+
+
+def _check_shard(
+    store: Store, level: Part, key: str, entries: np.ndarray, owners: np.ndarray, damage: _Damage, read_tiles: bool
+) -> None:
+    (index,) = store.read_ranges([(key, 0, level.index_size)])
+    if not chunks.intact(index):
+        index = chunks.read_again(store, key, (0, level.index_size))
+    spans = shard.parse_index(index)[entries]
+    if (absent := shard.absent(spans)).any():
+        damage.add(f"{store.describe(key)} is corrupt: it lacks {counted(absent.sum(), 'tile')}", owners[absent])
+    if not read_tiles or absent.all():
+        return
+    spans, owners = spans[~absent], owners[~absent]
+    start, end = int(spans[:, 0].min()), int(spans.sum(axis=1).max())
+
+    def damaged_tiles() -> np.ndarray:
+        (data,) = store.read_up_to([(key, start, end - start)])
+        return np.array([not chunks.intact(data[at - start : at - start + size]) for at, size in spans.tolist()])
+
+    if (damaged := damaged_tiles()).any() and (damaged := damaged & damaged_tiles()).any():  # once may be the network
+        tiles = counted(damaged.sum(), "tile")
+        damage.add(f"{store.describe(key)} is corrupt: cut short, or a checksum mismatch, in {tiles}", owners[damaged])
