@@ -49,12 +49,7 @@ def test_padded_random_crop_gives_the_same_crops_as_torchvisions(tmp_path, trans
     assert {hwc(s["images"]).tobytes() for s in found} == {hwc(crop(chw(pixels))).tobytes() for _ in range(400)}
 
 
-DRAWN_IN = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="boxes are drawn in to an overview's pixels, which makes them smaller"
-)
-
-
-@pytest.mark.parametrize("size", [pytest.param(8, marks=DRAWN_IN), 40])
+@pytest.mark.parametrize("size", [8, 40])
 def test_random_resized_boxes_are_distributed_as_torchvisions(tmp_path, size):
     """At size 8 the boxes are read at a reduced resolution, and at 40 they are not."""
     ds = store([noise(60, 200, 1)], tmp_path / "store")

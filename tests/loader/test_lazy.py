@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from tilestream._loader.lazy import Canvas, LazyTensor, Unread, load_together, loaded
+from tilestream._loader.lazy import Canvas, LazyPlain, Unread, load_together, loaded
 
 REAL = torch.randint(256, (3, 200, 300), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
@@ -24,7 +24,7 @@ def lazy(real=REAL):
         return [real.reshape(-1, 200, 300)[:, y0:y1, x0:x1].clone() for _, (y0, x0, y1, x1) in wanted]
 
     window = (0, 0, 200, 300)
-    return LazyTensor(Unread(Canvas(read, None, real.dtype, window), window, real.shape[:-2])), areas
+    return LazyPlain(Unread(Canvas(read, None, real.dtype, window), window, real.shape[:-2])), areas
 
 
 def compare(function, make=lambda tensor: tensor):

@@ -110,13 +110,13 @@ def test_ranks_get_disjoint_samples_equal_counts_and_marked_padding(many, count,
     assert sorted(i for run in runs for i in indices(run)) == list(range(count))
 
 
-def test_torchruns_variables_come_before_the_arguments(tiny, monkeypatch):
+def test_torchruns_variables_count_unless_the_arguments_are_given(tiny, monkeypatch):
     loader = tiny.pytorch(10, shuffle=False)
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert len(loader) == 5 and indices(loader) == list(range(1, 100, 2))
-    with pytest.warns(UserWarning, match=r"\(1, 2\) in this distributed run"):
-        assert len(tiny.pytorch(10, rank=0, world_size=1)) == 5
+    assert indices(tiny.pytorch(10, shuffle=False, rank=0, world_size=1)) == list(range(100))
+    assert indices(tiny.pytorch(10, shuffle=False, rank=2, world_size=4)) == list(range(2, 100, 4))
 
 
 def test_samplers(tiny):

@@ -28,7 +28,7 @@ def test_randomness_differs_by_sample_and_epoch_but_not_by_workers(photos):
     assert not same(two_epochs(num_workers=0, seed=1), expected)
 
 
-def test_randomness_is_the_same_from_s3_where_transforms_interleave(files, photos, s3):
+def test_randomness_is_the_same_from_s3(files, photos, s3):
     remote = store(files, s3)
     s3.proxy.delay(0.005)
     options = {"transform": draws, "crops_per_image": 4, "fields": ["images"]}

@@ -39,10 +39,14 @@ def test_resized_crops_have_the_same_boxes_and_pixels_within_a_level(case):
     assert np.abs(pixels.astype(int) - expected).max() <= 1
 
 
-def test_crops_from_overviews_have_the_same_boxes_and_show_them():
+def test_crops_from_overviews_hold_the_same_boxes_and_show_them():
+    """The first release drew boxes in to whole overview pixels even for so small a size, which biased them."""
     ds = cases.stored("wide")
     rows, pixels = cases.rows_and_pixels(ds, cases.REDUCED)
-    assert rows == EXPECTED["reduced"]["boxes"]
+    found, recorded = np.array(rows), np.array(EXPECTED["reduced"]["boxes"])
+    near, far = recorded[:, 1:3] - found[:, 1:3], (found - recorded)[:, 3:] - (recorded - found)[:, 1:3]
+    step = found[:, 3:].min(axis=1, keepdims=True) / 8
+    assert (found[:, 0] == recorded[:, 0]).all() and ((near >= 0) & (far >= 0) & (near < step) & (far < step)).all()
     for (index, *box), crop in zip(rows, pixels, strict=True):
         expected = Image.fromarray(under(ds.images[index], box)).resize((8, 8), Image.Resampling.BILINEAR)
         assert psnr(crop.transpose(1, 2, 0), expected) >= 35

@@ -11,6 +11,7 @@ from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 OVERSAMPLING = 1.1
 """A resized box is read with at least this many pixels for each that it yields."""
 MASK_OVERSAMPLING = 2  # masks are not filtered
+_SMALLEST_DRAWN_IN = 24  # a box loses about one delivered pixel, which must not change the distribution of its size
 
 DIRECT, FROM_CACHE, INTO_CACHE = range(3)
 """The routes that pixels take."""
@@ -47,6 +48,7 @@ def count_halvings(extents: np.ndarray, sizes: np.ndarray, oversampling: float) 
 def on_reduced_pixels(corners: np.ndarray, sizes: np.ndarray, layout: np.ndarray) -> np.ndarray:
     """Upright boxes, drawn in to whole pixels of the resolution that they will be read at to be resized to `sizes`."""
     step = 1 << count_halvings(corners[:, 2:] - corners[:, :2], sizes, OVERSAMPLING)[:, None]
+    step = np.where(sizes.min(axis=1, keepdims=True) < _SMALLEST_DRAWN_IN, 1, step)
     origin = orientation.stored_origin(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
     low, high = corners[:, :2] + (origin - corners[:, :2]) % step, corners[:, 2:] - (corners[:, 2:] - origin) % step
     return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), corners)

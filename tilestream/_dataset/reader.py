@@ -121,7 +121,7 @@ class ImageReader:
         self,
         plan: Plan,
         blobs: list[bytes],
-        methods: Sequence[str] = ("bilinear",),
+        methods: Sequence[str] = (),
         resampler: Resampler = resample,
         rgbx: bool = False,
     ) -> Iterator[np.ndarray]:
@@ -149,7 +149,9 @@ class ImageReader:
                 return pixels if wide else conform(pixels, self.channels, self.dtype)
             except _DECODE_ERRORS as error:
                 store, key = plan.tiles.objects[plan.tiles.places[first[i], 0]]
-                raise CorruptError(f"{self.stores[store].describe(key)} is corrupt: {error}") from error
+                raise CorruptError(
+                    f"{self.stores[store].describe(key)} is corrupt: {error}; {chunks.REPAIR}"
+                ) from error
 
         for i, step in enumerate(plan.steps.tolist()):
             sample, array, route, turn, shrink, height, width, y0, x0, y1, x1, *size = step
@@ -162,7 +164,7 @@ class ImageReader:
                     self.cache.put(sample, read(i, array, (0, 0, height, width), (height, width), 1, False))
                 pixels = self.cache.image(sample)[y0:y1, x0:x1]
             if size[0]:
-                method = "nearest" if self.mask else methods[i % len(methods)]
+                method = methods[i % len(methods)] if methods else "nearest" if self.mask else "bilinear"
                 pixels = resampler(pixels, plan.boxes[i].tolist(), size, method)
             yield orientation.upright(pixels, turn)
 

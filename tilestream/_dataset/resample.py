@@ -12,6 +12,8 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
     """The box (y0, x0, y1, x1) of (height, width, channels) pixels at `size`, antialiased unless by nearest."""
     y0, x0, y1, x1 = box
     height, width = size
+    if method == "nearest-floor":
+        return pixels[_floor_steps(y0, y1, height)][:, _floor_steps(x0, x1, width)]
     if method == "nearest" or pixels.dtype == bool:
         rows = (y0 + (np.arange(height) + 0.5) * (y1 - y0) / height).astype(np.intp)
         columns = (x0 + (np.arange(width) + 0.5) * (x1 - x0) / width).astype(np.intp)
@@ -28,6 +30,12 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
     # Band by band: Pillow has no modes for the rest, and would weight four bands by the last as if it were alpha.
     working = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
     return cast(np.stack([resized(working[..., band]) for band in range(pixels.shape[2])], axis=2), pixels.dtype)
+
+
+def _floor_steps(start: float, stop: float, count: int) -> np.ndarray:
+    """In single precision, since torch's rounding decides where a step lands on a pixel's edge."""
+    steps = np.arange(count, dtype=np.float32) * (np.float32(stop - start) / np.float32(count))
+    return np.minimum(start + steps.astype(np.float64), np.ceil(stop) - 1).astype(np.intp)
 
 
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -89,14 +89,16 @@ class _StandIn(type(torch.Tensor)):  # type: ignore[misc]
     """
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.real_type
+        return other is cls or other is getattr(cls, "real_type", cls)
 
     def __hash__(cls) -> int:
-        return hash(cls.real_type)
+        return type.__hash__(getattr(cls, "real_type", cls))
 
 
 class LazyTensor(torch.Tensor, metaclass=_StandIn):
-    real_type: type[torch.Tensor] = torch.Tensor
+    """It stands for no class itself: torchvision looks along a mask's bases, and would find a picture's kernels."""
+
+    real_type: type[torch.Tensor]
     unread: Unread | None = None
     """None in an ordinary result that torchvision gave the class of a lazy input."""
 
@@ -137,7 +139,7 @@ class LazyTensor(torch.Tensor, metaclass=_StandIn):
             except (TypeError, ValueError, IndexError):
                 unread = None  # the real operation gives the result, or torch's own error
             if unread is not None:
-                return (type(args[0]) if name in _KEEPING_TYPE else LazyTensor)(unread)
+                return (type(args[0]) if name in _KEEPING_TYPE else LazyPlain)(unread)
         result = func(*loaded(args), **loaded(kwargs))
         in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
         return args[0] if in_place and args and isinstance(args[0], LazyTensor) else result
@@ -148,6 +150,10 @@ class LazyTensor(torch.Tensor, metaclass=_StandIn):
         return func(*args, **kwargs)
 
 
+class LazyPlain(LazyTensor, metaclass=_StandIn):
+    real_type = torch.Tensor
+
+
 class LazyImage(LazyTensor, tv_tensors.Image):
     real_type = tv_tensors.Image
 
@@ -156,7 +162,7 @@ class LazyMask(LazyTensor, tv_tensors.Mask):
     real_type = tv_tensors.Mask
 
 
-_LAZY_TYPES: dict[Any, type[LazyTensor]] = {cls.real_type: cls for cls in (LazyTensor, LazyImage, LazyMask)}
+_LAZY_TYPES: dict[Any, type[LazyTensor]] = {cls.real_type: cls for cls in (LazyPlain, LazyImage, LazyMask)}
 
 
 def loaded(tree: Any) -> Any:

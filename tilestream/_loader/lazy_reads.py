@@ -1,28 +1,17 @@
-"""Serving the reads of lazy tensors, with many in flight although each transform is ordinary blocking code.
+"""Serving the reads of lazy tensors."""
 
-From a remote store each sample's transform gets a thread, and the threads pass one baton. Only its holder runs; a
-thread hands it on while it waits for bytes, and takes the global random states along. A transform therefore sees no
-concurrency, and draws what it would have drawn alone.
-"""
-
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tilestream._format.manifest import HEIGHT, WIDTH
-from tilestream._loader import seeding
 from tilestream._loader.clock import Clock
-from tilestream._loader.lazy import Canvas, LazyTensor, Unread, Window
+from tilestream._loader.lazy import Canvas, LazyPlain, Unread, Window
 from tilestream._loader.pixels import channels_first, torch_dtype
 from tilestream._loader.recipe import Recipe, Work
 from tilestream._storage.scope import current_scope
-
-_MOST_THREADS = 64
 
 
 class LazyReads:
@@ -30,13 +19,12 @@ class LazyReads:
         self._view, self._work, self._clock = recipe.view, work, clock
         self._samples = recipe.view.samples(work.items.indices)
         self._frames = {name: recipe.view.frames(name, work.items.indices, work.layouts[name]) for name in recipe.lazy}
-        self._baton: threading.Lock | None = None
 
-    def tensor(self, field: str, row: int) -> LazyTensor:
+    def tensor(self, field: str, row: int) -> LazyPlain:
         reader = self._view.catalog.readers[field]
         top, left, height, width = self._frames[field][row].tolist()
         canvas = Canvas(self._read, (field, row), torch_dtype(reader.dtype), (top, left, top + height, left + width))
-        return LazyTensor(Unread(canvas, (0, 0, height, width), () if reader.mask else (reader.channels,)))
+        return LazyPlain(Unread(canvas, (0, 0, height, width), () if reader.mask else (reader.channels,)))
 
     def _read(self, wanted: Sequence[tuple[Any, Window]]) -> list[torch.Tensor]:
         results: dict[int, torch.Tensor] = {}
@@ -45,44 +33,13 @@ class LazyReads:
             places = [i for i, (token, _) in enumerate(wanted) if token[0] == field]
             rows, corners = [wanted[i][0][1] for i in places], np.array([wanted[i][1] for i in places])
             layout = self._work.layouts[field][rows]
-            with self._waiting():
-                plan = reader.plan(self._samples[rows], layout, corners, None)
-                blobs = reader.fetch(plan.tiles)
+            self._clock.switch("fetch")
+            plan = reader.plan(self._samples[rows], layout, corners, None)
+            blobs = reader.fetch(plan.tiles)
+            self._clock.switch("decode")
             for place, pixels in zip(places, reader.decode(plan, blobs, rgbx=True), strict=True):
                 results[place] = channels_first(pixels, reader.channels)
             shares = (corners[:, 2:] - corners[:, :2]).prod(axis=1) / (layout[:, HEIGHT] * layout[:, WIDTH])
             current_scope().add(lazy_reads=len(places), lazy_share=shares.sum())
         self._clock.switch("transform")
         return [results[i] for i in range(len(wanted))]
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self._clock.switch("fetch")
-        if self._baton is None:
-            yield
-        else:
-            with seeding.preserved():
-                self._baton.release()
-                try:
-                    yield
-                finally:
-                    self._baton.acquire()
-        self._clock.switch("decode")
-
-    def interleave(self, make: Callable[[int], Any]) -> list[Any]:
-        """`make(row)` for every row."""
-        scope = current_scope()
-        baton = self._baton = threading.Lock()
-
-        def run(row: int) -> Any:
-            with scope.entered(), baton:
-                try:
-                    return make(row)
-                finally:
-                    self._clock.switch("fetch")
-
-        try:
-            with ThreadPoolExecutor(min(len(self._work), _MOST_THREADS), "tilestream-lazy") as pool:
-                return list(pool.map(run, range(len(self._work))))
-        finally:
-            self._baton = None

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilestream._common import megabytes, whole_number
@@ -16,6 +16,7 @@ from tilestream._loader.staffing import Crew, staff
 from tilestream._loader.stats import Stats
 from tilestream._loader.transform import Transform
 from tilestream._loader.workers import WorkerPool
+from tilestream._storage.per_process import PerProcess
 from tilestream._storage.scope import Scope
 
 _LARGE_SAMPLE = 3 << 20  # decoded bytes from which an uncropped image is worth a remark
@@ -26,6 +27,15 @@ class _EpochSetter:
     """What trainers look for in `loader.sampler`."""
 
     set_epoch: Any
+
+
+@dataclass
+class _Resources:
+    """What belongs to one process. A forked or unpickled loader starts with none."""
+
+    pool: WorkerPool | None = None
+    pipelines: weakref.WeakSet[Pipeline] = field(default_factory=weakref.WeakSet)
+    stats: Stats | None = None
 
 
 class Loader:
@@ -58,19 +68,7 @@ class Loader:
         self._cursor = Cursor()
         self._current_pass: object | None = None
         """The pass that moves the cursor. None while the next pass is to start from it."""
-        self._reset_resources()
-
-    def _reset_resources(self) -> None:
-        self._pool: WorkerPool | None = None
-        self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
-        self._stats = self._new_stats(Scope(), 0)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_pool", "_pipelines", "_stats")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reset_resources()
+        self._resources = PerProcess(_Resources)
 
     @property
     def batch_size(self) -> int:
@@ -83,7 +81,7 @@ class Loader:
     @property
     def stats(self) -> Stats:
         """Who waited for whom in the current or last pass. Print it, or log `stats.as_dict()`."""
-        return self._stats
+        return self._new_stats(Scope(), 0) if (stats := self._resources.get().stats) is None else stats
 
     def __len__(self) -> int:
         """Batches in a whole epoch on this rank, also after a resume."""
@@ -105,11 +103,12 @@ class Loader:
 
     def close(self) -> None:
         """End all threads and worker processes. A later pass starts new ones."""
-        for pipeline in list(self._pipelines):
+        own = self._resources.get()
+        for pipeline in list(own.pipelines):
             pipeline.close()
-        if self._pool:
-            self._pool.close()
-            self._pool = None
+        if own.pool:
+            own.pool.close()
+            own.pool = None
 
     def __enter__(self) -> "Loader":
         return self
@@ -125,24 +124,24 @@ class Loader:
         if self._current_pass:  # the last pass was left unfinished
             self._cursor = Cursor(self._cursor.epoch + 1)
         self._current_pass = this_pass = object()
-        scope = Scope()
+        own, scope = self._resources.get(), Scope()
         if not self._maker.recipe.remote:  # beside a full buffer, what each thread and worker kept would be too much
             keep_heap()
         threads, processes = staff(self._maker, self._num_workers)
-        self._stats = self._new_stats(scope, threads + processes)
+        own.stats = self._new_stats(scope, threads + processes)
         stream = self._schedule.stream(self._cursor)
         if not len(stream):
             self._cursor, self._current_pass = stream.after(0), None
             return
-        if processes and (self._pool is None or self._pool.broken):
+        if processes and (own.pool is None or own.pool.broken):
             self.close()
-            self._pool = WorkerPool(self._maker, processes)
-        yield from self._batches(stream, Crew(threads, self._pool), scope, self._stats, this_pass)
+            own.pool = WorkerPool(self._maker, processes)
+        yield from self._batches(stream, Crew(threads, own.pool), scope, own.stats, this_pass)
 
     def _batches(self, stream: Stream, crew: Crew, scope: Scope, stats: Stats, this_pass: object) -> Iterator[Any]:
         mover = mover_for(self._device)
         pipeline = Pipeline(self._maker, stream, crew, self._buffer_bytes, scope, mover.prepare)
-        self._pipelines.add(pipeline)
+        self._resources.get().pipelines.add(pipeline)
         moving: list[Any] = []
         try:
             for start in range(0, len(stream), self.batch_size):

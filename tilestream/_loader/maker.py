@@ -52,13 +52,13 @@ class Maker:
             lists += [name for name in image_fields if not self._transform.sees(name)]
         self._list_keys = {batch_key(name) for name in lists if name not in self._transform.per_field}
 
-    def part(self, work: Work, whole: bool, empty: Allocator, interleave: bool = False) -> Any:
+    def part(self, work: Work, whole: bool, empty: Allocator) -> Any:
         """A batch if the work is a `whole` one, else a part for `merge`."""
         clock = Clock("decode")
         try:
             if not self.by_sample:
                 return self._batch(work, clock, empty)
-            samples = self.samples(work, clock, interleave=interleave)
+            samples = self.samples(work, clock)
             return self._collate(samples, work.items) if whole else samples
         finally:
             clock.switch("decode")
@@ -95,23 +95,19 @@ class Maker:
             batch["padding"] = _tensor(items.padding)
         return batch
 
-    def samples(self, work: Work, clock: Clock, reseed: bool = True, interleave: bool = False) -> list[Any]:
-        """The transformed samples. `reseed` seeds the global generators for each; `interleave` allows threads."""
+    def samples(self, work: Work, clock: Clock, reseed: bool = True) -> list[Any]:
+        """The transformed samples, one after another. `reseed` seeds the global generators for each."""
         recipe, transform, scope = self.recipe, self._transform, current_scope()
         boxes = {
             name: pixels.decoded(recipe, work, name, pixels.fetched(recipe, work, name, clock)) for name in work.cuts
         }
         reads = LazyReads(recipe, work, clock)
         seeds = seeding.seeds(work.items.keys).tolist()
-        decoded: list[dict[str, list[np.ndarray]]] = []
-
-        def decode() -> dict[str, list[np.ndarray]]:
-            clock.switch("decode")
-            return {name: [next(views) for _ in recipe.crops] for name, views in boxes.items()}
 
         def make(row: int) -> Any:
             scope.check()
-            images = decoded[row] if decoded else decode()
+            clock.switch("decode")
+            images = {name: [next(views) for _ in recipe.crops] for name, views in boxes.items()}
 
             def run(image_type: str) -> Any:
                 sample = self._sample(work, row, seeds[row], images, reads, image_type)
@@ -131,9 +127,6 @@ class Maker:
 
         if not recipe.lazy:
             return list(map(make, range(len(work))))
-        if interleave and recipe.remote and not transform.own_generators:
-            decoded = [decode() for _ in range(len(work))]  # here, since the threads may start in any order
-            return reads.interleave(lambda row: finish(row, make(row)))
         samples = list(map(make, range(len(work))))
         with suppress(MissingError, CorruptError):  # `finish` meets it again, and knows the sample
             load_together(samples)

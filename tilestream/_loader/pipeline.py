@@ -52,6 +52,8 @@ class Pipeline:
 
     def take(self) -> Any:
         """The next batch."""
+        if os.getpid() != self._process:
+            raise RuntimeError("this pass began before the process forked; iterate over the loader anew")
         if self._scope.cancelled.is_set():
             raise RuntimeError("the loader was closed during this pass")
         if not self._crew.lanes:

@@ -12,6 +12,7 @@ from tilestream._loader.clock import Clock
 from tilestream._loader.failures import named
 from tilestream._loader.recipe import Recipe, Work
 from tilestream._loader.recycling import Allocator
+from tilestream._sampling.boxes import Boxes
 from tilestream.errors import CorruptError, MissingError
 
 
@@ -43,7 +44,7 @@ def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], met
     """torch has vector code for 8-bit pictures that is far faster than Pillow's, but it takes only whole pixels."""
     if pixels.dtype != np.uint8 or method not in ("bilinear", "bicubic") or list(box) != [0, 0, *pixels.shape[:2]]:
         return resample(pixels, box, size, method)
-    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return torch.nn.functional.interpolate(image, tuple(size), mode=method, antialias=True)[0].permute(1, 2, 0).numpy()
 
 
@@ -66,19 +67,35 @@ def fetched(recipe: Recipe, work: Work, field: str, clock: Clock) -> list[bytes]
 
 def decoded(recipe: Recipe, work: Work, field: str, blobs: list[bytes], rgbx: bool = False) -> Iterator[np.ndarray]:
     """Each view of each sample as (height, width, channels), padded where its crop pads. Copy before changing."""
-    cut = work.cuts[field]
-    boxes = recipe.view.catalog.readers[field].decode(cut.plan, blobs, cut.methods, _resample, rgbx)
+    reader, cut = recipe.view.catalog.readers[field], work.cuts[field]
+    boxes = reader.decode(cut.plan, blobs, cut.methods, _resample, rgbx)
     for number, (height, width, top, left) in enumerate(cut.canvases.tolist()):
         try:
             pixels = next(boxes)
         except Exception:
             with named(recipe.view, work.items.indices[number // len(cut.methods)]):
                 raise
-        if pixels.shape[:2] != (height, width):
-            canvas = np.full((height, width, pixels.shape[2]), cut.fills[number % len(cut.fills)], pixels.dtype)
-            canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
-            pixels = canvas
+        row, view = divmod(number, len(cut.methods))
+        pixels = _padded(pixels, (height, width), (top, left), cut.fills[view])
+        for stage in cut.later[view]:
+            pixels = _through(stage[row : row + 1], pixels, reader.mask)
         yield pixels
+
+
+def _padded(pixels: np.ndarray, size: Sequence[int], corner: Sequence[int], fill: float) -> np.ndarray:
+    if pixels.shape[:2] == tuple(size):
+        return pixels
+    canvas = np.full((*size, pixels.shape[2]), fill, pixels.dtype)
+    canvas[corner[0] :, corner[1] :][: pixels.shape[0], : pixels.shape[1]] = pixels
+    return canvas
+
+
+def _through(stage: Boxes, pixels: np.ndarray, mask: bool) -> np.ndarray:
+    """One image's later stage, on the pixels that the stage before it gave."""
+    (method, fill), (corner, size) = stage.treatment(mask), (rows[0].tolist() for rows in stage.content())
+    box = stage.limits[0].clip(0, np.tile(pixels.shape[:2], 2)).tolist()
+    content = _resample(pixels, box, size, method if stage.method else "nearest") if all(size) else pixels[:0, :0]
+    return _padded(content, stage.sizes[0].tolist(), corner, fill)
 
 
 def batched(
@@ -90,14 +107,14 @@ def batched(
     count = len(recipe.crops)
     outs: list[np.ndarray | list[np.ndarray]] = []
     for number, size in enumerate(recipe.sizes):
-        sizes = cut.canvases[number::count, :2]
+        sizes = cut.later[number][-1].sizes if cut.later[number] else cut.canvases[number::count, :2]
         if size and (sizes == sizes[0]).all():
             outs.append(empty((len(work), reader.channels, *sizes[0].tolist()), reader.dtype))
         else:
             outs.append([empty((reader.channels, *own), reader.dtype) for own in sizes.tolist()])
 
     stack = reader.decode_stack(cut.plan, blobs) if count == 1 and isinstance(outs[0], np.ndarray) else None
-    if stack is not None and (cut.canvases[:, :2] == stack.shape[1:3]).all():
+    if stack is not None and not cut.later[0] and (cut.canvases[:, :2] == stack.shape[1:3]).all():
         np.copyto(outs[0], stack.transpose(0, 3, 1, 2))  # type: ignore[arg-type]
     else:
         for number, pixels in enumerate(decoded(recipe, work, field, blobs, rgbx=True)):

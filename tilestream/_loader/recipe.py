@@ -14,7 +14,7 @@ from tilestream._loader.recognise import as_crop
 from tilestream._loader.schedule import Items
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes
-from tilestream._sampling.crops import Chain, Custom, DoesNotFit, Draw, RandomResizedCrop
+from tilestream._sampling.crops import CenterCrop, Chain, Custom, DoesNotFit, Draw, RandomCrop, RandomResizedCrop
 
 EXTRAS = ("index", "box", "padding", "seed")
 
@@ -33,10 +33,13 @@ class Cut:
     """Rows of (height, width, top, left): the delivered size, and where the pixels lie in it."""
     methods: list[str]
     fills: list[float]
+    later: list[list[Boxes]]
+    """For each view, the stages after the first."""
 
     def samples(self, start: int, stop: int) -> "Cut":
         boxes = slice(start * len(self.methods), stop * len(self.methods))
-        return replace(self, plan=self.plan[boxes], canvases=self.canvases[boxes])
+        later = [[stage[start:stop] for stage in stages] for stages in self.later]
+        return replace(self, plan=self.plan[boxes], canvases=self.canvases[boxes], later=later)
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,10 @@ class Recipe:
         self.held_bytes = _PLANNING_BYTES + sum(map(catalog.stored_bytes, self.columns)) // len(catalog)
         """What a planned sample takes in memory besides its tiles."""
         self._snap = snap(view, self.image_fields)
+        self.crops = list(map(self._without_idle_padding, self.crops))
         for chain in self.crops:
             self._check_fit(chain)
+            self._check_fills(chain)
         self.sizes = [self._common_size(chain) for chain in self.crops]
         """For each view, the size that all samples have in the first image field, or None."""
 
@@ -120,19 +125,49 @@ class Recipe:
     def _try(self, chain: Chain, sizes: np.ndarray, indices: np.ndarray) -> Boxes:
         return chain._apply(Boxes.whole(sizes), Draw(hashing.mix(hashing.key("probe"), indices), indices, self._snap))
 
+    def _surely_fits(self, chain: Chain) -> bool:
+        if any(isinstance(step, Custom) for step in chain.steps):
+            return False
+        least, most = self.view.size_range()
+        extremes = np.array([least, (least[0], most[1]), (most[0], least[1]), [least.max()] * 2])
+        try:
+            self._try(chain, extremes, np.arange(4))
+        except DoesNotFit:
+            return False
+        return True
+
+    def _without_idle_padding(self, chain: Chain) -> Chain:
+        """A crop that pads no image can share its stage with a resize after it, and its fill does not matter."""
+        steps = list(chain.steps)
+        for number, step in enumerate(steps):
+            if isinstance(step, RandomCrop | CenterCrop) and step.pad:
+                unpadded = replace(step, pad=False)
+                steps[number] = unpadded if self._surely_fits(Chain((*steps[:number], unpadded))) else step
+        return Chain(tuple(steps))
+
+    def _check_fills(self, chain: Chain) -> None:
+        for step in chain.steps:
+            for name in self.image_fields if getattr(step, "pad", True) else ():
+                reader = self.view.catalog.readers[name]
+                argument = "mask_fill" if reader.mask and hasattr(step, "mask_fill") else "fill"
+                value = getattr(step, argument, 0)
+                with np.errstate(invalid="ignore"):
+                    held = reader.dtype.kind in "fc" or np.array(value).astype(reader.dtype) == value
+                if not held:
+                    raise ValueError(
+                        f"{argument}={value} is no {reader.dtype} value, so it cannot pad {name!r}. "
+                        "Pad with one that is, such as 255, and replace it in batch_transform"
+                    )
+
     def _check_fit(self, chain: Chain) -> None:
         size = chain._size()
         if size and (size[0] % self._snap or size[1] % self._snap):
             raise ValueError(f"an image field is {self._snap} times smaller, so crop={size} must be a multiple of that")
         if any(isinstance(step, Custom) for step in chain.steps):
             return
-        least, most = self.view.size_range()
-        extremes = np.array([least, (least[0], most[1]), (most[0], least[1]), [least.max()] * 2])
-        try:
-            self._try(chain, extremes, np.arange(4))
+        if self._surely_fits(chain):
             return
-        except DoesNotFit:
-            sizes = self.view.sizes(self.view.catalog.first_field)  # only now is it worth reading the whole table
+        sizes = self.view.sizes(self.view.catalog.first_field)  # only now is it worth reading the whole table
         try:
             self._try(chain, sizes, np.arange(len(sizes)))
         except DoesNotFit as error:
@@ -180,13 +215,11 @@ class Recipe:
         samples = view.samples(items.indices)
         layouts = {name: catalog.layout(name, samples) for name in {catalog.first_field, *self.image_fields}}
         frames = view.frames(catalog.first_field, items.indices, layouts[catalog.first_field])
-        origin = np.tile(frames[:, :2], 2)
         views = []
         for number, chain in enumerate(self.crops):
             draw = Draw(hashing.mix(items.keys, number), items.indices, self._snap)
-            boxes = chain._apply(Boxes.whole(frames[:, 2:]), draw)
-            boxes = replace(boxes, corners=boxes.corners + origin, limits=boxes.limits + origin)
-            if [type(step) for step in chain.steps] == [RandomResizedCrop] and self._snap == 1:
+            boxes = chain._apply(Boxes.whole(frames[:, 2:]), draw).moved(frames[:, :2])
+            if len(chain.steps) == 1 and isinstance(chain.steps[0], RandomResizedCrop) and self._snap == 1:
                 # A random box may give up a few pixels, and whole pixels are resized five times as fast.
                 corners = on_reduced_pixels(boxes.corners, boxes.sizes, layouts[catalog.first_field])
                 boxes = replace(boxes, corners=corners, limits=corners)
@@ -200,9 +233,10 @@ class Recipe:
 
     def _cut(self, field: str, samples: np.ndarray, layout: np.ndarray, views: list[Boxes]) -> Cut:
         reader = self.view.catalog.readers[field]
-        views = [boxes.scaled(self.view.catalog.scale(field)) for boxes in views]
+        stages = [boxes.scaled(self.view.catalog.scale(field)).stages for boxes in views]
+        views = [first for first, *_ in stages]
         corners = np.stack([boxes.limits for boxes in views], axis=1).reshape(-1, 4)
         places = np.stack([np.hstack([boxes.sizes, *boxes.content()]) for boxes in views], axis=1).reshape(-1, 6)
         plan = reader.plan(samples.repeat(len(views)), layout.repeat(len(views), axis=0), corners, places[:, 4:])
-        fills = [boxes.mask_fill if reader.mask else boxes.fill for boxes in views]
-        return Cut(plan, places[:, :4], [boxes.method for boxes in views], fills)
+        methods, fills = zip(*(boxes.treatment(reader.mask) for boxes in views), strict=True)
+        return Cut(plan, places[:, :4], list(methods), list(fills), [later for _, *later in stages])

@@ -12,6 +12,7 @@ from tilestream._sampling import crops
 from tilestream._sampling.boxes import as_size
 
 _SEARCH_DEPTH = 5
+_NEAREST = {"nearest": "nearest-floor", "nearest-exact": "nearest"}
 
 
 def _module(thing: Any) -> str:
@@ -104,13 +105,15 @@ def translate(step: Any) -> crops.Crop | None:
         return _random_crop(step)
     if not is_torchvision(step, "Resize", "RandomResizedCrop") or step.size is None:
         return None
-    method = str(getattr(step.interpolation, "value", step.interpolation)).removesuffix("-exact")
-    if method not in crops.INTERPOLATIONS or (method != "nearest" and not step.antialias):
+    method = str(getattr(step.interpolation, "value", step.interpolation))
+    if method in _NEAREST:
+        method = _NEAREST[method]
+    elif method not in crops.INTERPOLATIONS or not step.antialias:
         return None
     size = step.size if isinstance(step.size, int) else tuple(step.size)
     if is_torchvision(step, "Resize"):
-        return crops.Resize(size, method, step.max_size)
-    return crops.RandomResizedCrop(size, tuple(step.scale), tuple(step.ratio), method)
+        return crops.TorchResize(size, method, step.max_size)
+    return crops.TorchRandomResizedCrop(size, tuple(step.scale), tuple(step.ratio), method)
 
 
 def _random_crop(step: Any) -> crops.Crop | None:
@@ -123,17 +126,26 @@ def _random_crop(step: Any) -> crops.Crop | None:
     return crops.PaddedRandomCrop(tuple(step.size), (top, left, bottom, right), step.pad_if_needed, step.fill)
 
 
-def peel(transform: Any) -> tuple[crops.Chain, list[Any]] | None:
-    """The crops and resizes that a pipeline starts with, and the steps that remain."""
+def peel(transform: Any, masks: bool) -> tuple[crops.Chain, list[Any]] | None:
+    """The crops and resizes that a pipeline starts with, and the steps that remain. When in doubt, a step remains."""
     steps = steps_of(transform)
     # After ToImage a plain crop reads only its own tiles anyway, but a resize would not find the overviews.
     kept = steps[:1] if len(steps) > 1 and is_torchvision(steps[0], "ToImage") else []
-    leading = []
+    leading: list[crops.Crop] = []
     for step in steps[len(kept) :]:
-        if (translated := translate(step)) is None:
+        translated = translate(step)
+        if translated is None or (translated._resizes() and not _resizes_alike(step, masks)):
             break
         leading.append(translated)
+        if translated._resizes() and masks:
+            break  # a mask's pixels are those of torchvision only if the whole box is resized
     chain = crops.Chain(tuple(leading))
     if not leading or (kept and not chain._resizes()):
         return None
     return chain, kept + steps[len(kept) + len(leading) :]
+
+
+def _resizes_alike(step: Any, masks: bool) -> bool:
+    """Which pixel is the nearest depends on the image's type, and v1 does not know a mask from a picture."""
+    nearest = "nearest" in str(step.interpolation).lower()
+    return isinstance(step, crops.Crop) or not (nearest or (masks and not is_v2(step)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from tilestream._common import warn, whole_number
+from tilestream._common import whole_number
 from tilestream._dataset.subsets import strata
 from tilestream._dataset.view import View
 from tilestream._loader import seeding
@@ -61,8 +61,9 @@ class Stream:
         positions = self.start.consumed + np.arange(start, stop) * self.ranks + self.rank
         padding = positions >= self.total if self.ranks > 1 else None
         numbers = positions % self.total
-        if self.sequence is not None:
-            indices = self.sequence[numbers // repeats]  # a sampler may repeat an index, so its place tells crops apart
+        if self.sequence is not None:  # a sampler may repeat an index, so its place tells crops apart
+            spread = self.start.layout and self.start.layout.version > 1
+            indices = self.sequence[numbers % len(self.sequence) if spread else numbers // repeats]
         else:
             if schedule.shuffle and self.start.layout:
                 numbers = order.shuffled(numbers, self.total, self.start.layout, schedule.seed, self.start.epoch)
@@ -116,16 +117,13 @@ class Schedule:
         """This process's rank and the world size, looked up when asked: the process group may come late."""
         if isinstance(self.sampler, DistributedSampler):
             return 0, 1
-        given = (int(self.rank or 0), int(self.world_size or 1))
+        if self.rank is not None and self.world_size is not None:
+            return int(self.rank), int(self.world_size)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            found = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            found = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        else:
-            return given
-        if self.world_size is not None and found != given:
-            warn(f"(rank, world_size) is {found} in this distributed run, and not {given}")
-        return found
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        return 0, 1
 
     def total(self) -> int:
         return (

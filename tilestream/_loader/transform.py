@@ -109,11 +109,12 @@ class SampleTransform(Transform):
 
     def take_crop(self) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
-        if self.whole is not None and (peeled := recognise.peel(self.whole)):
+        masks = len(self.pictures) < len(self.image_fields)
+        if self.whole is not None and (peeled := recognise.peel(self.whole, masks)):
             self.whole = _Steps(peeled[1])
             return peeled[0]
         name = self.image_fields[0] if len(self.image_fields) == 1 else None
-        if name in self.per_field and (peeled := recognise.peel(self.per_field[name])):
+        if name in self.per_field and (peeled := recognise.peel(self.per_field[name], masks)):
             self.per_field[name] = _Steps(peeled[1])
             return peeled[0]
         return None

@@ -179,7 +179,7 @@ def _answer(maker: Maker, mailbox: Mailbox) -> None:
     scope = Scope()
     try:
         with scope.entered():
-            result = maker.part(work, whole, mailbox.empty, interleave=True)
+            result = maker.part(work, whole, mailbox.empty)
         mailbox.send((result, None, scope.counts()))
     except Exception as error:
         mailbox.send((None, _portable(error), scope.counts()))

@@ -19,16 +19,25 @@ def as_size(name: str, size: Any) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Boxes:
-    """For each image, a box of it and the size that the box is delivered at."""
+    """For each image, a box of it and the size that the box is delivered at.
+
+    That says all for crops, one resize and then one padding. A further resize or padding acts on the pixels that those
+    give, and so starts a new *stage*.
+    """
 
     corners: np.ndarray
     """Rows of (y0, x0, y1, x1), which may lie between pixels, or outside where a crop pads."""
     sizes: np.ndarray
     limits: np.ndarray
     """Corners outside which there is padding: the image's, narrowed by every crop so far."""
-    method: str = "bilinear"
-    fill: float = 0
+    method: str | None = None
+    """How pictures are resized, if they are."""
+    mask_method: str = "nearest"
+    fill: float | None = None
+    """What pictures are padded with, if they may be."""
     mask_fill: int = 0
+    earlier: "Boxes | None" = None
+    """The stage whose result these are boxes of."""
 
     @classmethod
     def whole(cls, sizes: np.ndarray) -> "Boxes":
@@ -48,16 +57,46 @@ class Boxes:
         low, high = np.tile(self.limits[:, :2], 2), np.tile(self.limits[:, 2:], 2)
         return replace(self, corners=corners, sizes=sizes, limits=corners.clip(low, high))
 
-    def resized(self, sizes: np.ndarray | tuple[int, int], method: str) -> "Boxes":
-        return replace(self, sizes=np.broadcast_to(sizes, self.sizes.shape), method=method)
+    def resized(self, sizes: np.ndarray | tuple[int, int], method: str, mask_method: str) -> "Boxes":
+        boxes = self if self.method is None and self.fill is None else self._next_stage()
+        return replace(boxes, sizes=np.broadcast_to(sizes, self.sizes.shape), method=method, mask_method=mask_method)
+
+    def padded(self, fill: float, mask_fill: int) -> "Boxes":
+        """Ready for a crop that may reach outside."""
+        return replace(self if self.fill is None else self._next_stage(), fill=fill, mask_fill=mask_fill)
+
+    def _next_stage(self) -> "Boxes":
+        return replace(Boxes.whole(self.sizes), earlier=self)
+
+    @property
+    def stages(self) -> list["Boxes"]:
+        """The first is read from the images."""
+        return [*self.earlier.stages, self] if self.earlier else [self]
+
+    def __getitem__(self, some: slice) -> "Boxes":
+        earlier = self.earlier and self.earlier[some]
+        return replace(
+            self, corners=self.corners[some], sizes=self.sizes[some], limits=self.limits[some], earlier=earlier
+        )
+
+    def treatment(self, mask: bool) -> tuple[str, float]:
+        """The method that resizes a field, and the value that pads it."""
+        return (self.mask_method, self.mask_fill) if mask else (self.method or "bilinear", self.fill or 0)
+
+    def moved(self, offsets: np.ndarray) -> "Boxes":
+        """The same boxes in images that have these rows of (top, left) more before them."""
+        if self.earlier:
+            return replace(self, earlier=self.earlier.moved(offsets))
+        return replace(self, corners=self.corners + np.tile(offsets, 2), limits=self.limits + np.tile(offsets, 2))
 
     def scaled(self, scale: Fraction) -> "Boxes":
         """The same boxes in a field of another size."""
         if scale == 1:
             return self
         up, down = scale.as_integer_ratio()
-        sizes = np.maximum(self.sizes * up // down, 1)
-        return replace(self, corners=self.corners * up / down, sizes=sizes, limits=self.limits * up / down)
+        corners, limits = self.corners * up / down, self.limits * up / down
+        sizes, earlier = np.maximum(self.sizes * up // down, 1), self.earlier and self.earlier.scaled(scale)
+        return replace(self, corners=corners, sizes=sizes, limits=limits, earlier=earlier)
 
     def content(self) -> tuple[np.ndarray, np.ndarray]:
         """Where the part that is not padding lies in the delivered box, and its size there."""
@@ -67,6 +106,9 @@ class Boxes:
         return inside[:, :2], inside[:, 2:] - inside[:, :2]
 
     def reported(self) -> np.ndarray:
-        """Rows of (top, left, height, width) in whole pixels."""
-        corners = np.rint(self.corners).astype(np.int64)
+        """Rows of (top, left, height, width) in whole pixels of the images."""
+        corners = self.corners
+        for stage in reversed(self.stages[:-1]):
+            corners = np.tile(stage.corners[:, :2], 2) + corners * np.tile(stage.pitch, 2)
+        corners = np.rint(corners).astype(np.int64)
         return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])

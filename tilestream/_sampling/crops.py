@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -67,8 +67,8 @@ class _FixedCrop(Crop):
         spare = boxes.sizes - self._size()
         if not self.pad and (spare < 0).any():
             raise DoesNotFit((spare < 0).any(axis=1))
-        cropped = boxes.cropped(self._offsets(spare, draw), self._size(), draw.snap)
-        return replace(cropped, fill=self.fill, mask_fill=self.mask_fill) if self.pad else cropped
+        boxes = boxes.padded(self.fill, self.mask_fill) if self.pad else boxes
+        return boxes.cropped(self._offsets(spare, draw), self._size(), draw.snap)
 
 
 class RandomCrop(_FixedCrop):
@@ -107,15 +107,29 @@ class PaddedRandomCrop(Crop):
         if not self.if_needed and (spare < 0).any():
             raise DoesNotFit((spare < 0).any(axis=1))
         offsets = _place(hashing.uniform(draw.keys, 2), abs(spare), 1) + np.minimum(spare, 0) - self.padding[:2]
-        return replace(boxes.cropped(offsets, self.size, draw.snap), fill=self.fill, mask_fill=int(self.fill))
+        return boxes.padded(self.fill, int(self.fill)).cropped(offsets, self.size, draw.snap)
+
+
+class _Resizing(Crop):
+    interpolation: str
+    _INTERPOLATIONS: ClassVar[tuple[str, ...]] = INTERPOLATIONS
+    _MASK_INTERPOLATION = "nearest"
+    """Unless the pictures' is "nearest" too."""
+
+    def _resizes(self) -> bool:
+        return True
+
+    def _resize(self, boxes: Boxes, sizes: np.ndarray | tuple[int, int]) -> Boxes:
+        masks = "nearest" if self.interpolation == "nearest" else self._MASK_INTERPOLATION
+        return boxes.resized(sizes, self.interpolation, masks)
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Crop):
+class RandomResizedCrop(_Resizing):
     """A box with a random share `scale` of the area and a random aspect `ratio`, resized to `size`.
 
     Boxes are distributed as torchvision's are, except that one which is read from an overview is drawn in to that
-    overview's pixels.
+    overview's pixels, for a `size` of 24 or more.
     """
 
     size: int | tuple[int, int]
@@ -127,16 +141,13 @@ class RandomResizedCrop(Crop):
 
     def __post_init__(self) -> None:
         as_size("size", self.size)
-        one_of("interpolation", self.interpolation, INTERPOLATIONS)
+        one_of("interpolation", self.interpolation, self._INTERPOLATIONS)
         for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
             if np.shape(bounds) != (2,) or not 0 <= bounds[0] <= bounds[1] or not bounds[name == "scale"]:
                 raise ValueError(f"{name} must be a positive (least, greatest), not {bounds!r}")
 
     def _size(self) -> tuple[int, int]:
         return as_size("size", self.size)
-
-    def _resizes(self) -> bool:
-        return True
 
     def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
         random = hashing.uniform(draw.keys, 2 + 2 * self._ATTEMPTS)
@@ -152,11 +163,11 @@ class RandomResizedCrop(Crop):
         sizes = np.minimum(np.maximum(sizes // draw.snap, 1) * draw.snap, boxes.sizes)
         spare = boxes.sizes - sizes
         offsets = np.where(found, _place(random[:, :2], spare, draw.snap), spare // 2)
-        return boxes.cropped(offsets, sizes, draw.snap).resized(self._size(), self.interpolation)
+        return self._resize(boxes.cropped(offsets, sizes, draw.snap), self._size())
 
 
 @dataclass(frozen=True)
-class Resize(Crop):
+class Resize(_Resizing):
     """The whole image at `(height, width)`. One number is the shorter side, and `max_size` then caps the longer."""
 
     size: int | tuple[int, int]
@@ -165,7 +176,7 @@ class Resize(Crop):
 
     def __post_init__(self) -> None:
         as_size("size", self.size)
-        one_of("interpolation", self.interpolation, INTERPOLATIONS)
+        one_of("interpolation", self.interpolation, self._INTERPOLATIONS)
         if self.max_size is not None:
             whole_number("max_size", self.max_size, 1)
             if self._size():
@@ -174,17 +185,29 @@ class Resize(Crop):
     def _size(self) -> tuple[int, int] | None:
         return as_size("size", self.size) if np.size(self.size) == 2 else None
 
-    def _resizes(self) -> bool:
-        return True
-
     def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
         if size := self._size():
-            return boxes.resized(size, self.interpolation)
+            return self._resize(boxes, size)
         sizes = boxes.sizes * as_size("size", self.size)[0] // boxes.sizes.min(axis=1, keepdims=True)
         if self.max_size is not None:
             longer = sizes.max(axis=1, keepdims=True)
             sizes = np.where(longer > self.max_size, sizes * self.max_size // longer, sizes)
-        return boxes.resized(np.maximum(sizes // draw.snap, 1) * draw.snap, self.interpolation)
+        return self._resize(boxes, np.maximum(sizes // draw.snap, 1) * draw.snap)
+
+
+class _AsTorch(_Resizing):
+    """torchvision's NEAREST takes a tensor's pixel at each step's start, and not at its centre. So do its masks."""
+
+    _INTERPOLATIONS = (*INTERPOLATIONS, "nearest-floor")
+    _MASK_INTERPOLATION = "nearest-floor"
+
+
+class TorchResize(_AsTorch, Resize):
+    pass
+
+
+class TorchRandomResizedCrop(_AsTorch, RandomResizedCrop):
+    pass
 
 
 @dataclass(frozen=True)
@@ -214,7 +237,7 @@ class Custom(Crop):
 
 @dataclass(frozen=True)
 class Chain(Crop):
-    """Crops one after another, read and resampled once. With none, the whole image."""
+    """Crops one after another, read once. With none, the whole image."""
 
     steps: tuple[Crop, ...] = ()
 

@@ -31,12 +31,14 @@ class Layout:
     cursors: int
     run: int
     """The most rounds in a window. 1 is a full permutation."""
+    version: int = 1
+    """From 2 on, a sampler's indices come round once for each crop of an image. Before, each was repeated in place."""
 
     @classmethod
     def choose(cls, total: int, ranks: int, batch_size: int, sample_bytes: float) -> "Layout":
         cursors = max(_CURSORS, 2 * batch_size)
         run = min(_LONGEST_RUN, int(_RUN_BYTES / max(sample_bytes, 1)))
-        return cls(ranks, cursors, run if min(run, total // ranks // cursors) >= _SHORTEST_RUN else 1)
+        return cls(ranks, cursors, run if min(run, total // ranks // cursors) >= _SHORTEST_RUN else 1, 2)
 
 
 def shuffled(positions: np.ndarray, total: int, layout: Layout, seed: int, epoch: int) -> np.ndarray:
