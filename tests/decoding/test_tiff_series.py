@@ -135,6 +135,22 @@ def test_an_ome_label_is_passed_over():
     assert_bands(data, BANDS)
 
 
+@pytest.mark.parametrize("second", [SMALL, 255 - SLIDE], ids=["smaller", "alike"])
+@pytest.mark.parametrize(
+    ("settings", "ome"),
+    [
+        ({"description": "Overview of the harbour"}, False),
+        ({"description": "Label image, 5 classes"}, False),
+        ({"metadata": {"name": "label"}}, False),
+        ({"metadata": {"Name": "label_1"}}, True),
+        ({"subfiletype": 1}, False),
+    ],
+)
+def test_a_first_image_is_not_passed_over_for_its_name_alone(settings, ome, second):
+    other = {"metadata": {} if "metadata" in settings else None, "compression": "zlib"}
+    assert_same(read(written((SLIDE, settings), (second, other), ome=ome)), SLIDE)
+
+
 def test_pages_of_a_like_size_keep_their_order():
     assert_same(read(written((SMALL, {}), (SLIDE, {}))), SMALL)
 

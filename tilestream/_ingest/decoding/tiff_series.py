@@ -16,6 +16,7 @@ from tilestream.errors import SourceError
 _CHANNEL_AXES = "CSE"  # tifffile's letters for channel, sample and wavelength.
 _FRAME_AXES = "ZTRMAPHLV"  # Depth, time, position, mosaic, angle, phase, lifetime, exposure and event.
 _SIDE_IMAGE = re.compile(r"^(label|macro|thumbnail|overview|preview)(\b|_)", re.IGNORECASE | re.MULTILINE)
+_BIO_FORMATS_SIDE_IMAGES = ("label image", "macro image")
 _THUMBNAIL_RATIO = 16
 """A first image with this many times fewer pixels than another is its thumbnail, even if nothing says so."""
 _PAGE_NUMBER = 297
@@ -108,17 +109,29 @@ def _images(file: TiffFile) -> list[TiffPageSeries]:
         text = series.name if series.kind == "ome" else f"{series.name}\n{page.description}"
         return page.is_mask or page.is_reduced or bool(_SIDE_IMAGE.search(text))
 
-    return [series for series in file.series if not accompanies(series)] or file.series
+    first = file.series[0]
+    others = [series for series in file.series[1:] if not accompanies(series)]
+    if not accompanies(first):
+        return [first, *others]
+    if not others:
+        return file.series
+    if first.keyframe.is_mask or (first.kind == "ome" and first.name in _BIO_FORMATS_SIDE_IMAGES):
+        return others
+    # Anyone may call a picture "Overview of the harbour" or a mask "label", so its rival has to look the part.
+    area = math.prod(_size(first))
+    return others if any(math.prod(_size(s)) > area or _outranks(s, first) for s in others) else [first, *others]
+
+
+def _outranks(series: TiffPageSeries, first: TiffPageSeries) -> bool:
+    tiled = series.keyframe.is_tiled and not first.keyframe.is_tiled
+    return tiled or (series.is_pyramidal and not first.is_pyramidal)
 
 
 def _main(images: list[TiffPageSeries]) -> TiffPageSeries:
     """The first image, unless it is a mere thumbnail of the largest."""
     first, largest = images[0], max(images, key=lambda series: math.prod(_size(series)))
-    outranked = (largest.keyframe.is_tiled and not first.keyframe.is_tiled) or (
-        largest.is_pyramidal and not first.is_pyramidal
-    )
     small = math.prod(_size(first)) * _THUMBNAIL_RATIO <= math.prod(_size(largest))
-    return largest if outranked or small else first
+    return largest if _outranks(largest, first) or small else first
 
 
 def _channels(
