@@ -9,6 +9,7 @@ import pytest
 
 import tilestream as ts
 from tests.ingest.support import Inline, arrays, assert_images, assert_same_dataset, folder_of, ingest, noise, save
+from tilestream._ingest.sources.items import hold_image
 from tilestream.errors import ConflictError
 
 
@@ -85,6 +86,25 @@ def test_an_object_that_is_replaced_during_the_ingest_stops_it(s3, tmp_path, sto
     with pytest.raises(ConflictError, match="changed during the ingest"):
         ingest(s3.url, store, storage_options=s3.options, executor=replacing)
     assert_images(ingest(s3.url, store, storage_options=s3.options).images, arrays(1, 1))
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_a_file_system_whose_listing_spells_times_differently(chain, tmp_path, store):
+    memory, folder = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    first, second = (save(tmp_path / "a.bmp", image).read_bytes() for image in arrays(2))
+    memory.pipe(f"{folder}/a.bmp", first)
+    try:
+        assert_images(ingest(chain + folder, store).images, arrays(1))
+        replacing = Inline(lambda _: memory.pipe(f"{folder}/a.bmp", second))
+        with pytest.raises(ConflictError, match="changed during the ingest"):
+            ingest(chain + folder, tmp_path / "other", executor=replacing)
+    finally:
+        memory.rm(folder, recursive=True)
+
+
+def test_a_large_array_of_many_bands_keeps_the_fingerprint_of_the_first_release():
+    image = np.broadcast_to(np.arange(420 * 420, dtype=np.uint32).astype(np.uint8).reshape(420, 420), (100, 420, 420))
+    assert hold_image(image, "item 0", None, reused=False)[2].hex() == "10b1fc04cbd6de8c483dbc9af7829e232d72c1e8"
 
 
 def test_a_generator_may_reuse_or_delete_its_file(tmp_path, store):

@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import IO, Any, NamedTuple
 
 from tilestream._ingest.decoding.faults import decoding, retried
@@ -24,6 +25,13 @@ _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # Signature, flags, and the length
 def stamp_of(info: dict[str, Any]) -> str | None:
     """From what an fsspec file system says of an object."""
     return next((str(info[key]) for key in _STAMPS if info.get(key)), None)
+
+
+def _spellings(info: dict[str, Any]) -> set[str]:
+    """An object's stamps as a listing may have given them: with fewer keys, a time as a number, an ETag unquoted."""
+    values = [info[key] for key in _STAMPS if info.get(key)]
+    values += [value.timestamp() for value in values if isinstance(value, datetime)]
+    return {str(value).strip('"') for value in values}
 
 
 @dataclass(frozen=True)
@@ -111,14 +119,15 @@ class File:
         """After decoding. Else other pixels would be stored under this file's fingerprint, and pass for it later."""
         if self.confirmed or self.content or self.member or self.stamp is None:  # a zip has its own checksums
             return
-        if retried(self._stamp_now, self.name, remote=self.remote) not in (self.stamp, None):
+        if not retried(self._keeps_stamp, self.name, remote=self.remote):
             raise self._changed()
 
-    def _stamp_now(self) -> int | str | None:
+    def _keeps_stamp(self) -> bool:
         if self.root.fs is None:
-            return os.stat(self.location).st_mtime_ns
+            return os.stat(self.location).st_mtime_ns == self.stamp
         self.root.fs.invalidate_cache(self.location)
-        return stamp_of(self.root.fs.info(self.location))
+        stamps = _spellings(self.root.fs.info(self.location))
+        return not stamps or str(self.stamp).strip('"') in stamps
 
     def _changed(self) -> ConflictError:
         return ConflictError(f"{self.name} changed during the ingest; run it again once nothing writes to the source")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tilestream._format.manifest import MAX_CHANNELS
 from tilestream._ingest.decoding import axes, exif, pillow
 from tilestream._ingest.decoding.arrays import detached, from_array
 from tilestream._ingest.decoding.faults import decoding
@@ -126,7 +127,8 @@ def _array(array: Any, name: str, reused: bool) -> Held:
     shape, dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
     weight = math.prod(shape) * dtype.itemsize
     array = detached(array)
-    turned = axes.may_be_bands_first(shape)  # Only for reading it here: `decode` settles the order of the axes.
+    # Only for reading it here: `decode` settles the order of the axes. Stored fingerprints depend on this choice.
+    turned = axes.is_bands_first(shape) or (axes.may_be_bands_first(shape) and shape[2] > MAX_CHANNELS)
     raster = from_array(array, name, turned).pixels()
     if weight <= LARGE:
         return _small(np.array(np.moveaxis(raster[:, :], 2, 0) if turned else raster[:, :], order="C").reshape(shape))
