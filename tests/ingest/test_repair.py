@@ -25,8 +25,9 @@ def test_a_store_from_which_the_first_release_lost_tiles(store):
     with pytest.raises(CorruptError, match=r"verify.*mode='overwrite'"):
         ts.open(store).images[0]
     for mode in ("create", "append"):
-        with pytest.raises(CorruptError, match="mode='overwrite'"):
-            ingest(STRIPES, store, mode=mode)
+        for source in (STRIPES, iter(STRIPES)):
+            with pytest.raises(CorruptError, match="mode='overwrite'"):
+                ingest(source, store, mode=mode)
     assert_images(ingest(STRIPES, store, mode="overwrite").images, STRIPES)
     ts.open(store).verify(progress=False)
 

@@ -70,7 +70,7 @@ class Ingest:
             for job, receipt in receipts:
                 collector.add(job, receipt)
                 bar.update(len(job.records))
-        if self._mode == "append" and self._is_repeat(current, walk.fingerprint):
+        if self._mode == "append" and self._is_repeat(current, walk.fingerprint) and self._is_sound(current):
             # Another writer may be using the same notes. Only a new generation makes it safe to delete them.
             report = f"{self._store.url} already holds this source; nothing was added."
             return replace(current, generation=generation), report
