@@ -39,3 +39,8 @@ def test_a_field_cannot_be_assigned_to(pets, field):
         pets[field][0] = 1
     pets.name = "mine"
     assert pets.name == "mine" and pets.labels[:].tolist() == [0, 1, 0]
+
+
+def test_a_class_is_found_by_name(pets):
+    assert "dog" in pets.labels and 1 in pets.labels and "b" in pets.note
+    assert "dog" not in pets[:1].labels and "bird" not in pets.labels and 2 not in pets.labels

@@ -110,6 +110,11 @@ class ValueField(Field):
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
 
+    def __contains__(self, value: object) -> bool:
+        if isinstance(value, str) and self._view.catalog.kind(self._name) in ("class", "classes"):
+            return value in self._view.catalog.classes and bool((self == value).any())
+        return value in iter(self)
+
     def _class_id(self, name: str) -> int:
         classes = self._view.catalog.classes
         if name not in classes:
