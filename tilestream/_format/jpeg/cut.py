@@ -9,7 +9,8 @@ import simplejpeg
 
 from tilestream._format.jpeg import huffman, splice
 from tilestream._format.jpeg.entropy_encode import code_regions
-from tilestream._format.jpeg.parse import APP14, DHT, DQT, DRI, SOF0, SOF1, SOS, Coefficients, Unsupported, parse
+from tilestream._format.jpeg.markers import ALL_COEFFICIENTS, APP14, DHT, DQT, DRI, SOF0, SOF1, SOS, pack
+from tilestream._format.jpeg.parse import Coefficients, Unsupported, parse
 from tilestream._format.jpeg.tile import APP9, DIRECTORY, SIGNATURE, SOI
 
 MAX_SIDE = 65_408
@@ -28,7 +29,7 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
     if mcu_width * mcu_height > 64 and image.width <= _UNINTERPOLATED:
         raise Unsupported("subsampled and very narrow")
 
-    segment = min(math.gcd(tile, _segment_width(image, len(data))) // mcu_width, image.mcu_columns)
+    segment = min(math.gcd(tile, _segment_width(image)) // mcu_width, image.mcu_columns)
     segment_width = segment * mcu_width
     padded_columns = -(-image.mcu_columns // segment) * segment
     # The frame may state the true width only if that takes the same MCUs, and the last segment alone decodes alike.
@@ -57,7 +58,7 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
             + (edge[y * channels : (y + height) * channels] if right == padded_columns else b"")
         )
         done += rows * columns
-        tiles.append(b"".join([SOI, _marker(APP9[1], directory), markers, scans[start : ends[done - 1]].data]))
+        tiles.append(b"".join([SOI, pack(APP9[1], directory), markers, scans[start : ends[done - 1]].data]))
         start = ends[done - 1]
     try:
         simplejpeg.decode_jpeg(tiles[-1])
@@ -72,9 +73,9 @@ def join(tiles: list[bytes], tile: int, height: int, width: int) -> bytes:
     return _strip(padded, 0, replace(padded, width=width).mcu_columns, width)
 
 
-def _segment_width(image: Coefficients, file_size: int) -> int:
+def _segment_width(image: Coefficients) -> int:
     """Narrower segments decode fewer spare pixels, but each costs about six bytes, which a smooth picture feels."""
-    column_bytes = file_size / image.mcu_rows / image.width
+    column_bytes = image.coded_bits / 8 / image.mcu_rows / image.width
     return 32 if 32 * column_bytes >= 76 else 64 if 64 * column_bytes >= 32 else 128
 
 
@@ -120,8 +121,8 @@ def _encode(
 
     distinct = list(dict.fromkeys(image.quantisation))
     steps = b"".join(bytes([16 * (len(table) > 64) + slot]) + table for slot, table in enumerate(distinct))
-    adobe = _marker(APP14, b"Adobe" + struct.pack(">HHHB", 100, 0, 0, 0)) if image.rgb else b""
-    markers = adobe + _marker(DQT, steps) + _marker(DHT, definitions) + _marker(DRI, struct.pack(">H", segment))
+    adobe = pack(APP14, b"Adobe" + struct.pack(">HHHB", 100, 0, 0, 0)) if image.rgb else b""
+    markers = adobe + pack(DQT, steps) + pack(DHT, definitions) + pack(DRI, struct.pack(">H", segment))
     return markers, scans, ends
 
 
@@ -134,8 +135,4 @@ def _frame(image: Coefficients, height: int, width: int) -> bytes:
         frame += bytes([c + 1, 16 * h + v, distinct.index(image.quantisation[c])])
         scan += bytes([c + 1, 0x11 if c else 0])
     wide_steps = any(len(table) > 64 for table in distinct)
-    return _marker(SOF1 if wide_steps else SOF0, frame) + _marker(SOS, scan + bytes([0, 63, 0]))
-
-
-def _marker(code: int, body: bytes) -> bytes:
-    return struct.pack(">BBH", 0xFF, code, len(body) + 2) + body
+    return pack(SOF1 if wide_steps else SOF0, frame) + pack(SOS, scan + ALL_COEFFICIENTS)

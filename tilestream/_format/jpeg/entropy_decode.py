@@ -14,6 +14,7 @@ OK, IRREGULAR, ENDS_EARLY = 0, 1, 2
 SLACK = 512
 """Zero bytes that must follow the data. A block takes fewer, so that the end is checked once a block."""
 
+_SOF0, _RST0, _RST7 = 0xC0, 0xD0, 0xD7
 _LARGEST = 1 << 14  # so that the difference of two coefficients has at most the 15 bits that a code can announce
 
 
@@ -21,31 +22,52 @@ _LARGEST = 1 << 14  # so that the difference of two coefficients has at most the
 def unstuff(data: np.ndarray, start: int, plain: np.ndarray, ends: np.ndarray) -> tuple[int, int]:
     """Copy a scan to `plain` without its stuffed bytes and restart markers (B.1.1.5), noting where intervals end.
 
-    Returns the status and the position of the marker that ends the scan.
+    Any marker ends an interval's data. Which one starts the next is as in libjpeg's `jpeg_resync_to_restart`.
+
+    Returns a status and the position of the marker that ends the scan. IRREGULAR means that data was left out which
+    libjpeg might use, and that is harmless if the scan decodes without it.
     """
-    i, size, interval = start, 0, 0
-    while i < len(data) - 1:
-        byte = data[i]
-        if byte != 0xFF or data[i + 1] == 0:
+    status, i, size, interval = OK, start, 0, 0
+    while True:
+        while i < len(data):
+            byte = data[i]
+            if byte == 0xFF and (i + 1 == len(data) or data[i + 1] != 0):
+                break
             plain[size] = byte
             size += 1
             i += 2 if byte == 0xFF else 1
-            continue
-        while i + 2 < len(data) and data[i + 1] == 0xFF:
-            i += 1
-        marker = data[i + 1]
-        if marker == 0:
-            return IRREGULAR, i
-        if marker < 0xD0 or marker > 0xD7:
-            break
-        if marker != 0xD0 + interval % 8:
-            return IRREGULAR, i
-        if interval < len(ends):  # some cameras put a restart marker after the last interval too
-            ends[interval] = size
+        ends[interval] = size
+        after_fill = i
+        while after_fill < len(data) and data[after_fill] == 0xFF:
+            after_fill += 1
+        if after_fill < len(data) and data[after_fill] == 0:  # fill bytes before a stuffed zero
+            status = IRREGULAR
+        if interval == len(ends) - 1:
+            return status, i
+        i, ahead = _next_restart(data, i, interval)
+        if ahead < 0 or ahead in (1, 2):  # the scan ends here, or intervals are lost
+            ends[interval:] = size
+            return status if ahead < 0 else IRREGULAR, i
         interval += 1
         i += 2
-    ends[interval:] = size
-    return OK, i
+
+
+@njit(inline="always")
+def _next_restart(data: np.ndarray, start: int, expected: int) -> tuple[int, int]:
+    """Where the next restart marker is, and how far its number is ahead of the expected one; -1 if the scan ends.
+
+    Junk, reserved markers and repeats of the last two restart markers are passed over.
+    """
+    for i in range(start, len(data) - 1):
+        marker = np.int64(data[i + 1])
+        if data[i] != 0xFF or marker == 0xFF or marker < _SOF0:
+            continue
+        if not _RST0 <= marker <= _RST7:
+            return i, -1
+        ahead = (marker - _RST0 - expected) % 8
+        if ahead < 6:
+            return i, int(ahead)
+    return len(data), -1
 
 
 @njit(inline="always")
@@ -175,18 +197,19 @@ def decode_scan(
     progression: tuple[int, int, int, int],
     blocks: np.ndarray,
     nonzero: np.ndarray,
-) -> int:
+) -> tuple[int, int]:
     """Decode a scan whose unit (y, x) starts at block `rows[y] + columns[x]`, `interval` units to a restart.
 
     `members` has a row for each block of a unit: its offset, component, DC table and AC table. `progression` is Ss,
-    Se, Ah and Al; a sequential scan is a first scan of all 64 coefficients.
+    Se, Ah and Al; a sequential scan is a first scan of all 64 coefficients. Returns the status and the bits used.
     """
     first, last, high, low = progression
     predictions = np.zeros(4, np.int64)
-    position = end = skip = left = restarts = 0
+    position = end = skip = left = restarts = unused = 0
     for row in rows:
         for column in columns:
             if left == 0:
+                unused += end - position
                 position, end = end, ends[restarts] * 8
                 predictions[:] = 0
                 skip, left = 0, interval
@@ -201,7 +224,7 @@ def decode_scan(
                     length, size = entry >> 8, entry & 15
                     predictions[component] += _extend(_field(bits, length, size), size)
                     if entry == 0 or abs(predictions[component] << low) >= _LARGEST - (1 << low):
-                        return ENDS_EARLY if position + 16 > end else IRREGULAR
+                        return ENDS_EARLY if position + 16 > end else IRREGULAR, 0
                     block[0] = predictions[component] << low
                     position += length + size
                 elif first == 0:
@@ -218,8 +241,8 @@ def decode_scan(
                 elif last > 0:
                     position, found, skip = _first_ac(words, position, decoders, table, block, max(first, 1), last, low)
                 if position < 0 or (first == 0 and skip > 0):
-                    return ENDS_EARLY if before + 8 * SLACK // 2 > end else IRREGULAR
+                    return ENDS_EARLY if before + 8 * SLACK // 2 > end else IRREGULAR, 0
                 if position > end:
-                    return ENDS_EARLY
+                    return ENDS_EARLY, 0
                 nonzero[b] |= found
-    return OK
+    return OK, position - unused

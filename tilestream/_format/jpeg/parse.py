@@ -1,4 +1,7 @@
-"""From a JPEG file to its quantised coefficients (Annex B), accepting only what libjpeg decodes without doubt."""
+"""From a JPEG file to its quantised coefficients (Annex B), accepting only what libjpeg decodes without doubt.
+
+Where a file departs from the standard and loses nothing by it, libjpeg-turbo's jdmarker.c and jdhuff.c decide.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -7,13 +10,11 @@ from functools import cache
 import numpy as np
 import simplejpeg
 
-from tilestream._format.jpeg import entropy_decode, huffman
+from tilestream._format.jpeg import entropy_decode, huffman, markers
+from tilestream._format.jpeg.markers import DAC, DHT, DQT, DRI, EOI, SOF0, SOF1, SOF2, SOS, Marker
 from tilestream._format.jpeg.tile import SOI
 
-SOF0, SOF1, SOF2, DHT, EOI, SOS, DQT, DRI, APP0, APP14, COM = (
-    0xC0, 0xC1, 0xC2, 0xC4, 0xD9, 0xDA, 0xDB, 0xDD, 0xE0, 0xEE, 0xFE,
-)  # fmt: skip
-
+_DC, _AC = 0x00, 0x10  # plus its slot, this is a Huffman table's name in DHT
 _MAX_SCANS = 256  # each one walks every block, so thousands of empty ones would take minutes
 
 
@@ -39,6 +40,8 @@ class Coefficients:
     """Whether the components are R, G and B, and not Y, Cb and Cr."""
     blocks: np.ndarray
     nonzero: np.ndarray
+    coded_bits: int = 0
+    """What the coefficients took in the file, without its markers, junk and trailer."""
 
     @property
     def mcu_width(self) -> int:
@@ -74,28 +77,21 @@ def _require(condition: object, what: str) -> None:
         raise Unsupported(what)
 
 
-def _next_marker(data: bytes, position: int) -> tuple[int, bytes, int]:
-    """The marker at a position, its parameters, and the position after them."""
-    _require(data[position] == 0xFF, "bytes between markers")
-    while data[position] == 0xFF:
-        position += 1
-    if data[position] == EOI:
-        return EOI, b"", position + 1
-    (length,) = struct.unpack_from(">H", data, position + 1)
-    end = position + 1 + length
-    _require(length >= 2 and end <= len(data), "a marker runs past the end")
-    return data[position], data[position + 3 : end], end
+def _huffman_tables(body: bytes) -> dict[int, bytes]:
+    """Each table's counts and symbols. Whether they make a code matters only if a scan uses them."""
+    tables = {}
+    while body:
+        size = sum(body[1:17])
+        _require(body[0] & ~_AC < 4 and size <= 256 and len(body) >= 17 + size, "a Huffman table's size")
+        tables[body[0]], body = body[1 : 17 + size], body[17 + size :]
+    return tables
 
 
 @cache
-def _standard_tables() -> bytes:
-    """The tables of K.3, which a file with none of its own means. libjpeg writes them unless told to optimise."""
+def _standard_tables() -> dict[int, bytes]:
+    """The tables of K.3, which stand in for those that a file lacks. libjpeg writes them unless told to optimise."""
     data = simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))
-    marker, position, tables = 0, len(SOI), b""
-    while marker != SOS:
-        marker, body, position = _next_marker(data, position)
-        tables += body if marker == DHT else b""
-    return tables
+    return _huffman_tables(b"".join(marker.body for marker in markers.walk(data) if marker.code == DHT))
 
 
 class _Parser:
@@ -104,6 +100,7 @@ class _Parser:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.quantisation: dict[int, bytes] = {}
+        self.huffman_tables = dict(_standard_tables())
         self.decoders = np.zeros((8, huffman.DECODER_SIZE), np.int32)  # four DC tables, then four AC tables
         self.interval = 0
         self.jfif = False
@@ -114,45 +111,53 @@ class _Parser:
     def run(self) -> Coefficients:
         _require(self.data.startswith(SOI), "not a JPEG")
         position = len(SOI)
-        while True:
-            marker, body, position = _next_marker(self.data, position)
-            if marker == EOI:
-                _require(self.scans and not self.missing_bits.any(), "incomplete scans")
-                return self.image
-            if marker == SOS:
-                position = self._scan(body, position)
-            elif marker in (SOF0, SOF1, SOF2):
-                self._frame(body, progressive=marker == SOF2)
-            elif marker == DHT:
-                self._huffman_tables(body)
-            elif marker == DQT:
-                self._quantisation_tables(body)
-            elif marker == DRI:
-                (self.interval,) = struct.unpack(">H", body)
-            elif marker == APP0:
-                self.jfif |= body.startswith(b"JFIF\0") and len(body) >= 14
-            elif marker == APP14 and body.startswith(b"Adobe") and len(body) >= 12:
-                self.adobe = body[11]
+        while not self.scans or self.missing_bits.any():
+            marker = markers.find(self.data, position)
+            if marker is None:
+                raise Truncated
+            _require(marker.code != EOI, "incomplete scans")
+            if marker.code == SOS:
+                position = self._scan(marker.body, marker.end)
             else:
-                _require(APP0 <= marker <= APP0 + 15 or marker == COM, f"marker {marker:#x}")
+                self._header(marker)
+                position = marker.end
+        # The image is complete, so it needs no EOI. But of an image in several scans, libjpeg would apply one more.
+        if self.scans > 1:
+            _require(all(marker.code != SOS for marker in markers.walk(self.data, position)), "a surplus scan")
+        return self.image
 
-    def _huffman_tables(self, body: bytes) -> None:
-        while body:
-            kind, slot = divmod(body[0], 16)
-            size = sum(body[1:17])
-            _require(kind < 2 and slot < 4 and size <= 256 and len(body) >= 17 + size, "a Huffman table's size")
-            table = np.frombuffer(body, np.uint8, 16 + size, 1)
-            _require(kind == 1 or max(body[17 : 17 + size], default=0) < 16, "a DC category over 15")
-            _require(huffman.fill_decoder(table[:16], table[16:], self.decoders[4 * kind + slot]), "no prefix code")
-            body = body[17 + size :]
+    def _header(self, marker: Marker) -> None:
+        if marker.code in (SOF0, SOF1, SOF2):
+            self._frame(marker.body, progressive=marker.code == SOF2)
+        elif marker.code == DHT:
+            self.huffman_tables |= _huffman_tables(marker.body)
+        elif marker.code == DQT:
+            self._quantisation_tables(marker.body)
+        elif marker.code == DRI:
+            (self.interval,) = struct.unpack(">H", marker.body)
+        elif marker.is_jfif:
+            self.jfif = True
+        elif marker.is_adobe:
+            self.adobe = marker.body[11]
+        else:
+            _require(marker.code in markers.REMARKS or marker.code == DAC, f"marker {marker.code:#x}")
+
+    def _decoder(self, kind: int, slot: int) -> int:
+        """Build the decoder of a Huffman table as it is defined now, and return its row among the decoders."""
+        _require(slot < 4, "a Huffman table's number")
+        table = np.frombuffer(self.huffman_tables[kind + slot], np.uint8)
+        counts, symbols, row = table[:16], table[16:], slot if kind == _DC else 4 + slot
+        _require(kind == _AC or symbols.max(initial=0) < 16, "a DC category over 15")
+        _require(huffman.fill_decoder(counts, symbols, self.decoders[row]), "no prefix code")
+        return row
 
     def _quantisation_tables(self, body: bytes) -> None:
         while body:
             wide, slot = divmod(body[0], 16)
-            size = 64 << wide
-            _require(wide < 2 and slot < 4 and len(body) > size, "a quantisation table's size")
-            self.quantisation[slot] = body[1 : 1 + size]
-            body = body[1 + size :]
+            size = 128 if wide else 64
+            _require(slot < 4 and len(body) > size, "a quantisation table's size")
+            steps, body = body[1 : 1 + size], body[1 + size :]
+            self.quantisation[slot] = steps[1::2] if wide and not any(steps[::2]) else steps
 
     def _frame(self, body: bytes, progressive: bool) -> None:
         precision, height, width, count = struct.unpack_from(">BHHB", body)
@@ -160,10 +165,9 @@ class _Parser:
         _require(precision == 8 and count in (1, 3) and height and width, "not 8-bit grey or three-channel")
         self.progressive, self.ids, self.table_slots = progressive, body[6::3], body[8::3]
         sampling = [divmod(factors, 16) for factors in body[7::3]]
-        _require(all(h in (1, 2, 4) and v in (1, 2, 4) for h, v in sampling), "an unusual sampling")
-        _require(len(set(self.ids)) == count, "components that share an id")
-        if count == 1:
+        if count == 1 and all(1 <= factor <= 4 for factor in sampling[0]):
             sampling = [(1, 1)]  # A.2.2: a lone component is never interleaved, so its factors mean nothing
+        _require(all(h in (1, 2, 4) and v in (1, 2, 4) for h, v in sampling), "an unusual sampling")
         self.image = image = Coefficients(height, width, sampling, [b""] * count, False, np.empty(0), np.empty(0))
         _require(len(image.components) <= 10, "more than ten blocks in an MCU")
         blocks = image.mcu_rows * image.mcu_columns * len(image.components)
@@ -174,20 +178,17 @@ class _Parser:
 
     def _start_image(self) -> None:
         """Settle what libjpeg settles when it meets the first scan."""
-        if not self.decoders.any():
-            self._huffman_tables(_standard_tables())
         if len(self.ids) == 3 and not self.jfif:
             self.image.rgb = self.ids == b"RGB" if self.adobe is None else self.adobe == 0
 
     def _progression(self, body: bytes, components: list[int]) -> tuple[int, int, int, int]:
         """Check that a scan brings the next bits of its coefficients (G.1.1.1)."""
-        first, last, (high, low) = body[-3], body[-2], divmod(body[-1], 16)
+        first, last, approximation = body[-3:] if self.progressive else markers.ALL_COEFFICIENTS
+        high, low = divmod(approximation, 16)
         if self.progressive:
             _require(last == 0 if first == 0 else first <= last < 64 and len(components) == 1, "a spectral band")
             _require(low < 14 and high in (0, low + 1), "a successive approximation")
             _require(first == 0 or self.missing_bits[components[0], 0] >= 0, "AC before DC")
-        else:
-            _require((first, last, high, low) == (0, 63, 0, 0), "a partial sequential scan")
         _require((self.missing_bits[components, first : last + 1] == (high or -1)).all(), "scans out of order")
         self.missing_bits[components, first : last + 1] = low
         return first, last, high, low
@@ -205,33 +206,35 @@ class _Parser:
         return y // v * image.mcu_columns * size + y % v * h, x // h * size + x % h, members[:1]
 
     def _scan(self, body: bytes, position: int) -> int:
-        components = [self.ids.find(c) for c in body[1:-3:2]]
+        # Ids may repeat. For a scan's nth component, libjpeg searches from the frame's nth on.
+        components = [self.ids.find(c, n) for n, c in enumerate(body[1:-3:2])]
         _require(components and len(body) == 4 + 2 * body[0], "a scan's size")
         _require(components[0] >= 0 and components == sorted(set(components)), "a scan's components")
         _require(self.scans < _MAX_SCANS, "too many scans")
         if not self.scans:
             self._start_image()
         self.scans += 1
-        progression = self._progression(body, components)
+        first, last, high, _ = progression = self._progression(body, components)
         image = self.image
-        tables = {c: divmod(selectors, 16) for c, selectors in zip(components, body[2:-3:2], strict=True)}
-        for c, (dc, ac) in tables.items():
-            _require(dc < 4 and ac < 4, "a Huffman table's number")
+        tables = {}
+        for c, selectors in zip(components, body[2:-3:2], strict=True):
+            dc, ac = divmod(selectors, 16)  # a progressive scan may name anything for a table that it does not use
+            tables[c] = self._decoder(_DC, dc) if first == high == 0 else 0, self._decoder(_AC, ac) if last else 0
             image.quantisation[c] = image.quantisation[c] or self.quantisation[self.table_slots[c]]
         rows, columns, offsets = self._units(components)
         owners = image.components[offsets].tolist()
-        members = np.array([(b, c, tables[c][0], 4 + tables[c][1]) for b, c in zip(offsets, owners, strict=True)])
+        members = np.array([(b, c, *tables[c]) for b, c in zip(offsets, owners, strict=True)])
 
         interval = self.interval or len(rows) * len(columns)
         ends = np.empty(-(-len(rows) * len(columns) // interval), np.int64)
         plain = np.zeros((len(self.data) - position + entropy_decode.SLACK) // 4 * 4, np.uint8)
-        status, position = entropy_decode.unstuff(np.frombuffer(self.data, np.uint8), position, plain, ends)
-        if status == entropy_decode.OK:
-            words = plain.view(">u4")[: (ends[-1] + entropy_decode.SLACK) // 4].astype(np.uint32)
-            status = entropy_decode.decode_scan(
-                words, ends, interval, rows, columns, members, self.decoders, progression, image.blocks, image.nonzero
-            )
-        if status == entropy_decode.ENDS_EARLY:
+        stuffing, position = entropy_decode.unstuff(np.frombuffer(self.data, np.uint8), position, plain, ends)
+        words = plain.view(">u4")[: (ends[-1] + entropy_decode.SLACK) // 4].astype(np.uint32)
+        status, bits = entropy_decode.decode_scan(
+            words, ends, interval, rows, columns, members, self.decoders, progression, image.blocks, image.nonzero
+        )
+        if status == entropy_decode.ENDS_EARLY and stuffing == entropy_decode.OK:
             raise Truncated
         _require(status == entropy_decode.OK, "irregular entropy-coded data")
+        image.coded_bits += bits
         return position

@@ -8,12 +8,12 @@ import imagecodecs
 import numpy as np
 from PIL import ImageFile
 
+from tilestream._format.jpeg import markers
 from tilestream._ingest.decoding import exif, limits
 from tilestream._ingest.decoding.rasters import normalised
 from tilestream._ingest.records import Picture
 
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By colour type. Pillow keeps the bits of plain grey.
-_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
 class JpegFrame(NamedTuple):
@@ -25,22 +25,21 @@ class JpegFrame(NamedTuple):
 
 
 def jpeg_frame(data: bytes) -> JpegFrame | None:
-    """The frame header (ITU-T T.81, B.2.2), or None if the segments before it are not in order."""
-    at, found = 2, None
-    while at + 9 <= len(data) and data[at] == 0xFF:
-        marker, length, bits, height, width = struct.unpack_from(">BHBHH", data, at + 1)
-        if marker in _FRAME_MARKERS:
-            return JpegFrame(bits, height, width, marker > 0xC8, found)
-        if marker == 0xE1 and found is None and data.startswith(b"Exif\0\0", at + 4):
-            found = data[at + 4 : at + 2 + length]
-        at += 1 if marker == 0xFF else 2 + length
+    """The frame header (ITU-T T.81, B.2.2), or None if there is none."""
+    found = None
+    for marker in markers.walk(data):
+        if marker.code in markers.FRAMES and len(marker.body) >= 5:
+            bits, height, width = struct.unpack_from(">BHH", marker.body)
+            return JpegFrame(bits, height, width, marker.code > 0xC8, found)
+        if marker.code == markers.APP1 and found is None and marker.body.startswith(b"Exif\0\0"):
+            found = marker.body
     return None
 
 
 def jpeg(data: bytes, frame: JpegFrame, name: str) -> Picture:
     limits.check_whole(name, frame.height, frame.width)
     limits.check_plausible(name, frame.height, frame.width, len(data), 512)
-    if data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):  # imagecodecs would fill in the rest.
+    if all(marker.code != markers.EOI for marker in markers.walk(data)):  # imagecodecs would fill in the rest.
         raise ValueError("the image data is truncated")
     decoded = normalised(imagecodecs.jpeg_decode(data))
     return Picture(name, lambda: decoded, exif.orientation({"exif": frame.exif}), bands=decoded.shape[2] not in (1, 3))

@@ -18,6 +18,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
+from tilestream._format.jpeg import markers
 from tilestream._ingest.decoding import deep, exif, limits, truncation
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.rasters import FIRST_FRAME, normalised
@@ -46,11 +47,27 @@ _PLUGINS: dict[str, type[ImageFile.ImageFile]] = {
 _PIXELS_PER_BYTE = {"JPEG": 512, "PNG": 8 * 1032, "GIF": 4096, "BMP": 128, "PPM": 8}
 _TARGETS = {"CMYK": "RGB", "YCbCr": "RGB", "HSV": "RGB", "LAB": "RGB", "RGBX": "RGB", "RGBa": "RGBA", "La": "LA"}
 _NUMBER_OF_IMAGES = 0xB001
+_METADATA = (b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"MPF\0")
 _quiet = threading.Lock()
 
 
 def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
     """Parse the header."""
+    try:
+        return _open(data, kind)
+    except SyntaxError:
+        if kind != "JPEG":
+            raise
+    # Pillow reads the header itself, and fails on markers that libjpeg passes over, such as a short ICC profile.
+    return _open(markers.tidy(data, [marker for marker in markers.walk(data) if _matters(marker)]), kind)
+
+
+def _matters(marker: markers.Marker) -> bool:
+    """To a JPEG's pixels, orientation or number of frames."""
+    return marker.code not in markers.REMARKS or marker.is_jfif or marker.is_adobe or marker.body.startswith(_METADATA)
+
+
+def _open(data: bytes, kind: str) -> ImageFile.ImageFile:
     try:
         return _PLUGINS[kind](io.BytesIO(data))
     except Warning:
@@ -92,8 +109,9 @@ def to_rgb(pixels: np.ndarray, mode: str) -> np.ndarray:
 def _jpeg(data: bytes, header: Image.Image, name: str, notes: list[str]) -> Picture:
     def pixels() -> np.ndarray:
         with decoding(name):
-            image = open_image(data, "JPEG")
-            truncation.load(image, data)
+            whole = truncation.whole_jpeg(data)
+            image = open_image(whole, "JPEG")
+            truncation.load(image, whole)
             return _pixels(image, False)
 
     exact = data if header.mode in ("L", "RGB") else None
