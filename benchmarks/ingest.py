@@ -11,6 +11,7 @@ from PIL import Image
 
 import tilestream as ts
 
+from .baseline import beside
 from .measuring import arguments, in_fresh_process, medians, peak_memory, table
 
 SIDE, TILE = 40_000, 512
@@ -31,6 +32,12 @@ def ingest(paths: list[Path], work: Path, overviews: bool = True) -> tuple[float
         return seconds, sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()), peak_memory()
 
 
+def seconds_of(photos: Path, work: Path) -> dict[str, float]:
+    paths = {name: sorted((photos / name).glob("*.jpg")) for name in ("aerial", "mixed")}
+    ingest(paths["aerial"][:1], work)  # loads the compiled kernels
+    return {name: ingest(files, work)[0] for name, files in paths.items()}
+
+
 def decode(paths: list[Path]) -> None:
     for path in paths:
         with Image.open(path) as image:
@@ -47,7 +54,10 @@ def make_tiff(photo: Path, path: Path) -> None:
 
 
 def main() -> None:
-    options = arguments(__doc__, photos=True)
+    options = arguments(__doc__, photos=True, baseline=True)
+    if options.baseline:
+        times = beside(options.baseline, "ingest.seconds_of", options.photos.resolve(), options.work, rounds=5)
+        return table(["photos", "seconds", "baseline", "ratio"], times)
     work, rows = options.work, []
     ingest(sorted((options.photos / "aerial").glob("*.jpg"))[:1], work)  # loads the compiled kernels
     for name in ("aerial", "mixed"):

@@ -11,13 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from .baseline import checkout
 
-def arguments(description: str | None, photos: bool = False) -> argparse.Namespace:
+
+def arguments(description: str | None, photos: bool = False, baseline: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     if photos:
         parser.add_argument("--photos", type=Path, required=True, help="holds aerial/, a folder of 12 MP JPEGs")
     parser.add_argument("--work", type=Path, required=True, help="keeps generated images and stores between runs")
+    if baseline:
+        parser.add_argument("--baseline", type=checkout, metavar="FOLDER", help="only compare with this checkout")
     options = parser.parse_args()
+    options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
     return options
 

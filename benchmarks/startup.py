@@ -10,7 +10,10 @@ import numpy as np
 import tilestream as ts
 from tilestream._sampling import order
 
+from .baseline import beside
 from .measuring import arguments, in_fresh_process, medians, noise_images, peak_memory, stored, table
+
+CROPS = {"crop": 224, "crops_per_image": 1000}
 
 
 def first_batch(folder: Path, state: dict[str, Any] | None = None, **options: Any) -> float:
@@ -25,6 +28,11 @@ def first_batch(folder: Path, state: dict[str, Any] | None = None, **options: An
     return seconds
 
 
+def first_batches(photos: Path, tiny: Path) -> dict[str, float]:
+    ways = {"12 MP photos": partial(first_batch, photos, **CROPS), "100,000 tiny images": partial(first_batch, tiny)}
+    return {name: 1e3 * seconds for name, seconds in medians(ways, 5).items()}
+
+
 def start_of_a_huge_order() -> tuple[float, int]:
     started, total = time.perf_counter(), 100_000_000
     order.shuffled(np.arange(1 << 15), total, order.Layout.choose(total, 1, 32, 3000), seed=0, epoch=0)
@@ -32,17 +40,20 @@ def start_of_a_huge_order() -> tuple[float, int]:
 
 
 def main() -> None:
-    options = arguments(__doc__, photos=True)
+    options = arguments(__doc__, photos=True, baseline=True)
     photos, small, large = (options.work / name for name in ("aerial.zarr", "100k.zarr", "1m.zarr"))
     stored(photos, options.photos / "aerial")
+    if options.baseline:
+        stored(small, noise_images(100_000, 8))
+        rows = beside(options.baseline, "startup.first_batches", photos, small, rounds=3)
+        return table(["opening and the first batch", "ms", "baseline", "ratio"], rows)
     stored(large, noise_images(1_000_000, 8))
     loader = stored(small, noise_images(100_000, 8)).pytorch(32)
     for _ in zip(range(1500), loader, strict=False):
         pass
-    crops = {"crop": 224, "crops_per_image": 1000}
     pairs = {
         "12 MP photos: a buffer of 1 MB, and of 2048 MB": [
-            partial(first_batch, photos, shuffle_buffer_mb=mb, **crops) for mb in (1, 2048)
+            partial(first_batch, photos, shuffle_buffer_mb=mb, **CROPS) for mb in (1, 2048)
         ],
         "100,000 tiny images: the same buffers": [
             partial(first_batch, small, shuffle_buffer_mb=mb) for mb in (1, 2048)

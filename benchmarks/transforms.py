@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 import tilestream as ts
 from tilestream._common import cores
 
+from .baseline import beside
 from .measuring import arguments, epoch_rate, medians, stored, table
 
 
@@ -38,22 +39,35 @@ def fidelity(ds: ts.Dataset, paths: list[Path]) -> list[float]:
     return found
 
 
+WAYS: dict[str, dict[str, Any]] = {
+    "`crop=224`": {"crop": 224},
+    "a slice written in a transform": {"transform": {"images": by_hand}},
+    "`v2.Compose([ToImage(), RandomHorizontalFlip(), RandomCrop(224)])`": {
+        "transform": v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), v2.RandomCrop(224)])
+    },
+    "`crop=RandomResizedCrop(224)`": {"crop": ts.RandomResizedCrop(224)},
+}
+
+
+def rates_of(folder: Path) -> dict[str, float]:
+    """Of each way's second epoch, when its workers are running."""
+    ds = ts.open(folder)
+    repeated = ds[np.arange(3200) % len(ds)]
+    loaders = ((name, repeated.pytorch(**way)) for name, way in WAYS.items())
+    return {name: [epoch_rate(loader, len(repeated)) for _ in range(2)][-1] for name, loader in loaders}
+
+
 def main() -> None:
-    options = arguments(__doc__, photos=True)
+    options = arguments(__doc__, photos=True, baseline=True)
     paths = sorted((options.photos / "aerial").glob("*.jpg"))
     ds = stored(options.work / "aerial.zarr", paths)
-    ways: dict[str, dict[str, Any]] = {
-        "`crop=224`": {"crop": 224},
-        "a slice written in a transform": {"transform": {"images": by_hand}},
-        "`v2.Compose([ToImage(), RandomHorizontalFlip(), RandomCrop(224)])`": {
-            "transform": v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), v2.RandomCrop(224)])
-        },
-        "`crop=RandomResizedCrop(224)`": {"crop": ts.RandomResizedCrop(224)},
-    }
+    if options.baseline:
+        rows = beside(options.baseline, "transforms.rates_of", options.work / "aerial.zarr", rounds=5)
+        return table(["way", "crops a second", "baseline", "ratio"], rows)
     plain = DataLoader(paths * 8, 4, collate_fn=whole_files, num_workers=cores(), persistent_workers=True)
     repeated = ds[np.arange(3200) % len(ds)]
     measurements = {"DataLoader, whole files with torchvision": partial(epoch_rate, plain, 8 * len(paths))}
-    measurements |= {name: partial(epoch_rate, repeated.pytorch(**way), len(repeated)) for name, way in ways.items()}
+    measurements |= {name: partial(epoch_rate, repeated.pytorch(**way), len(repeated)) for name, way in WAYS.items()}
     rates = medians(measurements, 5)
     base = next(iter(rates.values()))
     table(["way", "crops a second", "ratio"], [[name, f"{r:,.0f}", f"{r / base:.0f}"] for name, r in rates.items()])

@@ -2,6 +2,7 @@
 
     python -m benchmarks.compare --photos PHOTOS --work WORK
     python -m benchmarks.compare --photos PHOTOS --work WORK --only large tilestream tensorstore precropped
+    python -m benchmarks.compare --photos PHOTOS --work WORK --baseline CHECKOUT --only tilestream baseline
 
 The peers are in benchmarks/requirements.txt, and the S3 workload needs `minio` on PATH. Every measurement has a fresh
 process. Contenders take turns (from disk, of 0.2 s) and medians are reported; one that gives under 100 crops a second
@@ -21,7 +22,8 @@ from pathlib import Path
 
 from tests.support.s3_server import isolate_from_aws
 
-from .contenders import CONTENDERS, Contender, Settings
+from ..baseline import checkout
+from .contenders import BASELINE, CONTENDERS, Contender, Settings
 from .contest import Contest
 from .plot import plot
 from .process import ROOT
@@ -44,10 +46,13 @@ def parse_options() -> argparse.Namespace:
     add("--rebuild", nargs="+", default=[], choices=[*contenders, "all"], metavar="NAME", help="contenders, or all")
     add("--set", nargs="+", default=[], metavar="NAME.KEY=VALUE", help="other settings, such as zarr.tile=128")
     add("--deeplake-python", type=os.path.abspath, help="see benchmarks/requirements-deeplake.txt")
+    add("--baseline", type=checkout, metavar="FOLDER", help="a checkout of the first release, to run as a contender")
     add("--write", action="store_true", help="update docs/performance.md, and after a full run its plot")
     options = parser.parse_args()
     if options.seconds <= 0:
         parser.error(f"--seconds must be positive, not {options.seconds}")
+    if BASELINE.name in options.only and not options.baseline:
+        parser.error("--only baseline needs --baseline FOLDER")
     options.work = options.work.resolve()
     settings: dict[str, Settings] = {}
     for text in options.set:
@@ -62,9 +67,10 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def choose(only: list[str]) -> dict[Workload, list[Contender]]:
+def choose(only: list[str], with_baseline: bool) -> dict[Workload, list[Contender]]:
     workloads = [workload for workload in WORKLOADS if workload.name in only] or WORKLOADS
     contenders = [contender for contender in CONTENDERS if contender.name in only] or CONTENDERS
+    contenders = [contender for contender in contenders if with_baseline or contender is not BASELINE]
     chosen = {workload: [one for one in contenders if workload.name in one.settings] for workload in workloads}
     return {workload: entrants for workload, entrants in chosen.items() if entrants}
 
@@ -86,7 +92,7 @@ def report(tables: list[Table], options: argparse.Namespace) -> None:
 
 def main() -> None:
     options = parse_options()
-    if not (chosen := choose(options.only)):
+    if not (chosen := choose(options.only, with_baseline=bool(options.baseline))):
         raise SystemExit("none of those contenders runs any of those workloads")
     isolate_from_aws()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that contenders and servers are ended too

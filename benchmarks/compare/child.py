@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 
+from ..baseline import import_from
 from . import stopwatch
 from .job import Job
 from .loading import Batch
@@ -97,6 +98,8 @@ def main() -> None:
     pipe = Connection(int(sys.argv[1]))
     task, job = pipe.recv()
     warnings.simplefilter("ignore")
+    if job.checkout:
+        import_from(job.checkout)
     peer = importlib.import_module(f"{__package__}.peers.{job.module}")
     _import_ahead(job)
     {"prepare": prepare, "count": count, "measure": measure}[task](peer, job, pipe.send)

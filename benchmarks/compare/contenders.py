@@ -31,9 +31,14 @@ _PHOTOS = {"workers": CORES, "decoder": "simplejpeg"}
 _SMALL = {**_PHOTOS, "resize": "opencv"}
 _RAW = {"workers": CORES, "decoder": "none", "codec": "raw"}
 _PRECROPPED = {"decoder": "simplejpeg", "crops_kept": 32, "quality": 90}
+_EVERY_WORKLOAD: dict[str, Settings] = {**_local(), "s3": {}, "small": {}, "tiny": {}}
+
+BASELINE = Contender("baseline", "tilestream, first release", "tilestream", _EVERY_WORKLOAD)
+"""The checkout that `--baseline` names. It reads the store that this version wrote."""
 
 CONTENDERS = (
-    Contender("tilestream", "tilestream", "tilestream", {**_local(), "s3": {}, "small": {}, "tiny": {}}),
+    Contender("tilestream", "tilestream", "tilestream", _EVERY_WORKLOAD),
+    BASELINE,
     Contender("tilestream-0ms", "tilestream, no latency added", "tilestream", {"s3": {}}, latency=0),
     Contender("floor", "the floor", "floor", _local()),
     Contender(

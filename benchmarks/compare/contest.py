@@ -16,7 +16,7 @@ from tests.support.s3_server import options_for
 
 from .accuracy import Reference
 from .bucket import Bucket
-from .contenders import Contender, needed_packages
+from .contenders import BASELINE, Contender, needed_packages
 from .job import CORES, Job
 from .process import Child, ContenderError, run_task
 from .results import Row, Table
@@ -78,6 +78,8 @@ class Contest:
                 if contender.module != "floor":
                     row.size_ratio, row.ingest_seconds = store.nbytes / self._sources.nbytes, store.ingest_seconds
                 job = replace(job, store=str(store.folder), seconds=self._options.seconds)
+                if contender is BASELINE:
+                    job, row.ingest_seconds = replace(job, checkout=self._options.baseline), None
                 self._entries.append(_Entry(contender, python, job, store, row))
         return row
 

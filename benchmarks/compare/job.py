@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .sources import Sources
@@ -24,3 +25,5 @@ class Job:
     """The length of a pass, for contenders that draw crops at will. For the others it is an epoch."""
     seconds: float = 0
     seed: int = 0
+    checkout: Path | None = None
+    """Where to import tilestream from, if it is not this version."""

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from .results import Table
 
-_COLOURS = {"tilestream": "#1f6fb2", "tilestream-0ms": "#8fbbe0", "floor": "#e2e2e2"}
+_COLOURS = {"tilestream": "#1f6fb2", "baseline": "#8fbbe0", "tilestream-0ms": "#8fbbe0", "floor": "#e2e2e2"}
 
 
 def plot(tables: list[Table], path: Path) -> None:
