@@ -1,0 +1,6 @@
+"""The window kernel: machine code that decodes windows of JPEG tiles, bit for bit as libjpeg-turbo does.
+
+A tile's segments are independent of each other, so the kernel decodes several at once, and only those under a window.
+
+`call` and `loading` are all that a reader imports. `build` compiles the other modules, in a process of its own.
+"""
