@@ -77,3 +77,11 @@ def progress_bar(description: str, total: int | None, shown: bool, unit: str = "
     bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})  # the monitor is a thread that outlives the bar
     bar.set_lock(threading.RLock())  # its default lock would fix the program's multiprocessing start method
     return bar(desc=description, total=total, unit=unit, disable=not shown)
+
+
+def ceil_div(dividend: float, divisor: float) -> int:
+    return int(-(-dividend // divisor))
+
+
+def clamp(value: int, least: int, most: int) -> int:
+    return max(min(value, most), least)

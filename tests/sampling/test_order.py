@@ -16,10 +16,11 @@ def distinct_per_batch(labels, size):
     return 1 + (np.diff(batches, axis=1) != 0).sum(axis=1)
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(1, 3000), st.integers(1, 5), st.integers(1, 12), st.integers(1, 20), st.integers(0, 2**63))
-def test_every_sample_comes_once(total, ranks, cursors, run, seed):
-    layout = order.Layout(ranks, cursors, run if total // ranks // cursors else 1)
+def test_every_sample_comes_once(version, total, ranks, cursors, run, seed):
+    layout = order.Layout(ranks, cursors, run if total // ranks // cursors else 1, version)
     samples = order.shuffled(np.arange(total), total, layout, seed, 0)
     assert np.array_equal(np.sort(samples), np.arange(total))
     some = np.arange(seed % total, total, 7)
@@ -39,9 +40,25 @@ def test_batches_are_mixed_from_the_first_to_the_last(total, classes, batch_size
         assert min(mixing[:10].mean(), mixing[-10:].mean(), mixing.mean()) >= 0.9
 
 
-def test_any_stretch_of_rounds_is_a_few_runs_of_neighbours():
-    samples = np.sort(epoch(100_000)[5120:15_360])
-    assert 1 + (np.diff(samples) > 1).sum() <= 2 * 512
+def test_a_window_of_rounds_is_one_run_of_neighbours_for_each_cursor():
+    layout = order.Layout.choose(200_000, 1, 64, 3000)
+    samples = np.sort(epoch(200_000)[layout.window : 2 * layout.window])
+    assert (np.diff(samples) > 1).sum() <= layout.cursors <= len(samples) / 16
+
+
+@pytest.mark.parametrize("period", [2, 4, 16, 25])
+def test_labels_that_repeat_with_a_short_period_do_not_come_in_phase(period):
+    labels = epoch(2048 * 400, sample_bytes=100)[: 2048 * 20].reshape(20, -1) % period
+    assert max(np.bincount(one_round).max() for one_round in labels) < 1.6 * 2048 / period
+
+
+def test_sorted_classes_come_as_evenly_as_with_a_full_shuffle():
+    """In bursts, a model forgets a class before it comes again."""
+
+    def unevenness(samples):
+        return np.array([np.bincount(some // 200, minlength=1000) for some in samples.reshape(20, -1)]).var()
+
+    assert unevenness(epoch(200_000)) <= unevenness(np.random.default_rng(0).permutation(200_000))
 
 
 def test_seeds_and_epochs_are_not_added():
@@ -58,10 +75,12 @@ def test_tiny_permutations_are_uniform(size):
 
 
 def test_the_order_is_the_one_that_saved_states_refer_to():
-    """If this changes, so must order.VERSION."""
+    """A change to one of these orders needs a new `Layout.version`."""
     assert order.VERSION == 1
     assert epoch(100)[:4].tolist() == [66, 42, 63, 83]
-    assert epoch(50_000, 2)[:4].tolist() == [23985, 10764, 10425, 24885]
+    first = order.Layout(2, 512, 64, version=1)
+    assert order.shuffled(np.arange(4), 50_000, first, 0, 0).tolist() == [23985, 10764, 10425, 24885]
+    assert epoch(50_000, 2)[:4].tolist() == [48749, 35488, 7218, 2098]
 
 
 def test_balanced_order_uses_each_stratum_equally_and_evenly():

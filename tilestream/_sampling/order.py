@@ -1,9 +1,10 @@
 """The shuffle: which sample stands at any position of an epoch, computed on demand in constant memory.
 
-Small samples are cheap to fetch only together with their neighbours, but neighbours share a class. So a rank keeps
-some hundreds of *cursors* at random places in the dataset. In each *round* every cursor yields one sample, in a fresh
-random order, and steps on. A batch thus holds no two neighbours, from the very first, while m rounds can be fetched
-with one request a cursor, for any m that the buffer allows. After a *window* of rounds the cursors jump elsewhere.
+Small samples are cheap to fetch only together with their neighbours, but neighbours share a class. So the dataset is
+divided evenly among a thousand or so *cursors*. In each *round* every cursor yields one sample, in a fresh random
+order. A cursor goes through its stretch in *runs* of neighbours, which it takes in a random order, so the rounds of a
+run can be fetched with one request a cursor. Every round draws evenly from the whole dataset, so no class comes in
+bursts unless it is smaller than a stretch.
 
 Ranks take turns: position p is the (p // ranks)-th sample of rank p % ranks. What all ranks have consumed is therefore
 a prefix of the positions, and a checkpoint is one count.
@@ -13,14 +14,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilestream._common import clamp
 from tilestream._sampling import hashing
 
 VERSION = 1
 
-_CURSORS = 512
-_LONGEST_RUN = 64
+_FEWEST_CURSORS, _MOST_CURSORS = 512, 2048
+_SHORTEST_RUN, _LONGEST_RUN = 8, 16  # less would save too few requests to be worth giving up a full permutation
 _RUN_BYTES = 512 << 10  # beyond this a request's bytes cost more than the request
-_SHORTEST_RUN = 8  # less would save too few requests to be worth giving up a full permutation
+_WINDOW_BYTES = 64 << 20  # a run of every cursor, which the default buffer should hold twice
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,22 @@ class Layout:
     ranks: int
     cursors: int
     run: int
-    """The most rounds in a window. 1 is a full permutation."""
+    """The most neighbours that a cursor yields in a row. 1 is a full permutation."""
     version: int = 1
-    """From 2 on, a sampler's indices come round once for each crop of an image. Before, each was repeated in place."""
+    """1 in states of the first release, whose cursors jumped at random and whose samplers repeated indices in place."""
 
     @classmethod
     def choose(cls, total: int, ranks: int, batch_size: int, sample_bytes: float) -> "Layout":
-        cursors = max(_CURSORS, 2 * batch_size)
         run = min(_LONGEST_RUN, int(_RUN_BYTES / max(sample_bytes, 1)))
-        return cls(ranks, cursors, run if min(run, total // ranks // cursors) >= _SHORTEST_RUN else 1, 2)
+        if min(run, total // ranks // max(_FEWEST_CURSORS, 2 * batch_size)) < _SHORTEST_RUN:
+            return cls(ranks, 1, 1, 2)
+        cursors = clamp(int(_WINDOW_BYTES / (run * max(sample_bytes, 1))), _FEWEST_CURSORS, _MOST_CURSORS)
+        return cls(ranks, max(cursors, 2 * batch_size), run, 2)
+
+    @property
+    def window(self) -> int:
+        """A rank's samples from each multiple of this to the next are whole runs."""
+        return self.cursors * self.run if self.version > 1 else 1
 
 
 def shuffled(positions: np.ndarray, total: int, layout: Layout, seed: int, epoch: int) -> np.ndarray:
@@ -46,7 +55,43 @@ def shuffled(positions: np.ndarray, total: int, layout: Layout, seed: int, epoch
     key = hashing.key("order", seed, epoch)
     if layout.run == 1:
         return hashing.permute(key, positions, total)
+    rotation = int(hashing.key("rotation", seed, epoch)[0]) % total
+    if layout.version == 1:
+        return (_jumping(positions, total, layout, key, hashing.key("blocks", seed, epoch)) + rotation) % total
 
+    # Every cursor has `rounds` samples, and the first `longer` have one more, for a last and partial round.
+    count = layout.ranks * layout.cursors
+    rounds, longer = divmod(total, count)
+    round_number, turn = np.divmod(positions, count)
+    turn, rank = np.divmod(turn, layout.ranks)
+    active = np.where(round_number < rounds, layout.cursors, -((rank - longer) // layout.ranks))
+    cursor = hashing.permute(hashing.mix(key, round_number * layout.ranks + rank), turn, active) * layout.ranks + rank
+
+    # Stretch j starts at j * total // count, which spreads the longer ones evenly. Those cursors get those.
+    is_longer = cursor < longer
+    stretch = np.where(
+        is_longer, ((cursor + 1) * count - 1) // max(longer, 1), (cursor - longer) * count // (count - longer)
+    )
+    own = hashing.mix(hashing.key("stretch", seed, epoch), stretch)
+    run, step = np.divmod(round_number, layout.run)
+    whole_runs, rest = np.divmod(rounds + is_longer, layout.run)
+    whole = run < whole_runs
+    # A run is entered at a random place, or else labels that repeat with a short period would come in phase.
+    length = np.where(whole, layout.run, rest)
+    step = (step + _below(hashing.mix(~own, run + 1), length)) % length
+    # The short run, which comes last, lies at a random place among the whole ones.
+    short = _below(hashing.mix(~own, 0), whole_runs + 1)
+    run[whole] = hashing.permute(own[whole], run[whole], whole_runs[whole])
+    offset = np.where(whole, run * layout.run + (run >= short) * rest, short * layout.run) + step
+    return (stretch * rounds + stretch * longer // count + offset + rotation) % total
+
+
+def _below(keys: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return (keys >> np.uint64(1)).astype(np.int64) % limits
+
+
+def _jumping(positions: np.ndarray, total: int, layout: Layout, key: np.ndarray, block_key: np.ndarray) -> np.ndarray:
+    """Version 1, for the rest of an epoch that was saved with it: after each run, all cursors jump to random places."""
     # Each rank gets a stretch of slots, each of its windows a stretch of that, and each cursor a stretch of that.
     step, rank = np.divmod(positions, layout.ranks)
     rank_start, rank_size = _share(total, layout.ranks, rank)
@@ -64,9 +109,8 @@ def shuffled(positions: np.ndarray, total: int, layout: Layout, seed: int, epoch
     block_size = hashing.next_prime(total // (layout.ranks * windows * layout.cursors) + 1)
     block, offset = np.divmod(slots, block_size)
     whole = block < total // block_size
-    block[whole] = hashing.permute(hashing.key("blocks", seed, epoch), block[whole], total // block_size)
-    rotation = int(hashing.key("rotation", seed, epoch)[0]) % total
-    return (block * block_size + offset + rotation) % total
+    block[whole] = hashing.permute(block_key, block[whole], total // block_size)
+    return block * block_size + offset
 
 
 def _share(total: np.ndarray | int, shares: int, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
