@@ -1,7 +1,4 @@
-"""The share of a sample's time in which the GIL is held, sampled from outside by py-spy, and the ceiling it sets.
-
-Also the ceiling that remains with worker processes: the main process's own CPU time for a sample.
-"""
+"""The share of a sample's time in which the GIL is held, sampled from outside by py-spy, and the ceiling it sets."""
 
 import multiprocessing
 import subprocess
@@ -15,18 +12,18 @@ import numpy as np
 
 import tilestream as ts
 
-from .measuring import arguments, in_fresh_process, noise_images, stored, table
+from .measuring import arguments, noise_images, stored, table
 
-SECONDS, SAMPLES_A_SECOND, WORKERS = 5, 400, 16
+SECONDS, SAMPLES_A_SECOND = 5, 400
 
 
-def loader_for(folder: Path, options: dict[str, Any], workers: int) -> Any:
+def loader_for(folder: Path, options: dict[str, Any]) -> Any:
     ds = ts.open(folder)
-    return (ds[np.arange(20_000) % len(ds)] if len(ds) < 20_000 else ds).pytorch(num_workers=workers, **options)
+    return (ds[np.arange(20_000) % len(ds)] if len(ds) < 20_000 else ds).pytorch(num_workers=0, **options)
 
 
 def stream(folder: Path, options: dict[str, Any], count: Any) -> None:
-    loader = loader_for(folder, options, 0)
+    loader = loader_for(folder, options)
     while True:
         for batch in loader:
             count.value += len(batch["index"])
@@ -51,16 +48,6 @@ def measure(folder: Path, options: dict[str, Any]) -> tuple[float, float]:
     return rate, held / (SECONDS * SAMPLES_A_SECOND)
 
 
-def main_process_seconds(folder: Path, options: dict[str, Any]) -> float:
-    """For a sample, in all its threads. Part of that is spent without the GIL."""
-    multiprocessing.set_start_method("fork", force=True)
-    with loader_for(folder, options, WORKERS) as loader:
-        next(iter(loader))
-        started = time.process_time()
-        samples = sum(len(batch["index"]) for batch in loader)
-        return (time.process_time() - started) / samples
-
-
 def main() -> None:
     options = arguments(__doc__, photos=True)
     stored(photos := options.work / "aerial.zarr", options.photos / "aerial")
@@ -73,9 +60,8 @@ def main() -> None:
     rows = []
     for name, way in ways.items():
         rate, share = measure(*way)
-        seconds = in_fresh_process(main_process_seconds, *way)
-        rows.append([name, f"{rate:,.0f}", f"{share:.0%}", f"{rate / share:,.0f}", f"{1 / seconds:,.0f}"])
-    header = ["samples", "a second in one thread", "GIL held", "ceiling with threads", f"with {WORKERS} processes"]
+        rows.append([name, f"{rate:,.0f}", f"{share:.0%}", f"{rate / share:,.0f}"])
+    header = ["samples", "a second in one thread", "GIL held", "ceiling with threads"]
     table(header, rows)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.proxy import Proxy
 from tests.support.s3_server import S3Server, isolate_from_aws, options_for
+from tilestream._format.jpeg.kernel import loading
 
 isolate_from_aws()
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -19,6 +20,17 @@ class Place:
     url: str
     options: dict | None = None
     proxy: Proxy | None = None
+
+
+def pytest_sessionstart():
+    """Tests meet the kernel, and not whichever decoder happens to be ready."""
+    loading.load()
+
+
+@pytest.fixture(params=["kernel", "libjpeg"])
+def either_decoder(request, monkeypatch):
+    if request.param == "libjpeg":
+        monkeypatch.setattr(loading, "kernel", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -7,10 +7,15 @@ import tilestream as ts
 
 PACKAGE = Path(ts.__file__).parent
 LAYERS = [
-    "errors", "_common", "_arrays", "_storage", "_format", "_sampling", "_dataset", "_ingest", "_display",
+    "errors", "_common", "_arrays", "_storage", "_format", "_sampling", "_read", "_dataset", "_ingest", "_display",
     "_export", "_loader", "_api", "__init__", "_demo", "_cli", "__main__",
 ]  # fmt: skip
-ONLY_IN = {"torch": {"_loader", "_demo"}, "torchvision": {"_loader", "_demo"}, "numba": {"_format"}}
+ONLY_IN = {
+    "torch": {"_loader", "_demo"},
+    "torchvision": {"_loader", "_demo"},
+    "numba": {"_format"},
+    "llvmlite": {"_format"},
+}
 
 
 def imports(path):

@@ -69,7 +69,7 @@ class Dataset:
         if isinstance(key, str):
             if key not in self._view.catalog.fields:
                 raise KeyError(f"there is no field {key!r}; the dataset has {self.fields}")
-            return (ImageField if key in self._view.catalog.readers else ValueField)(self._view, key)
+            return (ImageField if key in self._view.catalog.images else ValueField)(self._view, key)
         if isinstance(key, tuple):
             raise IndexError("a dataset takes one index; slice pixels with ds.images[i, ...], choose with ds[[i, j]]")
         if is_single(key):
@@ -150,7 +150,7 @@ class Dataset:
                 ``f(index, (height, width), rng) -> (top, left, height, width)``, or a list of crops for several views.
             crops_per_image: Samples from each image in an epoch.
             shuffle: Whether each epoch has a random order of its own. A `sampler` decides the order in its place.
-            shuffle_buffer_mb: The most compressed data that is fetched ahead. More saves requests and rides out a slow
+            shuffle_buffer_mb: The memory for all that is read ahead. More saves requests and rides out a slow
                 network; it changes neither the order nor the time to the first batch.
             sampler: A torch sampler, a sequence of indices, or "balanced" for equally many samples of each class.
             seed: With the epoch, fixes the order, the crops and the randomness in transforms.
@@ -161,14 +161,15 @@ class Dataset:
             image_type: What `transform` gets: "tensor" (C, H, W), "numpy" (H, W, C) or "pil".
             batch_transform: As `transform`, but for the whole batch once it is on `device`.
             collate_fn: Makes a batch from a list of samples.
-            num_workers: By default as many as there are cores. 0 does the work in the caller, for debugging.
+            num_workers: Threads, or processes if there is a `transform` or `collate_fn`. By default one for each
+                core. 0 does the work in the caller, for debugging.
             device: Where batches arrive. To CUDA they are copied one batch ahead.
             rank: This process's rank. By default that of the process group, or of torchrun.
             world_size: The number of ranks, likewise.
         """
+        from tilestream._loader.epoch import Schedule
         from tilestream._loader.loader import Loader
-        from tilestream._loader.maker import Maker
-        from tilestream._loader.schedule import Schedule
+        from tilestream._loader.transforms.samples import SampleBuilder
 
         for name in unknown:
             ours = f"; tilestream has {_OTHER_LOADERS_NAMES[name]}" if name in _OTHER_LOADERS_NAMES else ""
@@ -177,9 +178,9 @@ class Dataset:
             raise ValueError(f"image_type={image_type!r} is what a transform or collate_fn receives, but there is none")
         view = self._view
         schedule = Schedule(view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size)
-        maker = Maker(view, crop, fields, transform, image_type, collate_fn)
-        tuple_keys = [key for key in maker.keys if fields is not None or key != "paths"] if as_tuple else None
-        return Loader(maker, schedule, shuffle_buffer_mb, tuple_keys, batch_transform, num_workers, device)
+        builder = SampleBuilder(view, crop, fields, transform, image_type, collate_fn)
+        tuple_keys = [key for key in builder.keys if fields is not None or key != "paths"] if as_tuple else None
+        return Loader(builder, schedule, shuffle_buffer_mb, tuple_keys, batch_transform, num_workers, device)
 
     def torch_dataset(
         self,
@@ -190,10 +191,10 @@ class Dataset:
         image_type: str = "tensor",
     ) -> "TorchDataset":
         """A map-style dataset for a stock `DataLoader`, with torch's own randomness. Arguments as for `pytorch`."""
-        from tilestream._loader.maker import Maker
         from tilestream._loader.torch_dataset import TorchDataset
+        from tilestream._loader.transforms.samples import SampleBuilder
 
-        return TorchDataset(Maker(self._view, crop, fields, transform, image_type))
+        return TorchDataset(SampleBuilder(self._view, crop, fields, transform, image_type))
 
     def verify(self, *, progress: bool = True) -> None:
         """Read every stored byte of these samples, past the caches. Raises `CorruptError` naming those damaged."""

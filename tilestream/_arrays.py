@@ -32,3 +32,10 @@ def fits(values: np.ndarray, dtype: np.dtype) -> bool:
         return True
     large = values[abs(values.astype(np.float64)) >= 2**53]
     return bool(large.astype(dtype).tolist() == large.tolist())
+
+
+def runs(weights: np.ndarray, limit: float) -> list[slice]:
+    """Consecutive items in runs that weigh about `limit`. Only its last item takes a run over that."""
+    before = (weights.cumsum() - weights) // limit
+    bounds = [0, *(np.flatnonzero(before[1:] != before[:-1]) + 1).tolist(), len(weights)]
+    return [slice(start, stop) for start, stop in pairwise(bounds) if stop > start]

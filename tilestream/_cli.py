@@ -82,7 +82,7 @@ def _info(options: argparse.Namespace) -> None:
     for field in dataset.fields:
         kind = catalog.kind(field)
         if kind == "images":
-            reader = catalog.readers[field]
+            reader = catalog.images[field]
             sizes = format_sizes(*catalog.size_range(field))
             stored = format_bytes(catalog.stored_bytes(field))
             kind = f"{sizes}, {counted(reader.channels, 'channel')}, {reader.dtype}, {stored}"

@@ -63,10 +63,7 @@ def test_the_tiles_shown_are_those_that_a_read_fetches(tmp_path, suffix, turn):
     for view in (ds, ds.windows([(0, 20, 30, 250, 250)])):
         for top, left, height, width in [(0, 0, 64, 64), (64, 64, 64, 64), (44, 16, 64, 64), (100, 7, 150, 1)]:
             plan = view._view.plan("images", np.array([0]), np.array([[top, left, top + height, left + width]]))
-            assert (
-                f"touches {len(plan.tiles.places)} of 35 tiles"
-                in Page(view.show(0, box=(top, left, height, width))).text
-            )
+            assert f"touches {len(plan.tiles)} of 35 tiles" in Page(view.show(0, box=(top, left, height, width))).text
 
 
 @pytest.mark.parametrize(

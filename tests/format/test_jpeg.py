@@ -74,6 +74,7 @@ def test_a_narrow_last_segment_decodes_like_the_whole(width, tile):
 
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("subsampling", [0, 1, 2])
+@pytest.mark.usefixtures("either_decoder")
 def test_every_orientation_through_a_store(tmp_path, subsampling, progressive):
     files = [jpeg(photo(150, 202, o), o, subsampling=subsampling, progressive=progressive) for o in range(1, 9)]
     ds = store(files, tmp_path / "store", tile=64)

@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from tilestream._loader.lazy import Canvas, LazyPlain, Unread, load_together, loaded
+from tilestream._loader.transforms.lazy import Canvas, LazyPlain, Unread, load_together, loaded
 
 REAL = torch.randint(256, (3, 200, 300), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 

@@ -103,3 +103,14 @@ def test_a_fill_that_the_field_cannot_hold_is_refused_if_it_is_needed(pair, argu
 def test_a_signed_mask_takes_a_negative_fill(tmp_path):
     ds = store([{"images": noise(20, 20), "masks": np.ones((20, 20), "i2")}], tmp_path / "store")
     assert first(ds, crop=ts.RandomCrop(32, pad=True, mask_fill=-100))["masks"][0, -1, -1] == -100
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_turned_mask_is_resized_as_its_upright_self(tmp_path, orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    for name, pixels in (("image", PIXELS), ("mask", IDS)):
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png", exif=tags)
+    ds = store([{"images": tmp_path / "image.png", "masks": tmp_path / "mask.png"}], tmp_path / "store")
+    resize = v2.Resize((164, 170))
+    assert torch.equal(first(ds, transform=v2.Compose([resize]))["masks"][0], resize(tv_tensors.Mask(ds.masks[0])))

@@ -56,3 +56,9 @@ def test_a_slow_mount_is_noticed_and_read_ahead(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pread", lambda *arguments: time.sleep(0.01) or pread(*arguments))
     list(loader)
     assert loader.stats["buffer_fill"] > 0
+
+
+def test_a_slow_crop_function_is_not_taken_for_a_slow_disk(tiny):
+    loader = tiny.pytorch(10, crop=lambda *_: time.sleep(0.005) or (0, 0, 4, 4))
+    list(loader)
+    assert loader.stats.bottleneck == "transform" and "Your crop function" in loader.stats.verdict

@@ -177,15 +177,18 @@ next(unfinished := iter(ds.pytorch(transform=dict)))  # and exits quietly in mid
     assert run_script(tmp_path, code, tmp_path / "store") == "[625, 625]"
 
 
-def test_workers_end_when_training_is_killed(tmp_path):
+@pytest.mark.parametrize("transform", ["dict", "lambda s: time.sleep(600 * (s['index'] > 1)) or s"])
+def test_workers_end_when_training_is_killed(tmp_path, transform):
     store(numbered(50), tmp_path / "store")
     code = """if True:
         import os, sys, time, tilestream as ts
-        for batch in ts.open(sys.argv[1]).pytorch(2, transform=dict, num_workers=2):
+        for batch in ts.open(sys.argv[1]).pytorch(2, shuffle=False, transform=eval(sys.argv[2]), num_workers=2):
             print(flush=True)
             time.sleep(600)
     """
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "store"], stdout=subprocess.PIPE) as training:
+    with subprocess.Popen(
+        [sys.executable, "-c", code, tmp_path / "store", transform], stdout=subprocess.PIPE
+    ) as training:
         training.stdout.readline()
         assert len(psutil.Process(training.pid).children()) == 2
         training.kill()

@@ -9,11 +9,11 @@ import numpy as np
 
 from tilestream._arrays import fits, groups
 from tilestream._dataset.channels import common_channels, common_dtype
-from tilestream._dataset.pixel_cache import PixelCache
-from tilestream._dataset.reader import ImageReader
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Manifest, Segment, is_mask, read_root
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Manifest, Role, Segment, read_root
 from tilestream._format.part import Part
 from tilestream._format.table import TableReader
+from tilestream._read.field import Field
+from tilestream._read.pixel_cache import PixelCache
 from tilestream._storage import Store
 from tilestream._storage.cached import with_caches
 from tilestream.errors import CorruptError, MissingError
@@ -81,8 +81,8 @@ class Catalog:
         self._class_ids = [np.array([ids[name] for name in m.manifest.classes], np.int64) for m in members]
         self._check_fields()
         self._kinds: dict[str, str] = {}
-        self.readers = {name: self._reader(name) for name in self.fields if name in self.segments[0][1].images}
-        self.first_field = next(iter(self.readers))
+        self.images = {name: self._image_field(name) for name in self.fields if name in self.segments[0][1].images}
+        self.first_field = next(iter(self.images))
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -100,21 +100,23 @@ class Catalog:
                     f"but {self.stores[number].url} has {outline(segment)}"
                 )
 
-    def _reader(self, field: str) -> ImageReader:
+    def _image_field(self, field: str) -> Field:
         parts = [(number, part) for number, segment in self.segments for part in segment.images[field].parts]
         channels = field_channels(field, [member.manifest for member in self.members])
-        dtype = common_dtype(field, (part.dtype for _, part in parts))
+        roles = {member.manifest.role(field) for member in self.members}
+        role = Role.BANDS if Role.BANDS in roles else roles.pop()
+        dtype = common_dtype(role is Role.MASK, (part.dtype for _, part in parts))
         if channels is None or dtype is None:
             kinds = sorted({f"{part.channels} x {part.dtype} in {self.stores[n].url}" for n, part in parts})
             raise ValueError(f"the images of {field!r} cannot be read as one set: {', '.join(kinds)}")
-        return ImageReader(field, self.stores, parts, channels, dtype)
+        return Field(role, channels, dtype, self.stores, parts)
 
     def cache_pixels(self) -> None:
         """Keep decoded images, if every store set memory aside for all of its own."""
         if all(member.memory_bytes for member in self.members):
-            for field, reader in self.readers.items():
-                sizes = self.layout(field, np.arange(len(self)))[:, [HEIGHT, WIDTH]]
-                reader.cache = PixelCache(sizes, reader.channels, reader.dtype)
+            for name, field in self.images.items():
+                sizes = self.layout(name, np.arange(len(self)))[:, [HEIGHT, WIDTH]]
+                field.cache = PixelCache(sizes, field.channels, field.dtype)
 
     def _by_segment(self, samples: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice, np.ndarray]]:
         """For each segment that holds some of the samples: its number, their positions, and their rows in it."""
@@ -153,14 +155,14 @@ class Catalog:
 
     def stored_bytes(self, field: str) -> int:
         """Of the field's tiles, overviews included, or of its arrays before compression."""
-        if field in self.readers:
+        if field in self.images:
             return sum(segment.images[field].stored_bytes for _, segment in self.segments)
         return sum(array.nbytes for _, segment in self.segments for array in segment.columns[field].arrays)
 
     def kind(self, field: str) -> str:
         """A column kind, "mixed" if no one array holds the values of all segments, or "images"."""
         if field not in self._kinds:
-            self._kinds[field] = "images" if field in self.readers else self._column_kind(field)
+            self._kinds[field] = "images" if field in self.images else self._column_kind(field)
         return self._kinds[field]
 
     def _column_kind(self, field: str) -> str:
@@ -176,13 +178,11 @@ class Catalog:
                     return "mixed"
         return columns[0].kind
 
-    def values(self, field: str, samples: np.ndarray) -> np.ndarray | list[Any]:
-        """An array for numbers and classes (multi-hot where a sample can have several), else a list."""
+    def values(self, field: str, samples: np.ndarray, multi_hot: bool = True) -> np.ndarray | list[Any]:
+        """An array for numbers and classes, else a list. Several classes a sample are `multi_hot`, or arrays of ids."""
         kind = self.kind(field)
         result: Any = [None] * len(samples)
-        if kind == "classes":
-            result = np.zeros((len(samples), len(self.classes)), np.int64)
-        elif kind in ("numbers", "class"):
+        if kind in ("numbers", "class"):
             arrays = [segment.columns[field].values for _, segment in self.segments]
             result = np.empty((len(samples), *arrays[0].shape[1:]), np.result_type(*(a.dtype for a in arrays)))
         for number, at, rows in self._by_segment(samples):
@@ -192,10 +192,13 @@ class Catalog:
                 result[at] = self._class_ids[member][values] if kind == "class" else values
                 continue
             for position, value in zip(np.arange(len(samples))[at].tolist(), values, strict=True):
-                if kind == "classes":
-                    result[position, self._class_ids[member][value]] = 1
-                else:
-                    result[position] = value
+                result[position] = self._class_ids[member][value] if kind == "classes" else value
+        return self.multi_hot(result) if kind == "classes" and multi_hot else result
+
+    def multi_hot(self, class_ids: np.ndarray | list[Any]) -> np.ndarray:
+        result = np.zeros((len(class_ids), len(self.classes)), np.int64)
+        for row, ids in zip(result, class_ids, strict=True):
+            row[ids] = 1
         return result
 
     def skipped(self) -> list[Skipped]:
@@ -212,8 +215,8 @@ def field_channels(field: str, manifests: Sequence[Manifest]) -> int | None:
     bands = False
     for manifest in manifests:
         images = [segment.images[field] for segment in manifest.segments]
-        own_bands = any(i.bands for i in images)
-        forced = None if is_mask(field) else manifest.channels
+        own_bands = manifest.role(field) is Role.BANDS
+        forced = None if manifest.role(field) is Role.MASK else manifest.channels
         count = common_channels((part.channels for i in images for part in i.parts), own_bands, forced)
         if count is None:
             return None

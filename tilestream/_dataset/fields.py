@@ -32,12 +32,12 @@ class ImageField(Field):
 
     @property
     def dtype(self) -> np.dtype:
-        return self._view.catalog.readers[self._name].dtype
+        return self._view.catalog.images[self._name].dtype
 
     @property
     def shapes(self) -> np.ndarray:
         """(N, 3): upright height, width and channels. Reads the table and no pixels."""
-        channels = self._view.catalog.readers[self._name].channels
+        channels = self._view.catalog.images[self._name].channels
         return np.column_stack([self._view.sizes(self._name), np.full(len(self), channels)])
 
     def __getitem__(self, key: Any) -> Any:
@@ -51,7 +51,7 @@ class ImageField(Field):
         return np.stack(results) if len({np.shape(result) for result in results}) == 1 else results
 
     def _index(self, position: int, key: tuple[Any, ...]) -> Any:
-        reader = self._view.catalog.readers[self._name]
+        reader = self._view.catalog.images[self._name]
         height, width = self._view.frames(self._name, np.array([position]))[0, 2:].tolist()
 
         def read(corners: np.ndarray) -> list[np.ndarray]:

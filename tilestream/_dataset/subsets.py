@@ -41,8 +41,8 @@ def _shares(fractions: Sequence[float], total: int) -> list[float]:
 def strata(view: View, field: str) -> np.ndarray:
     """A number for each position, shared by those with the same value. With several labels, the rarest one counts."""
     catalog = view.catalog
-    if field not in catalog.fields or field in catalog.readers:
-        columns = [name for name in catalog.fields if name not in catalog.readers]
+    if field not in catalog.fields or field in catalog.images:
+        columns = [name for name in catalog.fields if name not in catalog.images]
         raise ValueError(f"cannot group samples by {field!r}; the columns are {columns}")
     values = catalog.values(field, view.samples(np.arange(len(view))))
     if isinstance(values, list):
@@ -68,9 +68,7 @@ def windows(view: View, rows: Any) -> View:
             f"window {tuple(boxes[row].tolist())} in row {row} does not lie inside {view.describe(positions[row])}, "
             f"which is {frames[row, 2]}x{frames[row, 3]}"
         )
-    step = snap(view, list(view.catalog.readers))
-    if (boxes[:, 2:] % step).any():
-        raise ValueError(f"an image field is {step} times smaller, so window sizes must be multiples of {step}")
+    step = _checked_snap(view, boxes[:, 2:])
     corners = (frames[:, :2] + boxes[:, :2]) // step * step
     return View(view.catalog, view.samples(positions), np.hstack([corners, boxes[:, 2:]]))
 
@@ -80,13 +78,24 @@ def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] 
     steps = window if stride is None else np.array(as_size("stride", stride))
     if (steps > window).any():
         raise ValueError(f"stride={stride} is larger than size={size}, so the windows would not cover every pixel")
-    sizes = view.sizes(view.catalog.first_field)
-    extents = np.minimum(sizes, window)
-    counts = -(-(sizes - extents) // steps) + 1
+    frames = view.frames(view.catalog.first_field, np.arange(len(view)))
+    extents = np.minimum(frames[:, 2:], window)
+    spare, step = frames[:, 2:] - extents, _checked_snap(view, extents)
+    counts = -(-spare // steps) + 1
     owner, number, _ = expand(counts.prod(axis=1))
-    cells = np.stack(np.divmod(number, counts[owner, 1]), axis=1)
-    corners = np.minimum(cells * steps, (sizes - extents)[owner])  # the last window moves in to end at the edge
-    return windows(view, np.column_stack([owner, corners, extents[owner]]))
+    boxes = np.empty((len(owner), 4), np.int64)
+    np.divmod(number, counts[owner, 1], out=(boxes[:, 0], boxes[:, 1]))
+    for axis in range(2):  # one at a time, since a grid can have many millions of windows
+        start = np.minimum(boxes[:, axis] * steps[axis], spare[owner, axis])  # the last moves in to end at the edge
+        boxes[:, axis], boxes[:, 2 + axis] = (frames[owner, axis] + start) // step * step, extents[owner, axis]
+    return View(view.catalog, view.samples(owner), boxes)
+
+
+def _checked_snap(view: View, sizes: np.ndarray) -> int:
+    step = snap(view, list(view.catalog.images))
+    if (sizes % step).any():
+        raise ValueError(f"an image field is {step} times smaller, so window sizes must be multiples of {step}")
+    return step
 
 
 def snap(view: View, fields: Sequence[str]) -> int:

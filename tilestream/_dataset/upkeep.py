@@ -7,6 +7,7 @@ import numpy as np
 
 from tilestream._common import MB, progress_bar
 from tilestream._dataset.view import View
+from tilestream._read.fetch import fill_caches
 
 _BYTES_AT_ONCE = 64 * MB
 
@@ -14,8 +15,8 @@ _BYTES_AT_ONCE = 64 * MB
 def stretches(view: View, description: str, progress: bool) -> Iterator[tuple[str, np.ndarray]]:
     """For each image field, the view's distinct samples in stored order, some tens of MB at a time."""
     catalog, samples = view.catalog, np.unique(view.samples(np.arange(len(view))))
-    with progress_bar(description, len(samples) * len(catalog.readers), progress) as bar:
-        for field in catalog.readers:
+    with progress_bar(description, len(samples) * len(catalog.images), progress) as bar:
+        for field in catalog.images:
             count = int(np.clip(_BYTES_AT_ONCE * len(catalog) // catalog.stored_bytes(field), 1, 1 << 14))
             for start in range(0, len(samples), count):
                 yield field, samples[start : start + count]
@@ -30,9 +31,8 @@ def warm_cache(view: View, progress: bool) -> None:
         for _, array in segment.arrays:
             deque(catalog.members[number].table.chunks(array, range(array.chunk_count)), maxlen=0)
     for field, samples in stretches(view, "warm cache", progress):
-        reader, layout = catalog.readers[field], catalog.layout(field, samples)
+        images = catalog.images[field]
         if any(store.room() for store in catalog.stores):
-            reader.fill_caches(layout, overviews=True)
-        if reader.cache is not None:  # reading any pixel of an image puts all of it there
-            plan = reader.plan(samples, layout, np.tile([0, 0, 1, 1], (len(samples), 1)), None)
-            deque(reader.decode(plan, reader.fetch(plan.tiles)), maxlen=0)
+            fill_caches(images, catalog.layout(field, samples), overviews=True)
+        if images.cache is not None:  # reading any pixel of an image puts all of it there
+            View(catalog, samples).read(field, np.arange(len(samples)), np.tile([0, 0, 1, 1], (len(samples), 1)))

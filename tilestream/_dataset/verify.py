@@ -57,7 +57,7 @@ def verify_shared_shards(view: View) -> None:
     The first release lost tiles from shards that hold pieces of several images. Later ones write no such shards.
     """
     catalog, damage = view.catalog, _Damage()
-    for name in catalog.readers:
+    for name in catalog.images:
         levels = (level for part in catalog.parts(name) for level in part.levels)
         if any(level.shard_rows > 1 and max(level.shape[1:]) > level.shard_side for level in levels):
             _check_images(catalog, name, np.arange(len(catalog)), damage, read_tiles=False)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from tilestream._dataset.catalog import Catalog
-from tilestream._dataset.plan import Plan
 from tilestream._format import orientation
 from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, without_types
+from tilestream._read.fetch import fetch
+from tilestream._read.plan import ReadPlan, Windows, plan
+from tilestream._read.read import read_into
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,20 +77,22 @@ class View:
         """Whether this is every image of the catalog, in order."""
         return self.windows is None and isinstance(self.chosen, range) and self.chosen == range(len(self.catalog))
 
-    def plan(self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None = None) -> Plan:
+    def plan(self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None = None) -> ReadPlan:
         """Plan boxes (y0, x0, y1, x1) that are relative to each position's frame."""
         samples = self.samples(positions)
         if self.windows is not None:
             corners = corners + np.tile(self.frames(field, positions)[:, :2], 2)
-        return self.catalog.readers[field].plan(samples, self.catalog.layout(field, samples), corners, sizes)
+        return plan(self.catalog.images[field], Windows(samples, self.catalog.layout(field, samples), corners, sizes))
 
     def read(
         self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None = None
     ) -> list[np.ndarray]:
         """Read boxes now, all at once. The arrays are the caller's own."""
-        reader = self.catalog.readers[field]
-        plan = self.plan(field, positions, corners, sizes)
-        return [pixels.copy() for pixels in reader.decode(plan, reader.fetch(plan.tiles))]
+        images, planned = self.catalog.images[field], self.plan(field, positions, corners, sizes)
+        sizes = corners[:, 2:] - corners[:, :2] if sizes is None else sizes
+        out = [np.empty((*size, images.channels), images.dtype) for size in sizes.tolist()]
+        read_into(images, planned, fetch(images, planned), out, "nearest" if images.mask else "bilinear")
+        return out
 
     def describe(self, position: int) -> str:
         """A sample's name for messages."""

@@ -90,7 +90,7 @@ def _fields(view: View) -> str:
 def _describe(view: View, field: str) -> str:
     catalog, kind = view.catalog, view.catalog.kind(field)
     if kind == "images":
-        reader = catalog.readers[field]
+        reader = catalog.images[field]
         sizes = " to ".join(dict.fromkeys("{:,} x {:,}".format(*size) for size in catalog.size_range(field)))
         content = "class ids" if reader.mask else counted(reader.channels, "channel")
         return f"{sizes}, {content}, {reader.dtype}, {format_bytes(catalog.stored_bytes(field))}"

@@ -6,7 +6,7 @@ from PIL import Image
 from tilestream._dataset.view import View
 from tilestream._display import colours
 from tilestream._display.picture import Panel
-from tilestream._format.manifest import PART, is_mask
+from tilestream._format.manifest import PART
 
 _MIDDLE_SIDE = 1024
 
@@ -53,10 +53,10 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
 
     layers = {
         field: [colours.resized(image, side) for image in colours.to_images(read(field))]
-        for field in view.catalog.readers
-        if not is_mask(field)
+        for field in view.catalog.images
+        if not view.catalog.images[field].mask
     }
-    masks = list(filter(is_mask, view.catalog.readers))
+    masks = [name for name, field in view.catalog.images.items() if field.mask]
     blank = [Image.new("RGB", colours.fit(box[2:] - box[:2], side)[::-1]) for box in corners]
     name, under = next(iter(layers.items()), (None, blank))
     for field in masks:

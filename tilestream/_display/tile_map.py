@@ -33,8 +33,8 @@ def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
 
     total = (len(edges[0]) - 1) * (len(edges[1]) - 1)
     count = int(np.prod([((e >= touched[axis]) & (e < touched[axis + 2])).sum() for axis, e in enumerate(edges)]))
-    located = view.plan(field, positions, corners[None]).tiles
-    stored = f", {format_bytes(located.places[:, 2].sum())}" if len(located.places) == count else ""  # not if cached
+    tiles = view.plan(field, positions, corners[None]).tiles
+    stored = f", {format_bytes((tiles['end'] - tiles['start']).sum())}" if len(tiles) == count else ""  # not if cached
     title = f"The box touches {count:,} of {counted(total, 'tile')} ({count / total:.1%}){stored}"
     facts = f"{size[0]:,} x {size[1]:,}, {part.codec} tiles of {part.tile} x {part.tile}"
     place = "{} x {} at top {}, left {}".format(*(corners[2:] - corners[:2]), *corners[:2])

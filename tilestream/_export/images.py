@@ -11,8 +11,10 @@ import tifffile
 
 from tilestream._common import MB
 from tilestream._dataset.view import View
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH, Role
 from tilestream._format.part import Part
+from tilestream._read.fetch import checked, fetch
+from tilestream._read.plan import whole_images
 
 _WHOLE_BYTES = 128 * MB
 _STRETCH_BYTES = 16 * MB
@@ -21,9 +23,9 @@ _STRETCH_BYTES = 16 * MB
 def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
     """Returns the file's path inside `root`."""
     catalog, at = view.catalog, np.array([position])
-    reader, layout = catalog.readers[field], catalog.layout(field, view.samples(at))
+    reader, layout = catalog.images[field], catalog.layout(field, view.samples(at))
     part = catalog.parts(field)[layout[0, PART]]
-    bands = any(segment.images[field].bands for _, segment in catalog.segments)
+    bands = reader.role is Role.BANDS
     shape = (*view.frames(field, at, layout)[0, 2:].tolist(), reader.channels)
 
     def read(*corners: int) -> np.ndarray:
@@ -50,10 +52,10 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
 def _jpeg(view: View, field: str, part: Part, layout: np.ndarray) -> bytes:
     from tilestream._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
 
-    reader = view.catalog.readers[field]
+    reader = view.catalog.images[field]
     height, width, orientation = layout[0, [HEIGHT, WIDTH, ORIENTATION]].tolist()
-    (located,) = reader.whole_images(layout, overviews=False)
-    data = cut.join(reader.checked(located, reader.fetch(located)), part.tile, height, width)
+    plan = whole_images(reader, layout, overviews=False)
+    data = cut.join(list(checked(reader, plan, fetch(reader, plan)).each()), part.tile, height, width)
     if orientation == 1:
         return data
     # A TIFF header and one directory whose only entry is Orientation, a single SHORT.

@@ -22,7 +22,7 @@ _AT_ONCE = 4096
 def gather(view: View) -> tuple[dict[str, list[Any]], Types]:
     """The cells of every field that is not an image, and what it takes to read them back."""
     catalog = view.catalog
-    cells, types = {}, Types(list(catalog.readers), {}, list(catalog.classes))
+    cells, types = {}, Types(list(catalog.images), {}, list(catalog.classes))
     for field in catalog.fields:
         kind = catalog.kind(field)
         if kind == "images":

@@ -1,6 +1,6 @@
 """Zarr's `crc32c` and `zstd` codecs on plain bytes, and reads that insist on a good checksum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import google_crc32c
 import numpy as np
@@ -24,6 +24,10 @@ def intact(chunk: bytes) -> bool:
     return google_crc32c.value(chunk) == _RESIDUE
 
 
+def all_intact(chunks: Iterable[bytes]) -> bool:
+    return set(map(google_crc32c.value, chunks)) <= {_RESIDUE}
+
+
 def read_again(store: Store, key: str, span: tuple[int, int] | None = None) -> bytes:
     """Fetch a chunk that failed its checksum once more, in case only a cache or the network damaged it."""
     store.forget(key)
@@ -39,13 +43,13 @@ def compress(values: np.ndarray, level: int = ZSTD_LEVEL) -> bytes:
 
 
 def decompress(chunks: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Sealed chunks of one shape, stacked. One call for all of them costs half as much as one each."""
+    """Chunks of one shape, without their checksums, stacked. One call for all costs half as much as one each."""
     values = np.empty((len(chunks), *shape), dtype)
     size = values.nbytes // len(chunks)
     stated, header = _content_size(chunks[0])
     if stated != size or any(_content_size(chunk)[0] != size for chunk in chunks if not chunk.startswith(header)):
         raise ValueError("a chunk of another size than its array's")
-    zstd.decompress(b"".join([chunk[:-CHECKSUM_SIZE] for chunk in chunks]), values.reshape(-1).view(np.uint8))
+    zstd.decompress(b"".join(chunks), values.reshape(-1).view(np.uint8))
     return values
 
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from enum import Enum
 from typing import Any
 
 import google_crc32c
@@ -35,7 +36,16 @@ PART, ROW, HEIGHT, WIDTH, ORIENTATION = range(5)
 """The columns of an image field's `layout` array. Height and width are the stored ones."""
 
 
+class Role(Enum):
+    """What an image field's values mean, which decides how they are converted, resized and handed over."""
+
+    PICTURE = "picture"
+    BANDS = "bands"
+    MASK = "mask"
+
+
 def is_mask(name: str) -> bool:
+    """For sources and batches, which have only names. A stored field has a `Role`."""
     return name == "masks" or name.endswith("_masks")
 
 
@@ -108,6 +118,12 @@ class Manifest:
     """The count that pictures are read with, if the user chose one."""
     segments: tuple[Segment, ...] = ()
 
+    def role(self, name: str) -> Role:
+        """This version of the format states a mask by its name alone."""
+        if is_mask(name):
+            return Role.MASK
+        return Role.BANDS if any(segment.images[name].bands for segment in self.segments) else Role.PICTURE
+
     @property
     def count(self) -> int:
         return sum(segment.count for segment in self.segments)
@@ -134,7 +150,8 @@ def read_root(store: Store) -> Root:
         return Root(None if content is None else _decode(content), found[1], document)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         reason = error if isinstance(error, ValueError) else f"malformed manifest ({type(error).__name__}: {error})"
-        raise CorruptError(f"{store.describe(zarr_metadata.NAME)} cannot be read: {reason}") from error
+        repair = "If it is damaged, restore it from a copy, or delete the store and ingest its source again"
+        raise CorruptError(f"{store.describe(zarr_metadata.NAME)} cannot be read: {reason}. {repair}") from error
 
 
 def commit(store: Store, root: Root, manifest: Manifest) -> None:

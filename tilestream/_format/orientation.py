@@ -5,6 +5,7 @@ import numpy as np
 # To turn stored pixels upright, flip their rows and columns as these say, then transpose if the orientation is over 4.
 _FLIP_ROWS = np.array([0, 0, 0, 1, 1, 0, 1, 1, 0], bool)
 _FLIP_COLUMNS = np.array([0, 0, 1, 1, 0, 0, 0, 1, 1], bool)
+_INVERSE = (0, 1, 2, 3, 4, 5, 8, 7, 6)
 
 
 def turned(sizes: np.ndarray, orientations: np.ndarray) -> np.ndarray:
@@ -33,3 +34,20 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
         return pixels
     pixels = pixels[:: -1 if _FLIP_ROWS[orientation] else 1, :: -1 if _FLIP_COLUMNS[orientation] else 1]
     return pixels.swapaxes(0, 1) if orientation > 4 else pixels
+
+
+def stored(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """A view of upright pixels as they are stored: the inverse of `upright`."""
+    return upright(pixels, _INVERSE[orientation])
+
+
+def to_upright(corners: np.ndarray, sizes: np.ndarray, orientations: np.ndarray) -> np.ndarray:
+    """The inverse of `to_stored`, for the same stored sizes."""
+    return to_stored(corners, turned(sizes, orientations), np.array(_INVERSE)[orientations])
+
+
+def stored_steps(sizes: np.ndarray, strides: np.ndarray, orientations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`stored` for many arrays of these stored sizes and upright strides: each view's byte offset and strides."""
+    strides = turned(strides, orientations)
+    flips = np.stack([_FLIP_ROWS[orientations], _FLIP_COLUMNS[orientations]], axis=1)
+    return ((sizes - 1) * strides * flips).sum(axis=1), np.where(flips, -strides, strides)

@@ -109,6 +109,6 @@ class TableReader:
         if not chunks.intact(data):
             data = chunks.read_again(self._store, key)
         try:
-            return chunks.decompress([data], array.chunk_shape, np.dtype(array.dtype))[0]
+            return chunks.decompress([data[: -chunks.CHECKSUM_SIZE]], array.chunk_shape, np.dtype(array.dtype))[0]
         except (ValueError, RuntimeError, IndexError) as error:
             raise CorruptError(f"{self._store.describe(key)} is corrupt: {error}") from error

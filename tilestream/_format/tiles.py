@@ -1,11 +1,10 @@
-"""zstd tiles from pixels, and pixels from them."""
+"""zstd tiles from pixels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from tilestream._format import chunks
-from tilestream._format.part import Part
 
 _TINY_TILE_BYTES = 4096
 _NO_HUFFMAN_LEVEL = -1
@@ -29,18 +28,3 @@ def _compress(tile: np.ndarray) -> bytes:
     if tile.nbytes <= _TINY_TILE_BYTES and len(quick := chunks.compress(tile, _NO_HUFFMAN_LEVEL)) < 1.5 * len(data):
         return quick
     return data
-
-
-def decode_whole_tiles(part: Part, tiles: Sequence[bytes]) -> np.ndarray:
-    """Sealed zstd tiles as (tiles, tile, tile, channels)."""
-    return chunks.decompress(tiles, (part.tile, part.tile, part.channels), np.dtype(part.dtype))
-
-
-def decode_window(part: Part, tiles: Sequence[bytes], window: Sequence[int]) -> np.ndarray:
-    """The window (y0, x0, y1, x1) of an image, from the sealed zstd tiles that it touches."""
-    y0, x0, y1, x1 = window
-    tile = part.tile
-    down, across = (y1 - 1) // tile - y0 // tile + 1, (x1 - 1) // tile - x0 // tile + 1
-    grid = decode_whole_tiles(part, tiles).reshape(down, across, tile, tile, part.channels)
-    pixels = grid.swapaxes(1, 2).reshape(down * tile, across * tile, part.channels)
-    return pixels[y0 % tile : y0 % tile + y1 - y0, x0 % tile : x0 % tile + x1 - x0]

@@ -29,7 +29,8 @@ _WRITES_AT_ONCE = 16
 class _ImageField:
     def __init__(self, name: str, base: Manifest, channels: int | None) -> None:
         self._name = name
-        self._forced = None if is_mask(name) else channels
+        self._mask = is_mask(name)
+        self._forced = None if self._mask else channels
         self._parts: dict[Part, int] = {}
         self._layouts: list[np.ndarray] = []
         self._shards: dict[str, int] = {}
@@ -64,7 +65,7 @@ class _ImageField:
             )
 
     def _check(self, kind: tuple[Any, ...], name: str, other: tuple[Any, ...], other_name: str) -> None:
-        if common_dtype(self._name, (kind[0], other[0])) is None:
+        if common_dtype(self._mask, (kind[0], other[0])) is None:
             raise SourceError(
                 f"field {self._name!r} mixes dtypes: {other_name} is {other[0]}, but {name} is {kind[0]}. "
                 "Convert one kind, or ingest them into separate stores"
@@ -83,7 +84,7 @@ class _ImageField:
     def finish(self, path: str, notes: Counter[str]) -> tuple[Images, np.ndarray]:
         layout = np.concatenate(self._layouts)
         dtypes, counts, bands, scales = zip(*self._kinds, strict=True)
-        channels, dtype = common_channels(counts, any(bands), self._forced), common_dtype(self._name, dtypes)
+        channels, dtype = common_channels(counts, any(bands), self._forced), common_dtype(self._mask, dtypes)
         if channels is None or dtype is None:
             raise SourceError(f"field {self._name!r} has {counts[0]} bands, so channels={self._forced} cannot apply")
         parts = []

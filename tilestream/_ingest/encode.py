@@ -10,13 +10,13 @@ import simplejpeg
 from PIL import Image
 
 from tilestream._common import MB
-from tilestream._dataset.resample import cast
 from tilestream._format import tiles
 from tilestream._format.jpeg.splice import one_window
 from tilestream._format.manifest import DTYPES
 from tilestream._format.part import Part, default_tile
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Picture, Raster
+from tilestream._read.resize import cast
 from tilestream.errors import SourceError
 
 _OVERVIEW_QUALITY = 90

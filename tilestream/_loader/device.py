@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tilestream._loader import seeding
-from tilestream._loader.collate import map_tensors
-from tilestream._loader.transform import Transform
+from tilestream._loader.transforms import seeding
+from tilestream._loader.transforms.collate import map_tensors
+from tilestream._loader.transforms.transform import Transform
 
 
 def check_device(device: Any) -> torch.device | None:

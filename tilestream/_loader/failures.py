@@ -1,9 +1,32 @@
 """Errors that say which sample they are about."""
 
 from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream.errors import WorkerError
+from tilestream.errors import CorruptError, MissingError, WorkerError
+
+T = TypeVar("T")
+
+DAMAGE = (MissingError, CorruptError)
+
+
+def blaming(view: View, indices: np.ndarray, attempt: Callable[[slice], T], rows: slice | None = None) -> T:
+    """`attempt` for all rows. If it meets damage, halve the rows until the sample is found, and name that."""
+    rows = rows or slice(0, len(indices))
+    try:
+        return attempt(rows)
+    except DAMAGE as error:
+        if rows.stop - rows.start == 1:
+            with named(view, indices[rows.start]):
+                raise
+        failure = error
+    middle = (rows.start + rows.stop) // 2
+    blaming(view, indices, attempt, slice(rows.start, middle))
+    blaming(view, indices, attempt, slice(middle, rows.stop))
+    raise failure
 
 
 class named:

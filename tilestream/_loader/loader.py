@@ -1,32 +1,28 @@
 """The loader that `Dataset.pytorch` returns."""
 
+import multiprocessing
+import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
-from tilestream._common import megabytes, whole_number
+from tilestream._common import clamp, cores, megabytes, whole_number
 from tilestream._loader.device import check_device, mover_for, transform_batch
-from tilestream._loader.maker import Maker
+from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
-from tilestream._loader.recycling import keep_heap
-from tilestream._loader.schedule import Cursor, Schedule, Stream
-from tilestream._loader.staffing import Crew, staff
 from tilestream._loader.stats import Stats
-from tilestream._loader.transform import Transform
-from tilestream._loader.workers import WorkerPool
+from tilestream._loader.transforms.samples import SampleBuilder
+from tilestream._loader.transforms.transform import Transform
+from tilestream._loader.transforms.workers import WorkerPool
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.scope import Scope
 
 _LARGE_SAMPLE = 3 << 20  # decoded bytes from which an uncropped image is worth a remark
-
-
-@dataclass
-class _EpochSetter:
-    """What trainers look for in `loader.sampler`."""
-
-    set_epoch: Any
+_MOST_WORKERS = 16
+_TINY_SAMPLE = 4096  # such a sample is mostly Python's work, so more than two threads would queue for the GIL
 
 
 @dataclass
@@ -48,7 +44,7 @@ class Loader:
 
     def __init__(
         self,
-        maker: Maker,
+        builder: SampleBuilder,
         schedule: Schedule,
         shuffle_buffer_mb: float,
         tuple_keys: list[str] | None,
@@ -56,15 +52,15 @@ class Loader:
         num_workers: int | None,
         device: Any,
     ) -> None:
-        self._maker, self._schedule, self._tuple_keys = maker, schedule, tuple_keys
+        self._builder, self._schedule, self._tuple_keys = builder, schedule, tuple_keys
         self._buffer_bytes = megabytes("shuffle_buffer_mb", shuffle_buffer_mb)
         self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._device = check_device(device)
         self._batch_transform = None
         if batch_transform is not None:
             # A transform of whole samples may bring keys of its own, which only its batches will show.
-            keys = list(batch_transform) if maker.by_sample and isinstance(batch_transform, Mapping) else maker.keys
-            self._batch_transform = Transform("batch_transform", batch_transform, keys, maker.recipe.image_fields)
+            keys = list(batch_transform) if builder.needed and isinstance(batch_transform, Mapping) else builder.keys
+            self._batch_transform = Transform("batch_transform", batch_transform, keys, builder.masks)
         self._cursor = Cursor()
         self._current_pass: object | None = None
         """The pass that moves the cursor. None while the next pass is to start from it."""
@@ -75,8 +71,9 @@ class Loader:
         return self._schedule.batch_size
 
     @property
-    def sampler(self) -> _EpochSetter:
-        return _EpochSetter(self.set_epoch)
+    def sampler(self) -> Any:
+        """Trainers look for its `set_epoch`."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     @property
     def stats(self) -> Stats:
@@ -124,42 +121,49 @@ class Loader:
         if self._current_pass:  # the last pass was left unfinished
             self._cursor = Cursor(self._cursor.epoch + 1)
         self._current_pass = this_pass = object()
-        own, scope = self._resources.get(), Scope()
-        if not self._maker.recipe.remote:  # beside a full buffer, what each thread and worker kept would be too much
-            keep_heap()
-        threads, processes = staff(self._maker, self._num_workers)
-        own.stats = self._new_stats(scope, threads + processes)
-        stream = self._schedule.stream(self._cursor)
-        if not len(stream):
-            self._cursor, self._current_pass = stream.after(0), None
+        own, scope, workers = self._resources.get(), Scope(), self._count_workers()
+        own.stats = self._new_stats(scope, workers)
+        epoch = self._schedule.epoch(self._cursor)
+        if not len(epoch):
+            self._cursor, self._current_pass = epoch.after(0), None
             return
-        if processes and (own.pool is None or own.pool.broken):
+        if workers and self._builder.needed and (own.pool is None or own.pool.broken):
             self.close()
-            own.pool = WorkerPool(self._maker, processes)
-        yield from self._batches(stream, Crew(threads, own.pool), scope, own.stats, this_pass)
+            own.pool = WorkerPool(self._builder, workers)
+        yield from self._batches(epoch, workers, scope, own.stats, this_pass)
 
-    def _batches(self, stream: Stream, crew: Crew, scope: Scope, stats: Stats, this_pass: object) -> Iterator[Any]:
-        mover = mover_for(self._device)
-        pipeline = Pipeline(self._maker, stream, crew, self._buffer_bytes, scope, mover.prepare)
-        self._resources.get().pipelines.add(pipeline)
+    def _count_workers(self) -> int:
+        """Workers are threads, unless users' code runs on samples. Then they are processes."""
+        if self._num_workers is not None:
+            return self._num_workers
+        count = clamp(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1, _MOST_WORKERS)
+        if self._builder.needed:
+            return 0 if multiprocessing.current_process().daemon else count  # such a process may have no children
+        return min(count, 2) if self._builder.planner.sample_bytes.delivered <= _TINY_SAMPLE else count
+
+    def _batches(self, epoch: Epoch, workers: int, scope: Scope, stats: Stats, this_pass: object) -> Iterator[Any]:
+        own, mover = self._resources.get(), mover_for(self._device)
+        pipeline = Pipeline(self._builder, epoch, workers, own.pool, self._buffer_bytes, scope)
+        pipeline.prepare = mover.prepare
+        own.pipelines.add(pipeline)
         moving: list[Any] = []
         try:
-            for start in range(0, len(stream), self.batch_size):
-                asked, stop = time.perf_counter(), min(start + self.batch_size, len(stream))
-                held = pipeline.feeder.held_bytes
+            for start in range(0, len(epoch), self.batch_size):
+                asked, stop = time.perf_counter(), min(start + self.batch_size, len(epoch))
+                fill = pipeline.prefetcher.fill
                 batch = mover.finish(moving.pop() if moving else mover.start(pipeline.take()))
                 if mover.works_ahead and pipeline.ready:
                     moving.append(mover.start(pipeline.take()))
                 if self._batch_transform:
                     began = time.perf_counter()
-                    batch = transform_batch(self._batch_transform, batch, stream.batch_seed(start), mover.device)
+                    batch = transform_batch(self._batch_transform, batch, epoch.batch_seed(start), mover.device)
                     scope.add(transform_seconds=time.perf_counter() - began)
-                if stop == len(stream):
+                if stop == len(epoch):
                     pipeline.close()  # now, since a trainer that knows the length never asks again
                 if self._current_pass is this_pass:
-                    self._cursor = stream.after(stop)
-                    self._current_pass = this_pass if stop < len(stream) else None
-                stats._record(asked, stop - start, held)
+                    self._cursor = epoch.after(stop)
+                    self._current_pass = this_pass if stop < len(epoch) else None
+                stats._record(asked, stop - start, fill)
                 yield self._as_tuple(batch)
                 del batch
         except KeyboardInterrupt:
@@ -178,7 +182,7 @@ class Loader:
         return tuple(batch[key] for key in self._tuple_keys)
 
     def _new_stats(self, scope: Scope, workers: int) -> Stats:
-        recipe = self._maker.recipe
-        uncropped = not recipe.lazy and not any(chain.steps for chain in recipe.crops) and recipe.view.windows is None
-        whole_images = uncropped and recipe.sample_bytes()[1] > _LARGE_SAMPLE
-        return Stats(scope, self._buffer_bytes, recipe.remote, whole_images, workers)
+        planner = self._builder.planner
+        cropped = planner.lazy or any(chain.steps for chain in planner.crops) or planner.view.windows is not None
+        whole_images = not cropped and planner.sample_bytes.delivered > _LARGE_SAMPLE
+        return Stats(scope, planner.remote, whole_images, workers)

@@ -1,49 +1,51 @@
-"""One pass over a stream: the feeder's orders go to workers, and batches come back in order.
+"""One pass over an epoch: an ordered map from the prefetcher's batches to finished ones.
 
-- At most `ahead` batches are being made or waiting. Each is made whole or in parts, as `divide` says.
-- Threads hold no reference to the loader, and `close` joins them all.
+Threads make each batch, whole or in parts. For users' code they hand the parts on to processes, and with no workers the
+caller does it all. Threads hold no reference to the loader, and `close` joins them.
 """
 
 import os
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from tilestream._loader import seeding
-from tilestream._loader.collate import tensor_bytes
-from tilestream._loader.feeder import Feeder, Order
-from tilestream._loader.maker import Maker
-from tilestream._loader.recycling import Recycler
-from tilestream._loader.schedule import Stream
-from tilestream._loader.staffing import Crew, divide
+from tilestream._loader.batch import BatchTask
+from tilestream._loader.budget import Budget
+from tilestream._loader.epoch import Epoch
+from tilestream._loader.prefetch import Fetched, Prefetcher
+from tilestream._loader.transforms.collate import tensor_bytes
+from tilestream._loader.transforms.samples import SampleBuilder
+from tilestream._loader.transforms.workers import SampleTask, WorkerPool
 from tilestream._storage.scope import Scope
+
+_SPARE_THREADS = 2  # beside one for each process, to have the next parts' tiles at hand
+
+Task = BatchTask | SampleTask
+"""The making of one batch. Its `part`s may run at once, and `finish` makes the batch from what they return."""
 
 
 class Pipeline:
     def __init__(
-        self, maker: Maker, stream: Stream, crew: Crew, buffer_bytes: int, scope: Scope, finish: Callable[[Any], Any]
+        self, builder: SampleBuilder, epoch: Epoch, workers: int, pool: WorkerPool | None, buffer: int, scope: Scope
     ) -> None:
-        """`finish` is the last thing that happens to a batch in the background."""
-        self._maker, self._crew, self._scope, self._finish = maker, crew, scope, finish
-        self._batch_size, self._buffer_bytes = stream.schedule.batch_size, buffer_bytes
-        self._largest_batch = 0
-        self._divide(self._batch_size * maker.recipe.sample_bytes()[1])
-        self._pending: deque[tuple[Order, Future[Any]]] = deque()
-        self._workers = ThreadPoolExecutor(max(crew.lanes, 1), "tilestream-make")
-        self._mergers = ThreadPoolExecutor(2, "tilestream-merge")
-        # Beside a full buffer and a transform, memory counts for more than the time that recycling saves.
-        self._recycler = Recycler(0) if maker.by_sample and maker.recipe.remote else Recycler()
-        self._failure: BaseException | None = None
-        self._started = False
-        self._process = os.getpid()
-        self.feeder = Feeder(maker.recipe, stream, buffer_bytes, scope)
+        self._builder, self._workers, self._pool, self._buffer, self._scope = builder, workers, pool, buffer, scope
+        self._budget = self._divide(epoch.schedule.batch_size * builder.planner.sample_bytes.delivered)
+        self.prefetcher = Prefetcher(builder.planner, epoch, self._budget.prefetched_bytes, scope)
+        self.prepare: Callable[[Any], Any] = lambda batch: batch
+        """The last thing that happens to a batch in the background."""
+        self._threads = ThreadPoolExecutor(max(workers, 1) + _SPARE_THREADS * bool(pool), "tilestream-work")
+        self._pending: deque[tuple[Fetched, Future[Any]]] = deque()
+        self._failure: Exception | None = None
+        self._process, self._started = os.getpid(), False
+
+    def _divide(self, batch_bytes: float) -> Budget:
+        builder = self._builder
+        kind = {"processes": builder.needed, "remote": builder.planner.remote, "splittable": builder.collate_fn is None}
+        return Budget.divide(self._buffer, batch_bytes, self._workers, **kind)
 
     @property
     def ready(self) -> bool:
@@ -56,74 +58,54 @@ class Pipeline:
             raise RuntimeError("this pass began before the process forked; iterate over the loader anew")
         if self._scope.cancelled.is_set():
             raise RuntimeError("the loader was closed during this pass")
-        if not self._crew.lanes:
-            order = self._next_order()
-            with self._scope.entered(), seeding.preserved():
-                batch = self._whole(order)
-        else:
-            if not self._pending:
-                self._start(self._next_order())
-            if self._started:  # the first batch gets the cores to itself
-                self._top_up()
-            order, future = self._pending[0]
-            batch = future.result()
-            self._pending.popleft()
-            if self._maker.by_sample and (size := tensor_bytes(batch)) > self._largest_batch:
-                self._largest_batch = size  # only a batch shows what a transform makes of its images
-                self._divide(size)
-        self._started = True
-        self.feeder.delivered(order)
-        if self._crew.lanes:
+        if self._workers:
+            if not self._pending:  # the caller is waiting, so all workers share this one
+                self._submit(1 if self._builder.collate_fn else self._workers)
             self._top_up()
+            fetched, batch = self._pending[0][0], self._pending[0][1].result()
+            self._pending.popleft()
+        else:
+            fetched = next(self.prefetcher)
+            batch = self._finish(self._task(fetched), slice(0, len(fetched.plan)), [])
+        self.prefetcher.release(fetched)
+        if self._builder.needed and not self._started:  # only a batch shows what a transform makes of its images
+            self._budget = self._divide(tensor_bytes(batch))
+            self.prefetcher.max_bytes = self._budget.prefetched_bytes
+        self._started = True
+        self._top_up()
         return batch
 
-    def _divide(self, batch_bytes: float) -> None:
-        self._parts, self._ahead = divide(self._maker, self._crew, batch_bytes, self._buffer_bytes)
-
-    def _next_order(self) -> Order:
-        started = time.perf_counter()
-        order = self._failure or self.feeder.orders.get()
-        self._scope.add(fetch_seconds=time.perf_counter() - started)
-        if isinstance(order, BaseException):
-            raise order
-        return order
-
     def _top_up(self) -> None:
-        while len(self._pending) < self._ahead and not self._failure and not self.feeder.orders.empty():
-            order = self.feeder.orders.get()
-            if isinstance(order, BaseException):
-                self._failure = order  # raised after the batches before it
-            else:
-                self._start(order)
+        """The first batch gets the cores to itself."""
+        ahead = self._budget.ahead if self._workers and self._started else 0
+        while len(self._pending) < ahead and self.prefetcher.ready and not self._failure:
+            try:
+                self._submit(self._budget.parts)
+            except Exception as error:
+                self._failure = error  # raised after the batches before it
 
-    def _start(self, order: Order) -> None:
-        count = min(self._parts, order.stop - order.start)
-        if count == 1:
-            future = self._workers.submit(self._in_scope, self._whole, order)
-        else:
-            bounds = np.linspace(order.start, order.stop, count + 1).astype(int).tolist()
-            pieces = (Order(order.span, *pair) for pair in pairwise(bounds))
-            parts = [self._workers.submit(self._in_scope, self._part, piece, False) for piece in pieces]
-            future = self._mergers.submit(self._merged, order, parts)
-        self._pending.append((order, future))
+    def _task(self, fetched: Fetched) -> Task:
+        builder = self._builder
+        return SampleTask(builder, self._pool, fetched) if builder.needed else BatchTask(builder.planner, fetched)
 
-    def _in_scope(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _submit(self, parts: int) -> None:
+        """The last part finishes the batch. It can wait for the others, since the pool has started those before it."""
+        if self._failure:
+            raise self._failure
+        task = self._task(fetched := next(self.prefetcher))
+        count, parts = len(fetched.plan), min(parts, len(fetched.plan))
+        *first, last = (slice(*pair) for pair in pairwise(count * n // parts for n in range(parts + 1)))
+        others = [self._threads.submit(self._part, task, rows) for rows in first]
+        self._pending.append((fetched, self._threads.submit(self._finish, task, last, others)))
+
+    def _part(self, task: Task, rows: slice) -> Any:
         with self._scope.entered():
             self._scope.check()
-            return function(*arguments)
+            return task.part(rows)
 
-    def _part(self, order: Order, whole: bool) -> Any:
-        work = self.feeder.take(order.span, order.start, order.stop)
-        return (self._crew.pool.run if self._crew.pool else self._maker.part)(work, whole, self._recycler.empty)
-
-    def _whole(self, order: Order) -> Any:
-        return self._finish(self._part(order, True))
-
-    def _merged(self, order: Order, parts: list[Future[Any]]) -> Any:
-        made = [part.result() for part in parts]
-        parts.clear()
-        items = order.span.work.items[order.start : order.stop]
-        return self._finish(self._maker.merge(made, items, self._recycler.empty))
+    def _finish(self, task: Task, rows: slice, others: list[Future[Any]]) -> Any:
+        last = self._part(task, rows)
+        return self.prepare(task.finish([*(other.result() for other in others), last]))
 
     def close(self) -> None:
         # The garbage collector can end a forgotten pass anywhere: in a forked child, at exit when threads no longer
@@ -137,7 +119,6 @@ class Pipeline:
             self._join()
 
     def _join(self) -> None:
-        self.feeder.close()
-        self._workers.shutdown()
-        self._mergers.shutdown()
+        self.prefetcher.close()
+        self._threads.shutdown()
         self._pending.clear()

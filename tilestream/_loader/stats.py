@@ -17,26 +17,31 @@ class Stats(Mapping[str, float]):
     Seconds of fetch, decode and transform are summed over workers. Fetch counts only the time that someone waited.
     """
 
-    def __init__(self, scope: Scope, buffer_bytes: int, remote: bool, whole_images: bool, workers: int) -> None:
-        self._scope, self._buffer_bytes = scope, buffer_bytes
+    def __init__(self, scope: Scope, remote: bool, whole_images: bool, workers: int) -> None:
+        self._scope = scope
         self._remote, self._whole_images, self._workers = remote, whole_images, workers
         self._started = self._first = self._last = time.perf_counter()
         self._before_first: dict[str, float] = {}
-        self._waited = self._held = 0.0
+        self._waited = self._fill = 0.0
         self._batches = self._samples = 0
 
-    def _record(self, asked: float, samples: int, held_bytes: int) -> None:
+    def _record(self, asked: float, samples: int, fill: float) -> None:
         self._last = time.perf_counter()
         if self._batches:
             self._waited += self._last - asked
         else:
-            self._first, self._before_first = self._last, self._scope.counts()
+            self._first, self._before_first = self._last, self._counts()
         self._batches += 1
         self._samples += samples
-        self._held += held_bytes
+        self._fill += fill
+
+    def _counts(self) -> dict[str, float]:
+        """A crop function is the user's code, as a transform is."""
+        counts = self._scope.counts()
+        return {**counts, "transform_seconds": counts.get("transform_seconds", 0.0) + counts.get("crop_seconds", 0)}
 
     def as_dict(self) -> dict[str, float]:
-        counts = self._scope.counts()
+        counts = self._counts()
         return {
             "batches": self._batches,
             "samples": self._samples,
@@ -45,7 +50,7 @@ class Stats(Mapping[str, float]):
             "wait_share": _ratio(self._waited, self._last - self._first),
             **{f"{stage}_seconds": counts.get(f"{stage}_seconds", 0.0) for stage in _STAGES},
             **{name: int(counts.get(name, 0)) for name in _COUNTS},
-            "buffer_fill": min(_ratio(self._held, self._batches * self._buffer_bytes), 1.0),
+            "buffer_fill": _ratio(self._fill, self._batches),
         }
 
     def __getitem__(self, name: str) -> float:
@@ -64,14 +69,14 @@ class Stats(Mapping[str, float]):
             return None
         if self["wait_share"] < _TOLERABLE_WAIT:
             return "model"
-        counts = self._scope.counts()
+        counts = self._counts()
         # What the first batch spent on starting up says little about the rest, unless nothing else was spent.
         spent = {s: counts.get(f"{s}_seconds", 0) - 0.99 * self._before_first.get(f"{s}_seconds", 0) for s in _STAGES}
         return max(spent, key=spent.__getitem__)
 
     @property
     def verdict(self) -> str:
-        stage, counts = self.bottleneck, self._scope.counts()
+        stage, counts = self.bottleneck, self._counts()
         if stage is None:
             return "Too few batches to tell where the time goes."
         if stage == "model":
@@ -84,6 +89,8 @@ class Stats(Mapping[str, float]):
             source = "network" if self._remote else "disk"
             return f"The {source} is the bottleneck; raise shuffle_buffer_mb, or open the dataset with disk_cache=."
         more = "raise num_workers" if self._workers < cores() else "use more cores"
+        if stage == "transform" and counts.get("crop_seconds", 0) > counts["transform_seconds"] / 2:
+            return "Your crop function is the bottleneck; it runs in one thread, so compute boxes once for ds.windows."
         if stage == "transform":
             return f"Your transform is the bottleneck; {more}, or move work to batch_transform."
         return f"Decoding is the bottleneck; {more}, or open the dataset with a memory_cache_mb that holds it decoded."

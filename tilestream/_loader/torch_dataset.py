@@ -7,30 +7,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilestream._loader.clock import Clock
-from tilestream._loader.collate import Box
-from tilestream._loader.maker import Maker
-from tilestream._loader.schedule import Items
+from tilestream._loader.epoch import Items
+from tilestream._loader.transforms.collate import Box
+from tilestream._loader.transforms.samples import SampleBuilder
 
 
 class TorchDataset(torch.utils.data.Dataset[Any]):
     """Crops follow torch's global generator, which a `DataLoader` seeds for each worker."""
 
-    def __init__(self, maker: Maker) -> None:
-        self._maker = maker
+    def __init__(self, builder: SampleBuilder) -> None:
+        self._builder = builder
 
     def __len__(self) -> int:
-        return len(self._maker.recipe.view)
+        return len(self._builder.planner.view)
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """What a `DataLoader` calls for a batch, so that the batch's requests are in flight together."""
-        recipe = self._maker.recipe
+        planner = self._builder.planner
         keys = torch.randint(2**62, (len(indices),), device="cpu").numpy().astype(np.uint64)
-        work = recipe.plan(Items(recipe.view.positions(indices), keys))
-        samples = self._maker.samples(work, Clock("decode"), reseed=False)
+        samples = self._builder.samples(planner.plan(Items(planner.view.positions(indices), keys)), reseed=False)
         for sample in samples:
             if isinstance(sample, dict) and isinstance(box := sample.get("box"), Box | list):
                 sample["box"] = torch.tensor(box) if isinstance(box, Box) else list(map(torch.as_tensor, box))

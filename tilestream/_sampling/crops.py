@@ -241,6 +241,11 @@ class Chain(Crop):
 
     steps: tuple[Crop, ...] = ()
 
+    @property
+    def custom(self) -> bool:
+        """Whether it calls a user's function."""
+        return any(isinstance(step, Custom) for step in self.steps)
+
     def _size(self) -> tuple[int, int] | None:
         return self.steps[-1]._size() if self.steps else None
 

@@ -4,10 +4,10 @@ import os
 from typing import Any
 from urllib.parse import unquote
 
-from tilestream._storage.base import Range, Store
+from tilestream._storage.base import Range, Store, read_from
 from tilestream._storage.local import LocalStore
 
-__all__ = ["Range", "Store", "open_store"]
+__all__ = ["Range", "Store", "open_store", "read_from"]
 
 
 def open_store(url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> Store:

@@ -88,3 +88,13 @@ def versioned(data: bytes) -> tuple[bytes, str]:
 def conflict(name: str) -> ConflictError:
     """The error of a `swap` that lost."""
     return ConflictError(f"{name} was changed by another writer in the meantime")
+
+
+def read_from(stores: Sequence[Store], ranges: Sequence[tuple[int, str, int, int]]) -> list[bytes]:
+    """`read_ranges` for several stores. Each range starts with its store's number."""
+    data = [b""] * len(ranges)
+    for number in {wanted[0] for wanted in ranges}:
+        at = [i for i, wanted in enumerate(ranges) if wanted[0] == number]
+        for i, content in zip(at, stores[number].read_ranges([ranges[i][1:] for i in at]), strict=True):
+            data[i] = content
+    return data

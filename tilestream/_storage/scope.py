@@ -5,6 +5,7 @@ A loader enters one scope in each of its threads. Stores look the scope up in th
 
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,3 +56,19 @@ os.register_at_fork(after_in_child=lambda: vars(_current).clear())  # the scope'
 def current_scope() -> Scope:
     """The calling thread's scope, or one that nobody reads."""
     return getattr(_current, "scope", None) or Scope()
+
+
+class timed:
+    """Adds a block's time to the scope's `<stage>_seconds`, less the time of the timed blocks inside it."""
+
+    def __init__(self, stage: str) -> None:
+        self._name = f"{stage}_seconds"
+
+    def __enter__(self) -> None:
+        self._outer_nested, _current.nested = getattr(_current, "nested", 0.0), 0.0
+        self._started = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        seconds = time.perf_counter() - self._started
+        current_scope().add(**{self._name: seconds - getattr(_current, "nested", 0.0)})
+        _current.nested = self._outer_nested + seconds

@@ -77,10 +77,10 @@ class Splicer:
     def pixels(self, i: int, shrink: int = 1, rgbx: bool = False) -> np.ndarray:
         """A window, decoded. It can `shrink` by 2, 4 or 8, if it starts at multiples of that.
 
-        With `rgbx`, colour comes with a fourth, meaningless channel.
+        With `rgbx`, colour comes with a fourth channel, of 255.
         """
         channels, height, width, y0, x0, y1, x1 = self._windows[i]
-        colours = "GRAY" if channels == 1 else "RGBX" if rgbx else "RGB"
+        colours = "GRAY" if channels == 1 else "RGBA" if rgbx else "RGB"
         smallest = {}
         if shrink > 1:
             smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}

@@ -1,4 +1,4 @@
-"""Joining samples, or parts of a batch, into a batch; and walking the tensors of one."""
+"""Joining samples into a batch; and walking the tensors of one."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilestream._loader.pixels import channels_first
-from tilestream._loader.recycling import Allocator
+from tilestream._loader.batch import as_tensor
+from tilestream._loader.transforms.channel import mapped
 
 
 class Box(NamedTuple):
@@ -27,7 +27,7 @@ def collate(items: Sequence[Any], list_keys: Collection[str] = ()) -> Any:
     first = items[0]
     if isinstance(first, torch.Tensor):
         if all(isinstance(item, torch.Tensor) and item.shape == first.shape for item in items):
-            return torch.stack(items).as_subclass(torch.Tensor).contiguous()
+            return _stacked(items)
     elif all(isinstance(item, int | float | np.number | np.bool_) for item in items):
         return torch.from_numpy(np.array(items))
     elif isinstance(first, Box):
@@ -44,10 +44,21 @@ def collate(items: Sequence[Any], list_keys: Collection[str] = ()) -> Any:
     return items
 
 
+def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """With NumPy where it can, since torch would start a team of threads for each thread that collates."""
+    try:
+        arrays = [tensor.numpy() for tensor in tensors]
+    except (TypeError, RuntimeError):
+        arrays = []
+    if len({array.dtype for array in arrays}) != 1:
+        return torch.stack(tensors).as_subclass(torch.Tensor).contiguous()
+    out = np.ndarray((len(arrays), *arrays[0].shape), arrays[0].dtype, mapped(len(arrays) * arrays[0].nbytes))
+    return torch.from_numpy(np.stack(arrays, out=out))
+
+
 def _tensor_like(item: Any) -> Any:
     if isinstance(item, Image.Image):
-        pixels = channels_first(np.atleast_3d(np.asarray(item)))
-        return pixels[0] if item.info.get("tilestream_mask") else pixels
+        return as_tensor(np.atleast_3d(np.array(item)), bool(item.info.get("tilestream_mask"))).contiguous()
     if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
         return torch.from_numpy(np.require(item, requirements=["C", "W"]))
     return item
@@ -55,15 +66,6 @@ def _tensor_like(item: Any) -> Any:
 
 def _like(model: Any, values: list[Any]) -> Any:
     return type(model)(*values) if hasattr(model, "_fields") else type(model)(values)
-
-
-def join(parts: Sequence[torch.Tensor | list[Any]], empty: Allocator) -> torch.Tensor | list[Any]:
-    """One field of a batch, from the parts that several workers made."""
-    arrays = [part.numpy() for part in parts if isinstance(part, torch.Tensor)]
-    if len(arrays) == len(parts) and len({array.shape[1:] for array in arrays}) == 1:
-        out = empty((sum(map(len, arrays)), *arrays[0].shape[1:]), np.result_type(*arrays))
-        return torch.from_numpy(np.concatenate(arrays, out=out))
-    return [item for part in parts for item in part]
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:

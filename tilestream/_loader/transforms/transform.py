@@ -11,9 +11,8 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from tilestream._common import one_of
-from tilestream._format.manifest import is_mask
-from tilestream._loader import recognise
-from tilestream._loader.pixels import channels_first
+from tilestream._loader.batch import as_tensor
+from tilestream._loader.transforms import adapters
 from tilestream._sampling.crops import Chain
 
 IMAGE_TYPES = ("tensor", "pil", "numpy")
@@ -34,16 +33,18 @@ class _Steps:
 class Transform:
     """A function of a whole sample or batch, or one for each of some fields."""
 
-    def __init__(self, argument: str, given: Any, keys: Sequence[str], image_fields: Sequence[str]) -> None:
-        self.image_fields = image_fields
-        self.pictures = [name for name in image_fields if not is_mask(name)]
+    def __init__(self, argument: str, given: Any, keys: Sequence[str], masks: Mapping[str, bool]) -> None:
+        """`masks` says of each image field whether it is one."""
+        self.image_fields = image_fields = list(masks)
+        self.masks = [name for name in masks if masks[name]]
+        self.pictures = [name for name in masks if not masks[name]]
         self.whole: Callable[[Any], Any] | None = None
         self.per_field: dict[str, Callable[[Any], Any]] = {}
         if isinstance(given, Mapping):
             self.per_field = {name: function for name, function in given.items() if function is not None}
             if unknown := [name for name in given if name not in keys]:
                 raise ValueError(f"{argument} names {unknown[0]!r}, but the fields are {list(keys)}")
-        elif recognise.takes_one_image(given):
+        elif adapters.takes_one_image(given):
             if len(image_fields) != 1:
                 raise ValueError(
                     f"this {argument} takes one image, so {list(image_fields)} would not stay aligned; "
@@ -64,28 +65,27 @@ class Transform:
 
     def tagged(self, field: str, tensor: torch.Tensor) -> torch.Tensor:
         """Mark a tensor for torchvision v2, which would otherwise transform only the first one that it finds."""
-        if is_mask(field):
+        if field in self.masks:
             return tensor.as_subclass(tv_tensors.Mask)
         return tensor.as_subclass(tv_tensors.Image) if self.whole is not None and len(self.pictures) > 1 else tensor
 
     def __call__(self, sample: dict[str, Any]) -> Any:
         if self.whole is None:
             return {**sample, **{name: self._on_field(name, sample[name]) for name in self.per_field}}
-        result = self._albumentations(sample) if recognise.is_albumentations(self.whole) else self.whole(sample)
+        result = self._albumentations(sample) if adapters.is_albumentations(self.whole) else self.whole(sample)
         if result is None:
             raise TypeError("the transform returned None; it must return the sample")
         return result
 
     def _on_field(self, name: str, value: Any) -> Any:
         function = self.per_field[name]
-        if recognise.is_albumentations(function):
+        if adapters.is_albumentations(function):
             return function(image=value)["image"]  # type: ignore[call-arg]
         return function(value)
 
     def _albumentations(self, sample: dict[str, Any]) -> dict[str, Any]:
         pipeline: Any = self.whole
-        masks = [name for name in self.image_fields if is_mask(name)]
-        names = {**dict(zip(self.pictures, ["image"], strict=False)), **dict(zip(masks, ["mask"], strict=False))}
+        names = {**dict(zip(self.pictures, ["image"], strict=False)), **dict(zip(self.masks, ["mask"], strict=False))}
         names.update(
             {name: name for name in sample if name in getattr(pipeline, "available_keys", ()) and name not in names}
         )
@@ -96,53 +96,52 @@ class Transform:
 
 
 class SampleTransform(Transform):
-    def __init__(self, given: Any, image_type: str, keys: Sequence[str], image_fields: Sequence[str]) -> None:
-        super().__init__("transform", given, keys, image_fields)
+    def __init__(self, given: Any, image_type: str, keys: Sequence[str], masks: Mapping[str, bool]) -> None:
+        super().__init__("transform", given, keys, masks)
         self.image_type = one_of("image_type", image_type, IMAGE_TYPES)
         for function in self.functions:
-            first = next(iter(recognise.steps_of(function)), None)
-            if recognise.is_albumentations(function) and image_type != "numpy":
+            first = next(iter(adapters.steps_of(function)), None)
+            if adapters.is_albumentations(function) and image_type != "numpy":
                 raise TypeError("albumentations works on NumPy arrays: pass image_type='numpy'")
-            converts = recognise.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
-            if image_type == "numpy" and recognise.is_v2(first) and not converts:
+            converts = adapters.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
+            if image_type == "numpy" and adapters.is_v2(first) and not converts:
                 raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
 
     def take_crop(self) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
-        masks = len(self.pictures) < len(self.image_fields)
-        if self.whole is not None and (peeled := recognise.peel(self.whole, masks)):
+        masks = bool(self.masks)
+        if self.whole is not None and (peeled := adapters.peel(self.whole, masks)):
             self.whole = _Steps(peeled[1])
             return peeled[0]
         name = self.image_fields[0] if len(self.image_fields) == 1 else None
-        if name in self.per_field and (peeled := recognise.peel(self.per_field[name], masks)):
+        if name in self.per_field and (peeled := adapters.peel(self.per_field[name], masks)):
             self.per_field[name] = _Steps(peeled[1])
             return peeled[0]
         return None
 
     @cached_property
     def _inside(self) -> list[Any]:
-        return list({id(thing): thing for thing in recognise.reachable(self.functions)}.values())
+        return list({id(thing): thing for thing in adapters.reachable(self.functions)}.values())
 
     @cached_property
     def own_generators(self) -> list[Any]:
         """albumentations keeps random generators of its own, which every worker would otherwise replay."""
-        return [t for t in self._inside if recognise.is_albumentations(t) and hasattr(t, "set_random_seed")]
+        return [t for t in self._inside if adapters.is_albumentations(t) and hasattr(t, "set_random_seed")]
 
     @cached_property
     def _uses_v2(self) -> bool:
-        return any(map(recognise.is_v2, self._inside))
+        return any(map(adapters.is_v2, self._inside))
 
     def present(self, field: str, pixels: np.ndarray, image_type: str) -> Any:
-        """(height, width, channels) pixels in the form that the transform takes. Always a copy."""
-        mask = is_mask(field)
+        """(height, width, channels) pixels in the form that the transform takes."""
+        mask = field in self.masks
         if image_type == "numpy":
-            return (pixels[..., 0] if mask else pixels).copy()
+            return np.ascontiguousarray(pixels[..., 0] if mask else pixels)
         if image_type == "tensor" or (mask and self._uses_v2):
-            tensor = channels_first(pixels)
-            return self.tagged(field, tensor[0] if mask else tensor)
+            return self.tagged(field, as_tensor(pixels, mask).contiguous())
         if pixels.shape[2] > 4 or (pixels.shape[2] > 1 and pixels.dtype != np.uint8):
             raise TypeError(f"Pillow has no mode for {pixels.shape[2]} channels of {pixels.dtype}")
-        image = Image.fromarray((pixels[..., 0] if pixels.shape[2] == 1 else pixels).copy())
+        image = Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
         if mask and image.mode == "L":
             image = image.convert("P")  # Pillow never interpolates palette indices
         image.info["tilestream_mask"] = mask

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler
 from tilestream._common import whole_number
 from tilestream._dataset.subsets import strata
 from tilestream._dataset.view import View
-from tilestream._loader import seeding
+from tilestream._loader.transforms import seeding
 from tilestream._sampling import hashing, order
 
 
@@ -42,7 +42,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Stream:
+class Epoch:
     """What is left of one epoch for one rank."""
 
     schedule: "Schedule"
@@ -70,6 +70,12 @@ class Stream:
             indices, numbers = np.divmod(numbers, repeats)
         keys = hashing.mix(hashing.mix(hashing.key("sample", schedule.seed, self.start.epoch), indices), numbers)
         return Items(indices, keys, padding)
+
+    @property
+    def window(self) -> int:
+        """If neighbours come in runs, the number of this rank's samples in which every run is whole. Else 1."""
+        in_runs = self.sequence is None and self.schedule.shuffle and self.start.layout
+        return self.start.layout.window if self.start.layout and in_runs else 1
 
     def batch_seed(self, start: int) -> int:
         """For the batch that begins with this rank's sample number `start`."""
@@ -126,26 +132,24 @@ class Schedule:
         return 0, 1
 
     def total(self) -> int:
-        return (
-            len(self.view if self.sampler is None or isinstance(self.sampler, str) else self.sampler)
-            * self.crops_per_image
-        )
+        drawn = self.view if self.sampler is None or isinstance(self.sampler, str) else self.sampler
+        return len(drawn) * self.crops_per_image
 
     def per_rank(self, remaining: int, ranks: int) -> int:
         if self.drop_last:
             return remaining // (ranks * self.batch_size) * self.batch_size
         return -(-remaining // ranks)
 
-    def stream(self, cursor: Cursor) -> Stream:
+    def epoch(self, cursor: Cursor) -> Epoch:
         rank, ranks = self.place()
         sequence = self._sequence(cursor.epoch)
         total = self.total() if sequence is None else len(sequence) * self.crops_per_image
         if cursor.layout is None:
             catalog = self.view.catalog
-            image_bytes = max(map(catalog.stored_bytes, catalog.readers)) / len(catalog)
+            image_bytes = max(map(catalog.stored_bytes, catalog.images)) / len(catalog)
             layout = order.Layout.choose(total, ranks, self.batch_size, image_bytes / self.crops_per_image)
             cursor = Cursor(cursor.epoch, cursor.consumed, layout)
-        return Stream(self, cursor, rank, ranks, sequence, total)
+        return Epoch(self, cursor, rank, ranks, sequence, total)
 
     def _sequence(self, epoch: int) -> np.ndarray | None:
         """The sampler's indices for an epoch: the same on every rank, and after a restart."""

@@ -39,9 +39,5 @@ class PixelCache:
         """All images as one array, if `uniform`."""
         return self._memory[: self.nbytes].view(self._dtype).reshape(-1, *self._sizes[0], self._channels)
 
-    def put(self, sample: int, pixels: np.ndarray) -> None:
-        self.image(sample)[...] = pixels
-        self.held[sample] = True
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_memory"}

@@ -1,0 +1,126 @@
+"""The window kernel equals libjpeg, keeps inside its buffers, and is never waited for."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import simplejpeg
+
+import tilestream as ts
+from tests.format import kernel_fuzz
+from tests.support.pictures import jpeg, noise, photo, reference, same, store
+from tilestream._format import chunks
+from tilestream._format.jpeg.kernel import loading
+from tilestream._read import decode
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, **options):
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, cwd=ROOT, **options)
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout
+
+
+@pytest.fixture
+def left_to_libjpeg(monkeypatch):
+    """The number of windows in each call."""
+    calls, libjpeg = [], decode._libjpeg
+    monkeypatch.setattr(decode, "_libjpeg", lambda *arguments: (calls.append(len(arguments[1])), libjpeg(*arguments)))
+    return calls
+
+
+def test_random_windows_equal_pillow_in_every_orientation_and_layout(fuzz_rounds):
+    refused, _ = kernel_fuzz.run(loading.kernel(), fuzz_rounds // 2)
+    assert refused > fuzz_rounds // 10
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("build", os.environ.get("KERNEL_BUILDS", "native portable").split())
+def test_damaged_tiles_cause_no_access_out_of_bounds(build, fuzz_rounds, tmp_path):
+    (tmp_path / "kernel.o").write_bytes(python("-m", "tilestream._format.jpeg.kernel.build", "checked", build))
+    refused, compared = map(int, python("-m", "tests.format.kernel_fuzz", tmp_path / "kernel.o", fuzz_rounds).split())
+    assert refused > fuzz_rounds // 5 and compared > fuzz_rounds // 5
+
+
+def test_the_kernel_takes_the_usual_jpegs_and_batches_are_the_same_without_it(tmp_path, left_to_libjpeg, monkeypatch):
+    files = [jpeg(photo(300, 531, n), n % 8 + 1, subsampling=n % 3) for n in range(24)] + [
+        jpeg(photo(300, 300)[..., 0])
+    ]
+    ds = store(files, tmp_path / "store")
+
+    def batches():
+        crops = [224, 7, ts.RandomCrop(400, pad=True), ts.RandomResizedCrop(224)]
+        return list(ds.pytorch(7, crop=crops)), list(ds.images)
+
+    found = batches()
+    assert not left_to_libjpeg
+    monkeypatch.setattr(loading, "kernel", lambda: None)
+    assert same(batches(), found) and sum(left_to_libjpeg) == 5 * len(files)
+
+
+def huge_steps():
+    """Its quantisation tables were changed afterwards, so that the inverse DCT overflows."""
+    file = jpeg(noise(40, 40, 3), quality=100)
+    at = file.index(b"\xff\xdb") + 5
+    return file[:at] + bytes([200]) * 64 + file[at + 64 :]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        huge_steps,
+        lambda: jpeg(photo(40, 70), keep_rgb=True),
+        lambda: simplejpeg.encode_jpeg(photo(40, 70), colorsubsampling="440"),
+        lambda: simplejpeg.encode_jpeg(photo(40, 70), colorsubsampling="411"),
+    ],
+)
+def test_unusual_jpegs_are_left_to_libjpeg(make, tmp_path, left_to_libjpeg):
+    assert np.array_equal(store([make()], tmp_path / "store").images[0], reference(make())) and left_to_libjpeg == [1]
+
+
+def test_a_tile_that_is_damaged_behind_its_checksum_raises(tmp_path):
+    ds = store([jpeg(photo(200, 200))], tmp_path / "store")
+    (shard,) = tmp_path.glob("store/tiles-*/*/c.*")
+    data = shard.read_bytes()
+    start = data.index(b"\xff\xd8\xff\xe9")
+    shard.write_bytes(data[:start] + chunks.seal(data[start:-400] + b"\xff\x00" * 198))
+    with pytest.raises(ts.errors.CorruptError, match=shard.name):
+        ds.images[0]
+
+
+READER = """
+import sys, time, tilestream as ts
+from tilestream._format.jpeg.kernel import loading
+loading._COMPILER = sys.argv[2]
+ds = ts.open(sys.argv[1])
+before = ds.images[0]
+assert loading.kernel() is None
+while loading.kernel() is None:
+    time.sleep(0.05)
+assert (ds.images[0] == before).all() and "numba" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("cache", ["empty", "damaged", "unwritable"])
+def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
+    """The compiler is the real one but for its slow step, whose result this session has."""
+    store([jpeg(photo(40, 70))], tmp_path / "store")
+    code = loading._obtain(loading._cache_path())
+    (tmp_path / "kernel.o").write_bytes(code)
+    compiler = loading._COMPILER.replace("build()", f"open({str(tmp_path / 'kernel.o')!r}, 'rb').read()")
+    compiler = compiler.replace("from tilestream._format.jpeg.kernel.build import build", "")
+    cached = tmp_path / "cache/tilestream" / loading._cache_path().name
+    if cache == "unwritable":
+        (tmp_path / "cache").touch()
+    elif cache == "damaged":
+        cached.parent.mkdir(parents=True)
+        cached.write_bytes(code[:1000])
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    python("-c", READER, tmp_path / "store", compiler, env=environment)
+    if cache != "unwritable":
+        assert cached.read_bytes() == chunks.seal(code)
+        python("-c", READER, tmp_path / "store", "raise SystemExit", env=environment)

@@ -1,0 +1,116 @@
+"""From a plan and its tiles to a batch's images, and to the batch itself if no user's code runs on samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilestream._loader.batch_plan import BatchPlan, Planner, Read
+from tilestream._loader.failures import blaming
+from tilestream._loader.prefetch import Fetched
+from tilestream._read.decode import Out
+from tilestream._read.fetch import TileBytes, fetch
+from tilestream._read.field import Field
+from tilestream._read.read import read_into
+from tilestream._read.resize import resample
+from tilestream._sampling.boxes import Boxes
+
+
+class BatchTask:
+    """Its parts decode straight into the batch's own memory."""
+
+    def __init__(self, planner: Planner, fetched: Fetched) -> None:
+        self._planner, self._fetched, self._fields = planner, fetched, planner.view.catalog.images
+        reads = fetched.plan.reads
+        self._outs = [allocate(self._fields[r.field], r.boxes.sizes, bool(planner.sizes[r.crop])) for r in reads]
+
+    def part(self, rows: slice) -> None:
+        read_images(self._planner, self._fetched.plan[rows], self._fetched.tiles(rows), [o[rows] for o in self._outs])
+
+    def finish(self, _: list[None]) -> dict[str, Any]:
+        planner, plan = self._planner, self._fetched.plan
+        images: dict[str, list[Any]] = {}
+        for read, out in zip(plan.reads, self._outs, strict=True):
+            mask = self._fields[read.field].mask
+            tensors = [as_tensor(one, mask) for one in out] if isinstance(out, list) else as_tensor(out, mask)
+            images.setdefault(read.field, []).append(tensors)
+        batch = {name: per_crop(planner, crops) for name, crops in images.items()}
+        for key, values in planner.values(plan).items():
+            batch[key] = copied(values) if isinstance(values, np.ndarray) else list(map(copied, values))
+        batch["index"] = copied(plan.items.indices)
+        batch["box"] = per_crop(planner, [copied(boxes) for boxes in plan.boxes.swapaxes(0, 1)])
+        if plan.items.padding is not None:
+            batch["padding"] = copied(plan.items.padding)
+        return batch
+
+
+def per_crop(planner: Planner, values: Sequence[Any]) -> Any:
+    return list(values) if planner.several else values[0]
+
+
+def copied(value: Any) -> Any:
+    """An array as a tensor of its own. Anything else as it is."""
+    return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def allocate(field: Field, sizes: np.ndarray, stacked: bool = False, planar: bool = True) -> Out:
+    """Room for images, seen as (height, width, channels). It is one array if `stacked` and their sizes agree."""
+
+    def empty(*shape: int) -> np.ndarray:
+        if not planar:
+            return np.empty((*shape, field.channels), field.dtype)
+        return np.empty((*shape[:-2], field.channels, *shape[-2:]), field.dtype).swapaxes(-3, -2).swapaxes(-2, -1)
+
+    if stacked and (sizes == sizes[0]).all():
+        return empty(len(sizes), *sizes[0].tolist())
+    return [empty(*size) for size in sizes.tolist()]
+
+
+def as_tensor(pixels: np.ndarray, mask: bool) -> torch.Tensor:
+    """Planar pixels from `allocate`, with their channels first, or with none for a mask."""
+    return torch.from_numpy(pixels[..., 0] if mask else pixels.swapaxes(-2, -1).swapaxes(-3, -2))
+
+
+def read_images(planner: Planner, plan: BatchPlan, tiles: list[TileBytes] | None, outs: list[Out]) -> None:
+    """Fill an output for each of a plan's reads. Tiles that are not given are fetched now. Damage names its sample."""
+
+    def attempt(rows: slice) -> None:
+        whole = rows.stop - rows.start == len(plan)
+        for number, read in enumerate(plan.reads if whole else plan[rows].reads):
+            field = planner.view.catalog.images[read.field]
+            _render(field, read, tiles[number] if tiles and whole else fetch(field, read.plan), outs[number][rows])
+
+    blaming(planner.view, plan.items.indices, attempt)
+
+
+def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
+    first, *later = read.boxes.stages
+    pixels = allocate(field, first.sizes, planar=False) if later else out
+    read_into(field, read.plan, tiles, _padded(first, field, pixels), first.treatment(field.mask)[0], _resample)
+    for stage in later:
+        sources, pixels = pixels, out if stage is later[-1] else allocate(field, stage.sizes, planar=False)
+        method = stage.treatment(field.mask)[0] if stage.method else "nearest"
+        for source, box, target in zip(sources, stage.limits, _padded(stage, field, pixels), strict=True):
+            if target.size:
+                target[...] = _resample(source, box.tolist(), target.shape[:2], method)
+
+
+def _padded(stage: Boxes, field: Field, out: Out) -> Out:
+    """Pad the outputs, and return where their pixels go."""
+    if stage.fill is None:
+        return out
+    insides = []
+    for whole, (top, left, height, width) in zip(out, np.hstack(stage.content()).tolist(), strict=True):
+        if (height, width) != whole.shape[:2]:
+            whole[...] = stage.treatment(field.mask)[1]
+        insides.append(whole[top : top + height, left : left + width])
+    return insides
+
+
+def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
+    """torch has vector code for 8-bit pictures that is far faster than Pillow's, but it takes only whole pixels."""
+    if pixels.dtype != np.uint8 or method not in ("bilinear", "bicubic") or list(box) != [0, 0, *pixels.shape[:2]]:
+        return resample(pixels, box, size, method)
+    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(image, tuple(size), mode=method, antialias=True)[0].permute(1, 2, 0).numpy()

@@ -1,0 +1,155 @@
+"""What to read for some samples: their boxes, the tiles under those, and their other values."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilestream._dataset.subsets import snap
+from tilestream._dataset.view import View
+from tilestream._loader.crop_checks import CropChecks
+from tilestream._loader.epoch import Items
+from tilestream._loader.transforms.adapters import as_crop
+from tilestream._read.plan import ReadPlan, Windows, on_reduced_pixels, plan
+from tilestream._sampling import hashing
+from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.crops import Chain, Draw, RandomResizedCrop
+from tilestream._storage.scope import timed
+
+EXTRAS = ("index", "box", "padding", "seed")
+
+_EAGER_SIDE = 256  # an image of one tile gains nothing from being lazy, and loses the merging of requests
+_PLANNING_BYTES = 512
+
+
+class Read(NamedTuple):
+    """One image field under one of the loader's crops."""
+
+    field: str
+    crop: int
+    boxes: Boxes
+    plan: ReadPlan
+    """For the boxes' first stage."""
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """All that is needed to make some samples, without the table."""
+
+    items: Items
+    boxes: np.ndarray
+    """(samples, crops, 4), as batches report them."""
+    values: dict[str, np.ndarray | list[Any]]
+    reads: list[Read]
+    layouts: dict[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, rows: slice) -> "BatchPlan":
+        return BatchPlan(
+            self.items[rows],
+            self.boxes[rows],
+            {name: values[rows] for name, values in self.values.items()},
+            [Read(field, crop, boxes[rows], planned[rows]) for field, crop, boxes, planned in self.reads],
+            {name: layout[rows] for name, layout in self.layouts.items()},
+        )
+
+
+class SampleBytes(NamedTuple):
+    """Estimates for one sample."""
+
+    planned: float
+    fetched: float
+    delivered: float
+
+
+def batch_key(field: str) -> str:
+    """A column that shares its name with one of the loader's own keys gives way."""
+    return f"{field}_" if field in EXTRAS else field
+
+
+def choose_fields(view: View, fields: Sequence[str] | str | None) -> list[str]:
+    known = view.catalog.fields
+    chosen = list(known) if fields is None else [fields] if isinstance(fields, str) else list(fields)
+    for name in chosen:
+        if name not in known and name not in EXTRAS[:3]:
+            raise ValueError(f"there is no field {name!r}; the dataset has {list(known)}")
+    if not chosen:
+        raise ValueError(f"fields is empty; choose from {list(known)}")
+    return chosen
+
+
+class Planner:
+    """`lazy_fields` are those that a transform may crop by itself. They are left unread where that pays."""
+
+    def __init__(self, view: View, fields: Sequence[str], crop: Any, lazy_fields: Sequence[str] = ()) -> None:
+        catalog = view.catalog
+        self.view = view
+        self.image_fields = [name for name in catalog.images if name in fields]
+        self.columns = [name for name in catalog.fields if name in fields and name not in catalog.images]
+        self.several = isinstance(crop, list)
+        if self.several and not crop:
+            raise ValueError("crop=[] gives no view of an image; pass at least one crop, or None")
+        checks = CropChecks(view, self.image_fields)
+        self.crops = [checks.checked(as_crop(one)) for one in (crop if self.several else [crop])]
+        self.sizes = list(map(checks.common_size, self.crops))
+        self.lazy = list(lazy_fields) if crop is None and view.size_range()[1].max() > _EAGER_SIDE else []
+        self.remote = any(store.remote for store in catalog.stores)
+        self.sample_bytes = self._estimate()
+        self._snap = snap(view, self.image_fields)
+
+    def _estimate(self) -> SampleBytes:
+        catalog = self.view.catalog
+        values = sum(map(catalog.stored_bytes, self.columns)) / len(catalog)
+        multi_hot = sum(8 * len(catalog.classes) for name in self.columns if catalog.kind(name) == "classes")
+        fetched, delivered = 0.0, values + multi_hot
+        for name in self.image_fields:
+            field, scale = catalog.images[name], float(catalog.scale(name)) ** 2
+            whole = sum(segment.images[name].decoded_bytes for _, segment in catalog.segments) / len(catalog)
+            for size in self.sizes:
+                own = size[0] * size[1] * scale * field.channels * field.dtype.itemsize if size else whole
+                delivered += own
+                if name not in self.lazy:  # tiles overhang a crop, which takes about six times its own bytes
+                    fetched += catalog.stored_bytes(name) / len(catalog) * min(6 * own / whole, 1)
+        reads = max(len(self.image_fields) * len(self.crops), 1)
+        return SampleBytes(_PLANNING_BYTES * reads + values, fetched, delivered)
+
+    def plan(self, items: Items) -> BatchPlan:
+        """Reads the table and shard indexes, and no pixels."""
+        view, catalog, first = self.view, self.view.catalog, self.view.catalog.first_field
+        samples = view.samples(items.indices)
+        layouts = {name: catalog.layout(name, samples) for name in dict.fromkeys([first, *self.image_fields])}
+        frames = view.frames(first, items.indices, layouts[first])
+        drawn = [
+            self._draw(chain, Draw(hashing.mix(items.keys, number), items.indices, self._snap), frames, layouts[first])
+            for number, chain in enumerate(self.crops)
+        ]
+        reads = []
+        for name in self.image_fields:
+            for number, boxes in enumerate(() if name in self.lazy else drawn):
+                boxes = boxes.scaled(catalog.scale(name))
+                windows = Windows(samples, layouts[name], boxes.stages[0].limits, boxes.stages[0].content()[1])
+                reads.append(Read(name, number, boxes, plan(catalog.images[name], windows)))
+        values = {name: catalog.values(name, samples, multi_hot=False) for name in self.columns}
+        reported = np.stack([boxes.reported() for boxes in drawn], axis=1)
+        return BatchPlan(items, reported, values, reads, {name: layouts[name] for name in self.image_fields})
+
+    def _draw(self, chain: Chain, draw: Draw, frames: np.ndarray, layout: np.ndarray) -> Boxes:
+        with timed("crop") if chain.custom else nullcontext():
+            boxes = chain._apply(Boxes.whole(frames[:, 2:]), draw).moved(frames[:, :2])
+        if len(chain.steps) == 1 and isinstance(chain.steps[0], RandomResizedCrop) and self._snap == 1:
+            # A random box may give up a few pixels, and whole pixels are resized five times as fast.
+            corners = on_reduced_pixels(boxes.corners, boxes.sizes, layout)
+            return replace(boxes, corners=corners, limits=corners)
+        return boxes
+
+    def values(self, planned: BatchPlan) -> dict[str, Any]:
+        """The columns as a batch has them. Several labels a sample become multi-hot only now, as that can be large."""
+        catalog = self.view.catalog
+        return {
+            batch_key(name): catalog.multi_hot(values) if catalog.kind(name) == "classes" else values
+            for name, values in planned.values.items()
+        }

@@ -1,0 +1,1 @@
+"""Running users' code on samples: adapters to other libraries, lazy images, worker processes and collation."""

@@ -1,0 +1,49 @@
+"""What reading needs to know of an image field."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from tilestream._format.bounded_cache import BoundedCache
+from tilestream._format.manifest import Role
+from tilestream._format.part import Part
+from tilestream._read.pixel_cache import PixelCache
+from tilestream._storage import Store
+
+_INDEX_CACHE_BYTES = 64 << 20
+_NUMBERS = ("reduction", "tile", "shard_rows", "shard_tiles", "band", "margin")
+_FACTS = np.dtype([("jpeg", bool), *((name, np.int64) for name in _NUMBERS)])
+
+
+class Shard(NamedTuple):
+    store: int
+    """Its place in `Field.stores`."""
+    key: str
+
+
+class Field:
+    """Its `parts` come with their store's number, in the order in which layouts number them.
+
+    A *level* is a part or one of its overviews. Levels are numbered through all parts.
+    """
+
+    def __init__(
+        self, role: Role, channels: int, dtype: np.dtype, stores: Sequence[Store], parts: Sequence[tuple[int, Part]]
+    ) -> None:
+        self.role, self.channels, self.dtype, self.stores = role, channels, dtype, stores
+        self.mask = role is Role.MASK
+        self.levels = [(store, level) for store, part in parts for level in part.levels]
+        self.facts = np.array([(p.codec == "jpeg", *attrgetter(*_NUMBERS)(p)) for _, p in self.levels], _FACTS)
+        """Of each level, for looking up many at once."""
+        self.level_counts = counts = np.array([len(part.levels) for _, part in parts])
+        self.first_level = counts.cumsum() - counts
+        self.reductions = np.full((len(parts), counts.max()), np.iinfo(np.int64).max)
+        """Of each part's levels, rising."""
+        self.reductions[np.arange(counts.max()) < counts[:, None]] = self.facts["reduction"]
+        self.indexes = BoundedCache(_INDEX_CACHE_BYTES)
+        self.cache: PixelCache | None = None
+
+    def describe(self, shard: Shard) -> str:
+        return self.stores[shard.store].describe(shard.key)

@@ -1,0 +1,195 @@
+"""From windows to a plan: the level that each is read from, and the tiles under it. It reads only shard indexes.
+
+Everything is computed for many windows at once, so that a small image costs no Python of its own.
+A *box* is (y0, x0, y1, x1), and a *size* is (height, width).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tilestream._arrays import expand, groups
+from tilestream._format import chunks, orientation, shard
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
+from tilestream._read.field import Field, Shard
+from tilestream._storage import read_from
+from tilestream._storage.scope import current_scope
+from tilestream.errors import CorruptError
+
+_OVERSAMPLING = 1.1
+"""A resized box is read with at least this many pixels for each that it yields."""
+_MASK_OVERSAMPLING = 2  # masks are not filtered
+_SMALLEST_DRAWN_IN = 24  # a box loses about one delivered pixel, which must not change the distribution of its size
+_MOST_SHRINK = 8  # what libjpeg can do while it decodes
+_INDEXES_AT_ONCE = 256
+
+WINDOW = np.dtype([
+    ("sample", np.int64),
+    ("level", np.int64),
+    ("row", np.int64),  # in the level
+    ("orientation", np.int64),  # all boxes and sizes here are in the stored frame
+    ("image_size", np.int64, 2),  # in the level
+    ("box", np.int64, 4),  # the level's pixels that the window needs
+    ("shrink", np.int64),  # they are decoded this many times smaller
+    ("inner", float, 4),  # the window in the decoded pixels
+    ("out_size", np.int64, 2),  # what it is resized to, or zeros
+    ("cached", np.int64),  # 1 if its pixels come from the pixel cache
+    ("decoded", np.int64, 4),  # what the tiles are for: `box`, the whole image for the cache, or nothing
+    ("tile_count", np.int64),
+])  # fmt: skip
+TILE = np.dtype([(name, np.int64) for name in ("shard", "start", "end", "reach")])
+"""Its place in `ReadPlan.shards`, its bytes, and the end of the range in which its window would read it alone."""
+
+
+class Windows(NamedTuple):
+    """What a reader asks for."""
+
+    samples: np.ndarray
+    layout: np.ndarray
+    boxes: np.ndarray
+    """In the upright images. Their corners may lie between pixels."""
+    sizes: np.ndarray | None = None
+    """What each box is resized to, if that is not its own size."""
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    windows: np.ndarray
+    """`WINDOW` records."""
+    tiles: np.ndarray
+    """`TILE` records: each window's in turn, row by row."""
+    first_tile: np.ndarray
+    """Where each window's tiles start, and at last where they all end."""
+    shards: list[Shard]
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, rows: slice) -> "ReadPlan":
+        first = self.first_tile[rows.start : rows.stop + 1]
+        return ReadPlan(self.windows[rows], self.tiles[self.tiles_of(rows)], first - first[0], self.shards)
+
+    def tiles_of(self, rows: slice) -> slice:
+        return slice(self.first_tile[rows.start], self.first_tile[rows.stop])
+
+
+def plan(field: Field, wanted: Windows) -> ReadPlan:
+    part, turn, stored = wanted.layout[:, PART], wanted.layout[:, ORIENTATION], wanted.layout[:, HEIGHT : WIDTH + 1]
+    boxes = orientation.to_stored(wanted.boxes, stored, turn)
+    windows = np.zeros(len(boxes), WINDOW)
+    windows["sample"], windows["row"], windows["orientation"] = wanted.samples, wanted.layout[:, ROW], turn
+    extents = boxes[:, 2:] - boxes[:, :2]
+    sizes = extents if wanted.sizes is None else orientation.turned(wanted.sizes, turn)
+
+    scale = _coarsest_scale(extents, sizes, _MASK_OVERSAMPLING if field.mask else _OVERSAMPLING)
+    windows["level"] = level = field.first_level[part] + (field.reductions[part] <= scale).sum(axis=1) - 1
+    reduction = field.facts["reduction"][level, None]
+    shrink = np.minimum(scale // reduction, np.where(field.facts["jpeg"][level, None], _MOST_SHRINK, 1))
+    windows["shrink"], windows["image_size"] = shrink[:, 0], -(-stored // reduction)
+
+    scaled, visible = boxes / (reduction * shrink), sizes.all(axis=1, keepdims=True)
+    low, high = np.floor(scaled[:, :2]), np.ceil(scaled[:, 2:])
+    windows["box"] = np.hstack([low * shrink, np.minimum(high * shrink, windows["image_size"])]) * visible
+    windows["inner"] = scaled - np.hstack([low, low])
+    if wanted.sizes is not None:
+        resized = (sizes != extents).any(axis=1) | (boxes % 1 != 0).any(axis=1)
+        windows["out_size"] = sizes * (resized[:, None] & visible)
+    windows["decoded"] = windows["box"]
+    if field.cache is not None:
+        # Overviews and shrunken decodes give other pixels than a resize of the cached image would.
+        _use_cache(windows, ((reduction * shrink == 1) & visible)[:, 0], field.cache.held[wanted.samples])
+    return locate(field, windows)
+
+
+def _use_cache(windows: np.ndarray, cached: np.ndarray, held: np.ndarray) -> None:
+    """The first window of an image that the cache lacks brings the whole of it. The others need no tiles."""
+    lacking = np.flatnonzero(cached & ~held)
+    first = lacking[np.unique(windows["sample"][lacking], return_index=True)[1]]
+    windows["cached"], windows["decoded"][cached] = cached, 0
+    windows["decoded"][first, 2:] = windows["image_size"][first]
+    current_scope().add(cache_hits=int(cached.sum()) - len(first))
+
+
+def whole_images(field: Field, layout: np.ndarray, overviews: bool) -> ReadPlan:
+    """Every tile of some images."""
+    image, rung, _ = expand(field.level_counts[layout[:, PART]] if overviews else np.ones(len(layout), np.int64))
+    windows = np.zeros(len(image), WINDOW)
+    windows["level"], windows["row"] = field.first_level[layout[image, PART]] + rung, layout[image, ROW]
+    sizes = -(-layout[image, HEIGHT : WIDTH + 1] // field.facts["reduction"][windows["level"], None])
+    windows["image_size"] = windows["decoded"][:, 2:] = sizes
+    return locate(field, windows)
+
+
+def _coarsest_scale(extents: np.ndarray, sizes: np.ndarray, oversampling: float) -> np.ndarray:
+    """A column of the greatest power of two by which each box can be reduced before it is resized."""
+    spare = (extents / np.maximum(sizes, 1)).min(axis=1, keepdims=True) / oversampling
+    return 1 << np.log2(np.maximum(spare, 1)).astype(np.int64)
+
+
+def on_reduced_pixels(boxes: np.ndarray, sizes: np.ndarray, layout: np.ndarray) -> np.ndarray:
+    """Upright boxes, drawn in to whole pixels of the resolution that they will be read at to be resized to `sizes`."""
+    step = _coarsest_scale(boxes[:, 2:] - boxes[:, :2], sizes, _OVERSAMPLING)
+    step = np.where(sizes.min(axis=1, keepdims=True) < _SMALLEST_DRAWN_IN, 1, step)
+    origin = orientation.stored_origin(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
+    low, high = boxes[:, :2] + (origin - boxes[:, :2]) % step, boxes[:, 2:] - (boxes[:, 2:] - origin) % step
+    return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), boxes)
+
+
+def locate(field: Field, windows: np.ndarray) -> ReadPlan:
+    """Find the tiles under each window's `decoded` box. It makes one request for each index that is not cached."""
+    facts, near, far = field.facts[windows["level"]], windows["decoded"][:, :2], windows["decoded"][:, 2:]
+    tile, margin = facts["tile"][:, None], facts["margin"][:, None]
+    corner = np.maximum(near - margin, 0) // tile
+    grid = ((np.minimum(far + margin, windows["image_size"]) - 1) // tile - corner + 1) * (far > near)
+    windows["tile_count"] = grid[:, 0] * grid[:, 1]
+    owner, number, first_tile = expand(windows["tile_count"])
+    found = ReadPlan(windows, np.empty(len(owner), TILE), first_tile, [])
+    if not len(owner):
+        return found
+
+    side = facts["shard_tiles"][owner]
+    y, x = np.divmod(number, grid[owner, 1])
+    row_shard, row = np.divmod(windows["row"][owner], facts["shard_rows"][owner])
+    y_shard, y = np.divmod(y + corner[owner, 0], side)
+    x_shard, x = np.divmod(x + corner[owner, 1], side)
+    cells = np.array([windows["level"][owner], row_shard, y_shard, x_shard])
+    shards = _look_up(field, cells, (row * side + y) * side + x, found.tiles)
+
+    # A window reads each band of a shard as one range, other tiles in between included.
+    run = np.array([owner, found.tiles["shard"], y // facts["band"][owner]])
+    opens = np.append(True, (run[:, 1:] != run[:, :-1]).any(axis=0))
+    found.tiles["reach"] = np.maximum.reduceat(found.tiles["end"], np.flatnonzero(opens))[opens.cumsum() - 1]
+    return replace(found, shards=shards)
+
+
+def _look_up(field: Field, cells: np.ndarray, entries: np.ndarray, tiles: np.ndarray) -> list[Shard]:
+    """Fill in `tiles` from the indexes of their shards. `cells` has a column for each: level, and the shard's place."""
+    extent = tuple(cells.max(axis=1) + 1)
+    distinct, members = groups(np.ravel_multi_index(tuple(cells), extent))
+    ranges = []
+    for level, *place in np.array(np.unravel_index(distinct, extent)).T.tolist():
+        store, part = field.levels[level]
+        ranges.append((store, part.shard_key(*place), 0, part.index_size))
+    spans, numbers = np.empty((len(tiles), 2), np.int64), tiles["shard"]
+    for number, (index, at) in enumerate(zip(_indexes(field, ranges), members, strict=True)):
+        numbers[at], spans[at] = number, index[entries[at]]
+    shards = [Shard(store, key) for store, key, *_ in ranges]
+    if (lost := shard.absent(spans)).any():
+        where = field.describe(shards[numbers[lost.argmax()]])
+        raise CorruptError(f"{where} is corrupt: a tile is absent. ds.verify() names the samples; {chunks.REPAIR}")
+    tiles["start"], tiles["end"] = spans[:, 0], spans[:, 0] + spans[:, 1]
+    return shards
+
+
+def _indexes(field: Field, ranges: list[tuple[int, str, int, int]]) -> Iterator[np.ndarray]:
+    for start in range(0, len(ranges), _INDEXES_AT_ONCE):
+        some = ranges[start : start + _INDEXES_AT_ONCE]
+        held = {r: index for r in some if (index := field.indexes.get(f"{r[0]}:{r[1]}")) is not None}
+        missing = [r for r in some if r not in held]
+        for r, data in zip(missing, read_from(field.stores, missing), strict=True):
+            chunk = data if chunks.intact(data) else chunks.read_again(field.stores[r[0]], r[1], r[2:])
+            held[r] = shard.parse_index(chunk)
+            field.indexes.put(f"{r[0]}:{r[1]}", held[r])
+        yield from map(held.__getitem__, some)
