@@ -29,6 +29,11 @@ def import_from(folder: Path) -> None:
         raise ImportError(f"tilestream was imported from {found}, not from {folder}")
 
 
+def compile_kernel() -> None:
+    """Have this version's kernel in the cache, so that no compiler shares the cores with a measurement."""
+    importlib.import_module("tilestream._format.jpeg.kernel.loading").load()
+
+
 def beside(baseline: Path, function: str, *values: Any, rounds: int) -> list[list[str]]:
     """Rows of a name, this version's median, the baseline's, and their ratio.
 

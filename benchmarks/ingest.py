@@ -56,7 +56,7 @@ def make_tiff(photo: Path, path: Path) -> None:
 def main() -> None:
     options = arguments(__doc__, photos=True, baseline=True)
     if options.baseline:
-        times = beside(options.baseline, "ingest.seconds_of", options.photos.resolve(), options.work, rounds=5)
+        times = beside(options.baseline, "ingest.seconds_of", options.photos.resolve(), options.work, rounds=3)
         return table(["photos", "seconds", "baseline", "ratio"], times)
     work, rows = options.work, []
     ingest(sorted((options.photos / "aerial").glob("*.jpg"))[:1], work)  # loads the compiled kernels

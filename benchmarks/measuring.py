@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .baseline import checkout
+from .baseline import checkout, compile_kernel
 
 
 def arguments(description: str | None, photos: bool = False, baseline: bool = False) -> argparse.Namespace:
@@ -24,6 +24,7 @@ def arguments(description: str | None, photos: bool = False, baseline: bool = Fa
     options = parser.parse_args()
     options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
+    compile_kernel()
     return options
 
 

@@ -17,6 +17,8 @@ from tilestream._common import cores
 from .baseline import beside
 from .measuring import arguments, epoch_rate, medians, stored, table
 
+EPOCH = 1280
+
 
 def by_hand(image: torch.Tensor) -> torch.Tensor:
     top, left = random.randint(0, image.shape[1] - 224), random.randint(0, image.shape[2] - 224)
@@ -52,7 +54,7 @@ WAYS: dict[str, dict[str, Any]] = {
 def rates_of(folder: Path) -> dict[str, float]:
     """Of each way's second epoch, when its workers are running."""
     ds = ts.open(folder)
-    repeated = ds[np.arange(3200) % len(ds)]
+    repeated = ds[np.arange(EPOCH) % len(ds)]
     loaders = ((name, repeated.pytorch(**way)) for name, way in WAYS.items())
     return {name: [epoch_rate(loader, len(repeated)) for _ in range(2)][-1] for name, loader in loaders}
 
@@ -62,13 +64,13 @@ def main() -> None:
     paths = sorted((options.photos / "aerial").glob("*.jpg"))
     ds = stored(options.work / "aerial.zarr", paths)
     if options.baseline:
-        rows = beside(options.baseline, "transforms.rates_of", options.work / "aerial.zarr", rounds=5)
+        rows = beside(options.baseline, "transforms.rates_of", options.work / "aerial.zarr", rounds=3)
         return table(["way", "crops a second", "baseline", "ratio"], rows)
     plain = DataLoader(paths * 8, 4, collate_fn=whole_files, num_workers=cores(), persistent_workers=True)
-    repeated = ds[np.arange(3200) % len(ds)]
+    repeated = ds[np.arange(EPOCH) % len(ds)]
     measurements = {"DataLoader, whole files with torchvision": partial(epoch_rate, plain, 8 * len(paths))}
     measurements |= {name: partial(epoch_rate, repeated.pytorch(**way), len(repeated)) for name, way in WAYS.items()}
-    rates = medians(measurements, 5)
+    rates = medians(measurements, 3)
     base = next(iter(rates.values()))
     table(["way", "crops a second", "ratio"], [[name, f"{r:,.0f}", f"{r / base:.0f}"] for name, r in rates.items()])
     psnr = fidelity(ds, paths)
