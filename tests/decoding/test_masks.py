@@ -55,6 +55,29 @@ def test_alpha_that_draws_nothing_is_dropped():
     assert_same(read(np.asarray(Image.fromarray(IDS).convert("LA")), mask=True), IDS)
 
 
+@pytest.mark.parametrize("classes", [(0, 1, 1), (0, 1, 2), (0, 255, 255)])
+def test_a_transparent_border_beside_an_opaque_class_0(classes):
+    ids, alpha = np.pad(np.array([classes], np.uint8), 1), np.pad(np.full((1, 3), 255, np.uint8), 1)
+    rgba = np.dstack([ids, ids, ids, alpha])
+    for mask in (rgba, Image.fromarray(rgba), encoded(rgba, "PNG"), encoded(rgba, "TIFF")):
+        assert_same(read(mask, mask=True), ids)
+    if 255 not in classes:
+        assert_same(read(encoded(np.dstack([ids, alpha]), "PNG"), mask=True), ids)
+
+
+@pytest.mark.parametrize("alpha", [0, 1, 128])
+@pytest.mark.parametrize("ids", [IDS, IDS.clip(0, 1), 0 * IDS])
+def test_an_even_alpha_of_any_value_is_dropped(ids, alpha):
+    assert_same(read(np.dstack([ids, ids, ids, np.full_like(ids, alpha)]), mask=True), ids)
+
+
+@pytest.mark.parametrize("on", [1, 255])
+@pytest.mark.parametrize("classes", [[0, 1, 2, 3], [0, 3], [3, 4]])
+def test_four_one_hot_channels_are_refused(classes, on):
+    with pytest.raises(SourceError, match=r"item 7.*argmax"):
+        read(np.eye(5, 4, dtype=np.uint8)[[classes]].reshape(1, -1, 4) * on, mask=True)
+
+
 def test_colours_map_to_ids():
     expected = np.array([[0, 1], [1, 7]], np.uint8)
     assert_same(read(COLOURED, mask=True, colours=COLOURS), expected)

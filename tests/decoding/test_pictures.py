@@ -44,12 +44,15 @@ def test_other_deep_formats_keep_their_bits():
 @pytest.mark.parametrize(
     ("dtype", "bits"), [("u1", 1), ("u1", 4), ("u1", 8), ("i1", 8), ("u2", 12), ("u2", 15), ("i2", 12), ("u4", 20)]
 )
-def test_jpeg_2000_keeps_its_values(container, count, dtype, bits):
+def test_jpeg_2000_keeps_its_values_unless_it_is_a_shallow_picture(container, count, dtype, bits):
     low = -(2 ** (bits - 1)) if dtype[0] == "i" else 0
     pixels = np.random.default_rng(0).integers(low, low + 2**bits, (20, 30, count)).astype(dtype)
     data = imagecodecs.jpeg2k_encode(pixels, codecformat=container, bitspersample=bits, reversible=True, planar=False)
-    assert_same(read(data), pixels)
+    scaled = bits < 8 and count <= 4
+    assert_same(read(data), np.asarray(Image.open(io.BytesIO(data))) if scaled else pixels)
     assert opened(data).bands == (count > 4)
+    if count == 1:
+        assert_same(read(data, mask=True), pixels)
 
 
 def test_a_sentinel_band_keeps_its_values(shared):
@@ -57,16 +60,30 @@ def test_a_sentinel_band_keeps_its_values(shared):
     assert_same(read(path), imagecodecs.imread(path))
 
 
-@pytest.mark.parametrize("maximum", [1, 20, 255, 256, 4095, 65535])
+@pytest.mark.parametrize("maximum", [1, 2, 20, 255, 256, 4095, 65535])
 @pytest.mark.parametrize("kind", [2, 3, 5, 6])
-def test_pnm_keeps_its_values(maximum, kind):
+def test_pnm_pictures_equal_pillow_and_masks_keep_their_ids(maximum, kind):
     stored = np.dtype(">u2" if maximum > 255 else "u1")
     pixels = np.random.default_rng(0).integers(0, maximum + 1, (5, 7, 3 if kind in (3, 6) else 1)).astype(stored)
     body = pixels.tobytes() if kind > 3 else b"# 1 2\n" + " ".join(map(str, pixels.ravel())).encode()
     data = f"P{kind} 7 5 {maximum}\n".encode() + body
-    assert_same(read(data), pixels.astype(stored.newbyteorder("=")))
-    with pytest.raises(SourceError, match="item 7"):
-        read(data[:-9])
+    raw = pixels.astype(stored.newbyteorder("="))
+    pillows = np.asarray(Image.open(io.BytesIO(data)))
+    pillows = pillows.astype(np.uint16) if pillows.dtype == np.int32 else pillows
+    assert_same(read(data), raw if kind == 6 and maximum > 255 else pillows)
+    assert any("reduced to 8" in note for note in opened(data).notes) == (kind == 3 and maximum > 255)
+    if kind in (2, 5):
+        assert_same(read(data, mask=True), raw)
+        assert_same(read(data, mask=True, colours={(0, 0, 0): 0}), raw)
+    for mask in (False, True):
+        with pytest.raises(SourceError, match="item 7"):
+            read(data[:-9], mask=mask)
+
+
+def test_a_shallow_ppm_mask_has_raw_ids_but_scaled_colours():
+    assert read(b"P6 2 1 3\n\0\0\0\2\2\2", mask=True).ravel().tolist() == [0, 2]
+    colours = {(0, 0, 0): 0, (255, 0, 0): 4}
+    assert read(b"P6 2 1 3\n\0\0\0\3\0\0", mask=True, colours=colours).ravel().tolist() == [0, 4]
 
 
 def test_one_bit_pixels_are_true_booleans():

@@ -99,6 +99,16 @@ def test_an_array_saved_whole():
         opened(tiff(np.stack([BANDS, BANDS]), **GREY))
 
 
+def test_an_array_saved_whole_in_a_doubtful_order():
+    array = noise(96, 128, 200)
+    data = tiff(array)
+    with pytest.warns(UserWarning, match=r"\(96, 128, 200\) is read as \(bands, height, width\).*channels=200"):
+        assert_same(read(data), np.moveaxis(array, 0, 2))
+    assert_same(read(data, channels=96), np.moveaxis(array, 0, 2))
+    assert_same(read(data, channels=200), array)
+    assert_same(read(tiff(array, metadata={"axes": "YXC"})), array)
+
+
 @pytest.mark.parametrize("metadata", [None, {}])
 def test_grey_pages_that_declare_nothing(metadata):
     codecs = [None, "zlib", "zlib", "lzw", "lzw"] if metadata == {} else [None] * 5

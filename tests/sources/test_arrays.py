@@ -68,7 +68,7 @@ def test_a_later_item_may_be_bands_first_and_wider_than_the_limit_on_bands():
     assert_same(dataset.images[1], np.moveaxis(wide, 0, 2))
 
 
-@pytest.mark.parametrize("shape", [(200, 64, 64), (8, 900, 100)])
+@pytest.mark.parametrize("shape", [(200, 64, 64), (8, 900, 100), (12, 16, 16), (3, 8, 8)])
 def test_a_doubtful_order_warns(shape):
     with pytest.warns(UserWarning, match=r"read as \(height, width, channels\).*moveaxis"):
         assert_same(read(noise(*shape)), noise(*shape))
@@ -76,18 +76,34 @@ def test_a_doubtful_order_warns(shape):
 
 @pytest.mark.filterwarnings("error")
 def test_channels_settles_the_order():
-    for array in (noise(13, 64, 64), noise(200, 64, 64)):
-        assert_same(read(array, channels=64), array)
+    for array in (noise(13, 64, 64), noise(200, 64, 64), noise(3, 16, 16), noise(12, 16, 16)):
+        assert_same(read(array, channels=array.shape[2]), array)
         assert_same(read(array, channels=len(array)), np.moveaxis(array, 0, 2))
     for shape in ((3, 900, 3), (2, 900, 13), (9, 9, 200), (145, 145, 200), (64, 48, 31)):
         assert_same(read(noise(*shape)), noise(*shape))
 
 
-def test_a_tensor_with_many_bands_in_either_order():
-    pixels = noise(40, 50, 13)
-    dataset = ingest([torch.from_numpy(pixels), torch.from_numpy(pixels).permute(2, 0, 1)])
-    assert_same(dataset.images[0], pixels)
-    assert_same(dataset.images[1], pixels)
+def test_a_small_bands_first_array_is_turned():
+    array = noise(3, 16, 16)
+    with pytest.warns(UserWarning, match=r"\(3, 16, 16\) is read as \(bands, height, width\)"):
+        assert_same(ingest([array]).images[0], np.moveaxis(array, 0, 2))
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("shape", [(32, 8, 32), (16, 3, 16), (64, 200, 64), (13, 40, 50), (8, 8, 32)])
+def test_a_tensor_is_turned_once(shape, large, monkeypatch):
+    if large:
+        monkeypatch.setattr(items, "LARGE", 3000)
+    array = noise(*shape)
+    assert_same(ingest([torch.from_numpy(array)]).images[0], np.moveaxis(array, 0, 2))
+
+
+def test_a_tensor_that_looks_channels_last_warns():
+    array = noise(40, 50, 13)
+    held = records([torch.from_numpy(array)])[0].images["images"]
+    with pytest.warns(UserWarning, match=r"\(40, 50, 13\) is read as \(channels, height, width\).*permute"):
+        assert_same(read(held), np.moveaxis(array, 0, 2))
+    assert_same(read(held, channels=40), np.moveaxis(array, 0, 2))
 
 
 @pytest.mark.parametrize("form", [np.asarray, torch.from_numpy])

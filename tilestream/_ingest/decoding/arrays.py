@@ -92,6 +92,13 @@ class Row:
         return self.stack[self.index, *window]
 
 
+@dataclass(frozen=True)
+class TurnedTensor:
+    """The pixels of a tensor, already (height, width, channels) whatever their shape suggests."""
+
+    array: np.ndarray
+
+
 class _BandsLast:
     def __init__(self, array: Any) -> None:
         self._array = array

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from functools import partial
 from typing import NamedTuple
 
 import imagecodecs
@@ -10,7 +11,7 @@ from PIL import ImageFile
 
 from tilestream._format.jpeg import markers
 from tilestream._ingest.decoding import exif, limits
-from tilestream._ingest.decoding.rasters import normalised
+from tilestream._ingest.decoding.rasters import Wanted, normalised
 from tilestream._ingest.records import Picture
 
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By colour type. Pillow keeps the bits of plain grey.
@@ -45,18 +46,33 @@ def jpeg(data: bytes, frame: JpegFrame, name: str) -> Picture:
     return Picture(name, lambda: decoded, exif.orientation({"exif": frame.exif}), bands=decoded.shape[2] not in (1, 3))
 
 
-def pixels(data: bytes, header: ImageFile.ImageFile) -> np.ndarray | None:
-    """Every bit of a deep image, or None if Pillow loses nothing."""
+def pixels(data: bytes, header: ImageFile.ImageFile, wanted: Wanted) -> np.ndarray | None:
+    """The samples of an image that Pillow would get wrong, or None to leave it to Pillow."""
     if header.format == "PNG" and data[24] == 16 and data[25] in _PNG_CHANNELS:
         # libpng turns a transparent colour into an alpha channel, which Pillow does not do for 8 bits.
         return imagecodecs.png_decode(data)[:, :, : _PNG_CHANNELS[data[25]]]
     if header.format == "AVIF" and _avif_is_deep(data):
         return normalised(imagecodecs.avif_decode(data, index=0))
-    if header.format == "PPM":
-        _, _, offset, arguments = header.tile[0]
-        if isinstance(arguments, tuple) and isinstance(maximum := arguments[-1], int) and maximum != 255:
-            return _pnm(data, offset, (header.height, header.width, len(header.getbands())), maximum)
+    if header.format == "PPM" and (maximum := _pnm_maximum(header)) != 255:
+        count = len(header.getbands())
+        samples = partial(_pnm, data, header.tile[0][2], (header.height, header.width, count), maximum)
+        if wanted.ids(count) or (maximum > 255 and data.startswith(b"P6")):
+            return samples()
+        if data.startswith((b"P5", b"P6")):  # Pillow's own scaling, which it does one sample at a time in Python.
+            top, dtype = (65535, np.uint16) if maximum > 255 else (255, np.uint8)
+            return np.rint(np.arange(top + 1) / maximum * top).clip(0, top).astype(dtype)[samples()]
     return None
+
+
+def is_cut_down(header: ImageFile.ImageFile) -> bool:
+    """Whether it is a PPM of which Pillow would keep only 8 bits."""
+    return header.format == "PPM" and header.mode == "RGB" and _pnm_maximum(header) > 255
+
+
+def _pnm_maximum(header: ImageFile.ImageFile) -> int:
+    """255 also stands for any file that Pillow does not scale."""
+    arguments = header.tile[0][3]
+    return arguments[-1] if isinstance(arguments, tuple) and isinstance(arguments[-1], int) else 255
 
 
 def _pnm(data: bytes, offset: int, shape: tuple[int, int, int], maximum: int) -> np.ndarray:

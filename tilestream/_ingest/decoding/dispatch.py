@@ -12,7 +12,7 @@ from tilestream._ingest.decoding.colour import fit_channels
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.masks import Colours, as_mask
-from tilestream._ingest.decoding.rasters import Wanted
+from tilestream._ingest.decoding.rasters import DoubtfulPicture, Wanted, doubted
 from tilestream._ingest.records import Picture
 from tilestream.errors import SourceError
 
@@ -39,16 +39,22 @@ def decode(
         elif isinstance(item, Image.Image):
             item = pillow.from_image(item, name, wanted.indices)
     picture = item if isinstance(item, Picture) else _from_array(item, name, wanted)
+    # Not within `decoding`, which would blame the file if the program turns warnings into errors.
+    if isinstance(picture, DoubtfulPicture) and not mask:
+        warn(picture.doubt)
     return as_mask(picture, colours) if mask else fit_channels(picture, channels)
 
 
 def _from_array(array: Any, name: str, wanted: Wanted) -> Picture:
     with decoding(name):
+        if isinstance(array, arrays.TurnedTensor):
+            height, width, count = array.array.shape
+            return doubted(
+                arrays.from_array(array.array, name), axes.doubt_of_tensor((count, height, width), wanted.channels)
+            )
         shape = tuple(map(int, array.shape))
         picture = arrays.from_array(array, name, axes.is_bands_first(shape, wanted.channels, wanted.mask))
-    if not wanted.mask and (doubt := axes.doubt(shape, wanted.channels)):
-        warn(doubt)
-    return picture
+        return doubted(picture, axes.doubt(shape, wanted.channels))
 
 
 def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
@@ -70,9 +76,9 @@ def _from_bytes(data: bytes, name: str, wanted: Wanted) -> Picture | np.ndarray:
         return tiff.from_stream(lambda: io.BytesIO(data), name, wanted)
     if kind == "HEIF":
         return heif.from_bytes(data, name)
-    if kind == "JPEG2000" and not (header := jpeg2000.header(data)).plain:
+    if kind == "JPEG2000" and not (header := jpeg2000.header(data)).for_pillow(wanted):
         return jpeg2000.from_bytes(data, header, name)
-    return pillow.from_bytes(data, kind, name, wanted.indices)
+    return pillow.from_bytes(data, kind, name, wanted)
 
 
 def _format(head: bytes, name: str) -> str:

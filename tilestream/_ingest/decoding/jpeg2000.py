@@ -1,4 +1,4 @@
-"""JPEG 2000 that is not a plain 8-bit picture. Pillow would shift its values to fill 8 or 16 bits, or refuse it."""
+"""JPEG 2000 that is not a picture of up to 8 bits. Pillow would shift its values, or refuse it."""
 
 import struct
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import imagecodecs
 
 from tilestream._ingest.decoding import limits
-from tilestream._ingest.decoding.rasters import normalised
+from tilestream._ingest.decoding.rasters import Wanted, normalised
 from tilestream._ingest.records import Picture
 
 _CODESTREAM = b"\xff\x4f\xff\x51"
@@ -19,11 +19,11 @@ class Header(NamedTuple):
     depths: bytes
     """For each component, its bits less one, plus 128 if it is signed."""
 
-    @property
-    def plain(self) -> bool:
-        """Components of unequal depth, such as 5-6-5 colour or a 1-bit alpha, make a picture only when scaled."""
-        unequal = len(set(self.depths)) > 1
-        return len(self.depths) <= 4 and max(self.depths) <= _UNSIGNED_8 and (unequal or self.depths[0] == _UNSIGNED_8)
+    def for_pillow(self, wanted: Wanted) -> bool:
+        """Whether to let Pillow fill 8 bits. Unequal depths, such as 5-6-5 colour, make sense only when scaled."""
+        if len(self.depths) > 4 or max(self.depths) > _UNSIGNED_8:
+            return False
+        return len(set(self.depths)) > 1 or self.depths[0] == _UNSIGNED_8 or not wanted.ids(len(self.depths))
 
 
 def header(data: bytes) -> Header:

@@ -40,10 +40,13 @@ def _one_channel(pixels: np.ndarray, name: str, bands: bool) -> np.ndarray:
                 f"say which colour is which class with classes={{(r, g, b): id, ...}}. {_ONE_CHANNEL}"
             )
     if count in (2, 4):
-        # Alpha may be even, or hide just the background. Otherwise it draws shapes, and dropping it would lose them.
-        alpha = pixels[:, :, -1]
-        solid = alpha == alpha.max(initial=0)
-        hidden = solid != (pixels[:, :, 0] != 0)
+        # Alpha may be even, or hide only zeros. Otherwise it draws shapes, and dropping it would lose them.
+        grey, alpha = pixels[:, :, 0], pixels[:, :, -1]
+        top = alpha.max(initial=0)
+        solid, marked = alpha == top, grey != 0
+        # If grey is empty, or just another channel that is on or off, then so is alpha wherever they differ.
+        two_classes = not marked.any() or (count == 2 and (grey[marked] == top).all())
+        hidden = solid != marked if two_classes else marked & ~solid
         if hidden.any() and not solid.all():
             raise SourceError(
                 f"mask {name} is drawn with transparency, as in {_first(pixels, hidden)}; save it as one channel of "
@@ -55,10 +58,10 @@ def _one_channel(pixels: np.ndarray, name: str, bands: bool) -> np.ndarray:
 def _ends_in_alpha(pixels: np.ndarray) -> bool:
     """Whether a last channel that nothing declares as alpha is that all the same, as in `np.asarray(picture)`."""
     last = pixels[:, :, -1]
-    opaque = (last == 255) | (last == 65535)
     if pixels.shape[2] == 2:
-        return bool(opaque.all())
-    return bool((opaque | (last == 0)).all() or (pixels.dtype.kind == "f" and (last == 1).all()))
+        return bool(((last == 255) | (last == 65535)).all())
+    # Four channels of nothing but 0 and 1 are classes, unless the last is even.
+    return bool((last == last[:1, :1]).all() or ((pixels != 0) & (pixels != 1)).any())
 
 
 def _integers(pixels: np.ndarray, name: str) -> np.ndarray:

@@ -21,7 +21,7 @@ from PIL import (
 from tilestream._format.jpeg import markers
 from tilestream._ingest.decoding import deep, exif, limits, truncation
 from tilestream._ingest.decoding.faults import decoding
-from tilestream._ingest.decoding.rasters import FIRST_FRAME, normalised
+from tilestream._ingest.decoding.rasters import FIRST_FRAME, Wanted, normalised
 from tilestream._ingest.records import Picture
 
 
@@ -76,7 +76,7 @@ def _open(data: bytes, kind: str) -> ImageFile.ImageFile:
             return _PLUGINS[kind](io.BytesIO(data))
 
 
-def from_bytes(data: bytes, kind: str, name: str, indices: bool) -> Picture:
+def from_bytes(data: bytes, kind: str, name: str, wanted: Wanted) -> Picture:
     if kind == "JPEG" and (frame := deep.jpeg_frame(data)) and frame.bits != 8:
         return deep.jpeg(data, frame, name)
     image = open_image(data, kind)
@@ -86,12 +86,14 @@ def from_bytes(data: bytes, kind: str, name: str, indices: bool) -> Picture:
     notes = [FIRST_FRAME] if _has_frames(image) else []
     if kind == "JPEG":
         return _jpeg(data, image, name, notes)
-    pixels = deep.pixels(data, image)
+    pixels = deep.pixels(data, image, wanted)
+    if pixels is None and deep.is_cut_down(image):
+        notes.append("plain-text PPM of more than 8 bits reduced to 8, as in Pillow")
     if pixels is None or (kind == "PNG" and b"eXIf" in data):
         truncation.load(image, data)  # This also finds the EXIF that a PNG keeps after its pixels.
     if pixels is None:
-        pixels = _pixels(image, indices)
-        notes += _notes(image, indices)
+        pixels = _pixels(image, wanted.indices)
+        notes += _notes(image, wanted.indices)
     return Picture(name, lambda: pixels, exif.orientation(image.info), notes=notes)
 
 

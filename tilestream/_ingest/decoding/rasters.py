@@ -1,11 +1,12 @@
 """What arrays in memory and rasters that are read by window have in common."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._ingest.records import Raster
+from tilestream._ingest.records import Picture, Raster
 
 Convert = Callable[[np.ndarray], np.ndarray]
 
@@ -19,6 +20,20 @@ class Wanted(NamedTuple):
     indices: bool
     """Whether a palette's indices are kept, and not its colours."""
     channels: int | None
+
+    def ids(self, count: int) -> bool:
+        """Whether samples of so many channels are class ids, which are never scaled, and not levels or colours."""
+        return self.indices or (self.mask and count < 3)
+
+
+@dataclass
+class DoubtfulPicture(Picture):
+    doubt: str = ""
+    """A warning that the order of its axes is a guess."""
+
+
+def doubted(picture: Picture, doubt: str | None) -> Picture:
+    return DoubtfulPicture(**vars(picture), doubt=doubt) if doubt else picture
 
 
 def normalised(pixels: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
 from tilestream._ingest.decoding import exif, tiff_series
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.pillow import to_rgb
-from tilestream._ingest.decoding.rasters import Convert, Wanted, converted
+from tilestream._ingest.decoding.rasters import Convert, Wanted, converted, doubted
 from tilestream._ingest.decoding.tiff_raster import OpenTiff
 from tilestream._ingest.records import Picture, Raster
 
@@ -49,7 +49,7 @@ def from_stream(open_stream: Callable[[], IO[bytes]], name: str, wanted: Wanted)
 
     orientation = exif.valid(page.tags.valueof(exif.ORIENTATION))
     bands = several or (convert is None and _has_bands(page))
-    return Picture(name, pixels, orientation, bands=bands, notes=notes + selection.notes)
+    return doubted(Picture(name, pixels, orientation, bands=bands, notes=notes + selection.notes), selection.doubt)
 
 
 def _conversion(page: TiffPage, indices: bool) -> tuple[Convert | None, list[str]]:

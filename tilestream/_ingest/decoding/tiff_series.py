@@ -35,6 +35,8 @@ class Selection:
     notes: list[str] = field(default_factory=list)
     rows: bool = False
     """Whether each plane is a row, (width, channels), which is how tifffile saves an array of many bands."""
+    doubt: str | None = None
+    """A warning, if `rows` is a guess."""
 
 
 def select(file: TiffFile, name: str, mask: bool, channels: int | None) -> Selection:
@@ -149,7 +151,8 @@ def _channels(
             )
         rows = letters == "Y" or (letters == "Q" and axes.rows_first(sizes[0], *_size(series), channels))
         notes = [f"TIFF's array of pages read as {'(height, width, bands)' if rows else '(bands, height, width)'}"]
-        return Selection([_plane(series, index, name) for index in range(sizes[0])], notes, rows)
+        doubt = axes.doubt_of_pages((sizes[0], *_size(series)), channels) if letters == "Q" else None
+        return Selection([_plane(series, index, name) for index in range(sizes[0])], notes, rows, doubt)
     if (letters and not unnamed) or any(letter in _CHANNEL_AXES for letter in letters):
         return Selection(_first_frame(series, letters, sizes, name))
     if not _may_be_band(page) or series.kind == "ome":

@@ -13,7 +13,7 @@ from PIL import Image
 
 from tilestream._format.manifest import MAX_CHANNELS
 from tilestream._ingest.decoding import axes, exif, pillow
-from tilestream._ingest.decoding.arrays import detached, from_array
+from tilestream._ingest.decoding.arrays import TurnedTensor, detached, from_array
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.sources.fingerprint import version
@@ -51,7 +51,7 @@ def is_encoded(value: Any) -> bool:
 def channels_first(tensor: Any) -> bool:
     """Tensors are (channels, height, width), as in torchvision, unless only the other order makes sense."""
     shape = tuple(tensor.shape)
-    return len(shape) == 3 and not (shape[2] <= 4 < shape[0] or axes.is_bands_first(shape[::-1]))
+    return len(shape) == 3 and not shape[2] <= 4 < shape[0]
 
 
 def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
@@ -73,7 +73,10 @@ def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
         if isinstance(value, Image.Image):
             return _pil(value, name)
         if is_tensor(value):
-            value = np.moveaxis(_numpy(value), 0, 2) if channels_first(value) else _numpy(value)
+            if channels_first(value):
+                array, weight, digest = _array(np.moveaxis(_numpy(value), 0, 2), name, reused, settled=True)
+                return TurnedTensor(array), weight, digest
+            value = _numpy(value)
         if is_array(value):
             return _array(value, name, reused)
     raise SourceError(
@@ -123,12 +126,14 @@ def _small(array: np.ndarray) -> Held:
     return array, array.nbytes, digest.digest()
 
 
-def _array(array: Any, name: str, reused: bool) -> Held:
+def _array(array: Any, name: str, reused: bool, settled: bool = False) -> Held:
     shape, dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
     weight = math.prod(shape) * dtype.itemsize
     array = detached(array)
     # Only for reading it here: `decode` settles the order of the axes. Stored fingerprints depend on this choice.
-    turned = axes.is_bands_first(shape) or (axes.may_be_bands_first(shape) and shape[2] > MAX_CHANNELS)
+    turned = not settled and (
+        axes.is_bands_first(shape) or (axes.may_be_bands_first(shape) and shape[2] > MAX_CHANNELS)
+    )
     raster = from_array(array, name, turned).pixels()
     if weight <= LARGE:
         return _small(np.array(np.moveaxis(raster[:, :], 2, 0) if turned else raster[:, :], order="C").reshape(shape))
