@@ -124,3 +124,15 @@ def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
     if cache != "unwritable":
         assert cached.read_bytes() == chunks.seal(code)
         python("-c", READER, tmp_path / "store", "raise SystemExit", env=environment)
+
+
+def test_windows_keep_their_places_where_decoders_alternate(tmp_path):
+    """Reduced decodes and RGB components both go to libjpeg, and here give windows of one size."""
+    colours = np.random.default_rng(0).integers(256, size=(24, 3), dtype=np.uint8)
+    kinds = [(400, False), (200, True), (400, False), (200, True), (200, False), (200, None)] * 4
+    images = [np.tile(colour, (side, side, 1)) for colour, (side, _) in zip(colours, kinds, strict=True)]
+    files = [image if rgb is None else jpeg(image, keep_rgb=rgb) for image, (_, rgb) in zip(images, kinds, strict=True)]
+    for batch_size in (4, 6, 24):
+        loader = store(files, tmp_path / "store").pytorch(batch_size, crop=ts.Resize(100), shuffle=False, num_workers=0)
+        found = np.concatenate([batch["images"][:, :, 50, 50] for batch in loader])
+        assert abs(found.astype(int) - colours).max() <= 3

@@ -60,3 +60,9 @@ def test_a_grid_takes_little_more_memory_to_make_than_to_keep(tmp_path):
 def test_small_samples_take_few_requests(tmp_path, count):
     loader = store(np.zeros((count, 2, 2, 3), np.uint8), tmp_path / "store").pytorch(64)
     assert consume(loader) == count and loader.stats["requests"] <= 0.15 * count
+
+
+def test_a_cache_is_filled_with_each_image_once_however_many_crops_it_has(tmp_path):
+    store([np.zeros((1024, 1024), np.uint8)], tmp_path / "store", tile=16)
+    ds = ts.open(tmp_path / "store", disk_cache=tmp_path / "cache")
+    assert peak_bytes(lambda: consume(ds.pytorch(crop=8, crops_per_image=1024, num_workers=0))) < 20 * MB

@@ -32,7 +32,6 @@ def warm_cache(view: View, progress: bool) -> None:
             deque(catalog.members[number].table.chunks(array, range(array.chunk_count)), maxlen=0)
     for field, samples in stretches(view, "warm cache", progress):
         images = catalog.images[field]
-        if any(store.room() for store in catalog.stores):
-            fill_caches(images, catalog.layout(field, samples), overviews=True)
+        fill_caches(images, catalog.layout(field, samples), overviews=True)
         if images.cache is not None:  # reading any pixel of an image puts all of it there
             View(catalog, samples).read(field, np.arange(len(samples)), np.tile([0, 0, 1, 1], (len(samples), 1)))

@@ -239,8 +239,7 @@ class Prefetcher:
     def _fill_caches(self, span: BatchPlan) -> None:
         """A cache gets whole images, since the next epoch will crop them elsewhere."""
         catalog, resizes = self._planner.view.catalog, any(chain._resizes() for chain in self._planner.crops)
-        if any(store.room() for store in catalog.stores):
-            for name, layout in span.layouts.items():
-                if catalog.images[name].cache is None or resizes:
-                    with suppress(*DAMAGE):  # a sample that needs those bytes will say so
-                        fill_caches(catalog.images[name], layout, resizes)
+        for name, layout in span.layouts.items():
+            if catalog.images[name].cache is None or resizes:
+                with suppress(*DAMAGE):  # a sample that needs those bytes will say so
+                    fill_caches(catalog.images[name], layout, resizes)

@@ -54,7 +54,7 @@ def _kernel(field: Field, plan: ReadPlan, tiles: TileBytes, rows: np.ndarray, ou
     records["out"], records["channels"], records["strides"][:, 2] = places[:, 0] + shift, places[:, 3], places[:, 6]
     records["box"], records["image_size"] = windows["decoded"], windows["image_size"]
     records["tile"], records["first_tile"] = field.facts["tile"][windows["level"]], plan.first_tile[taken]
-    return np.append(rows[scaled], taken[~kernel.decode(records, tiles.buffers, tiles.starts, tiles.ends)])
+    return np.union1d(rows[scaled], taken[~kernel.decode(records, tiles.buffers, tiles.starts, tiles.ends)])
 
 
 def _in_groups(
@@ -66,7 +66,7 @@ def _in_groups(
     weight = field.channels * field.dtype.itemsize if decode is _zstd else 0.25
     for some in runs(pixels * weight, _BYTES_AT_ONCE):
         own = rows[some]
-        if own[-1] - own[0] + 1 == len(own):
+        if (np.diff(own) == 1).all():
             windows, numbers = plan.windows[own[0] : own[-1] + 1], slice(*plan.first_tile[[own[0], own[-1] + 1]])
         else:
             owner, number, _ = expand(counts[some])
@@ -97,7 +97,7 @@ def _zstd(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray,
         for at in range(0, len(tiles.buffers), step)
     )
     alike = len(tiles.buffers) == len(rows) <= step and (boxes == boxes[0]).all() and windows["orientation"].max() == 1
-    if alike and isinstance(out, np.ndarray) and rows[-1] - rows[0] + 1 == len(rows):  # small images, in one step
+    if alike and isinstance(out, np.ndarray) and (np.diff(rows) == 1).all():  # small images, in one step
         y0, x0, y1, x1 = boxes[0].tolist()
         top, left = y0 % side, x0 % side
         copy_pixels(next(stacks)[:, top : top + y1 - y0, left : left + x1 - x0], out[rows[0] : rows[-1] + 1])

@@ -94,7 +94,10 @@ def _obtain(path: Path) -> bytes | None:
             while not (code := _cached(path)):
                 with suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    return _cached(path) or _compile(path, lock.fileno())
+                    try:
+                        return _cached(path) or _compile(path, lock.fileno())
+                    finally:
+                        fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough: a child forked meanwhile keeps it
                 time.sleep(0.5)
             return code
     except OSError:
@@ -102,6 +105,8 @@ def _obtain(path: Path) -> bytes | None:
 
 
 def _compile(path: Path, *held_open: int) -> bytes:
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise RuntimeError("this program has no Python interpreter that could compile the kernel")
     with _busy:
         launcher = subprocess.Popen(
             [sys.executable, "-P", "-c", _COMPILER, path, *filter(None, sys.path)],
