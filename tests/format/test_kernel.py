@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import simplejpeg
+from llvmlite import binding
 
 import tilestream as ts
 from tests.format import kernel_fuzz
 from tests.support.pictures import jpeg, noise, photo, reference, same, store
 from tilestream._format import chunks
-from tilestream._format.jpeg.kernel import loading
+from tilestream._format.jpeg.kernel import call, loading
 from tilestream._read import decode
 
 ROOT = Path(__file__).parents[2]
@@ -136,3 +137,11 @@ def test_windows_keep_their_places_where_decoders_alternate(tmp_path):
         loader = store(files, tmp_path / "store").pytorch(batch_size, crop=ts.Resize(100), shuffle=False, num_workers=0)
         found = np.concatenate([batch["images"][:, :, 50, 50] for batch in loader])
         assert abs(found.astype(int) - colours).max() <= 3
+
+
+def test_the_kernel_links_however_far_apart_its_sections_are_mapped():
+    """With 32-bit offsets to its constants, linking would abort the process now and then."""
+
+    source = "define double @half() { ret double 0.5 }"
+    assembly = call.host_machine().emit_assembly(binding.parse_assembly(source))
+    assert "ret" in assembly and "(%rip)" not in assembly

@@ -58,7 +58,9 @@ def test_sorted_classes_come_as_evenly_as_with_a_full_shuffle():
     def unevenness(samples):
         return np.array([np.bincount(some // 200, minlength=1000) for some in samples.reshape(20, -1)]).var()
 
-    assert unevenness(epoch(200_000)) <= unevenness(np.random.default_rng(0).permutation(200_000))
+    assert unevenness(epoch(200_000, sample_bytes=1000)) <= unevenness(np.random.default_rng(0).permutation(200_000))
+    first_release = order.shuffled(np.arange(200_000), 200_000, order.Layout(1, 512, 64, version=1), 0, 0)
+    assert unevenness(epoch(200_000)) < unevenness(first_release) / 4  # larger samples get fewer cursors
 
 
 def test_seeds_and_epochs_are_not_added():

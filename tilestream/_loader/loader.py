@@ -130,6 +130,7 @@ class Loader:
         if workers and self._builder.needed and (own.pool is None or own.pool.broken):
             self.close()
             own.pool = WorkerPool(self._builder, workers)
+            weakref.finalize(self, own.pool.close)  # the traceback of a cancelled batch may still refer to the pool
         yield from self._batches(epoch, workers, scope, own.stats, this_pass)
 
     def _count_workers(self) -> int:

@@ -38,7 +38,7 @@ class Pipeline:
         self.prepare: Callable[[Any], Any] = lambda batch: batch
         """The last thing that happens to a batch in the background."""
         self._threads = ThreadPoolExecutor(max(workers, 1) + _SPARE_THREADS * bool(pool), "tilestream-work")
-        self._pending: deque[tuple[Fetched, Future[Any]]] = deque()
+        self._pending: deque[Future[Any]] = deque()
         self._failure: Exception | None = None
         self._process, self._started = os.getpid(), False
 
@@ -50,7 +50,7 @@ class Pipeline:
     @property
     def ready(self) -> bool:
         """Whether `take` would return at once."""
-        return bool(self._pending) and self._pending[0][1].done() and not self._pending[0][1].exception()
+        return bool(self._pending) and self._pending[0].done() and not self._pending[0].exception()
 
     def take(self) -> Any:
         """The next batch."""
@@ -62,12 +62,12 @@ class Pipeline:
             if not self._pending:  # the caller is waiting, so all workers share this one
                 self._submit(1 if self._builder.collate_fn else self._workers)
             self._top_up()
-            fetched, batch = self._pending[0][0], self._pending[0][1].result()
+            batch = self._pending[0].result()
             self._pending.popleft()
         else:
             fetched = next(self.prefetcher)
             batch = self._finish(self._task(fetched), slice(0, len(fetched.plan)), [])
-        self.prefetcher.release(fetched)
+        self.prefetcher.release()
         if self._builder.needed and not self._started:  # only a batch shows what a transform makes of its images
             self._budget = self._divide(tensor_bytes(batch))
             self.prefetcher.max_bytes = self._budget.prefetched_bytes
@@ -96,7 +96,7 @@ class Pipeline:
         count, parts = len(fetched.plan), min(parts, len(fetched.plan))
         *first, last = (slice(*pair) for pair in pairwise(count * n // parts for n in range(parts + 1)))
         others = [self._threads.submit(self._part, task, rows) for rows in first]
-        self._pending.append((fetched, self._threads.submit(self._finish, task, last, others)))
+        self._pending.append(self._threads.submit(self._finish, task, last, others))
 
     def _part(self, task: Task, rows: slice) -> Any:
         with self._scope.entered():
@@ -119,6 +119,6 @@ class Pipeline:
             self._join()
 
     def _join(self) -> None:
-        self.prefetcher.close()
         self._threads.shutdown()
+        self.prefetcher.close()
         self._pending.clear()

@@ -11,6 +11,7 @@ It plans in *spans* of whole batches, within which neighbouring tiles are merged
 
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -31,7 +32,7 @@ _RANGES_A_REQUEST, _READING_THREADS = 16, 16
 _SPAN_SHARE = 0.55  # of the budget
 _SMALL_SAMPLE = 32 << 10  # below this, merging reads matters more than anything else
 _SAMPLES_READ_ALONE = 256  # at an epoch's start, before whole runs of neighbours are planned
-_SLOW_SECONDS_A_RANGE, _SLOW_SECONDS_A_BYTE = 0.002, 1e-8
+_SECONDS_A_RANGE, _SECONDS_A_BYTE = 0.002, 1e-8
 _SLOW_REQUESTS = 6  # more than fast ones, so that a pause of the whole process is not taken for a slow disk
 
 
@@ -41,10 +42,8 @@ class _Request:
     def __init__(self, stores: Sequence[Store], ranges: Ranges, some: slice, buffers: list[bytes]) -> None:
         self._stores, self._ranges, self._some, self._buffers = stores, ranges.ranges[some], some, buffers
         self._lock = threading.Lock()
-        self.done = False
+        self.done = self.slow = False
         self.error: BaseException | None = None
-        self.slow = False
-        """Whether it took longer than it would from a fast disk."""
 
     def read(self) -> None:
         with self._lock:
@@ -52,8 +51,8 @@ class _Request:
                 started = time.perf_counter()
                 try:
                     self._buffers[self._some] = found = read_from(self._stores, self._ranges)
-                    usual = len(found) * _SLOW_SECONDS_A_RANGE + sum(map(len, found)) * _SLOW_SECONDS_A_BYTE
-                    self.slow = time.perf_counter() - started > usual
+                    on_a_fast_disk = len(found) * _SECONDS_A_RANGE + sum(map(len, found)) * _SECONDS_A_BYTE
+                    self.slow = time.perf_counter() - started > on_a_fast_disk
                 except BaseException as error:
                     self.error = error
                 self.done = True
@@ -81,8 +80,7 @@ class Fetched:
         found = []
         for read, spans in zip(self.plan.reads, self.spans, strict=True):
             spans = spans[read.plan.tiles_of(rows)]
-            used = spans[:, 0]
-            for number in set(self.request_of[used].tolist()):
+            for number in set(self.request_of[spans[:, 0]].tolist()):
                 if not (request := self.requests[number]).done:
                     with timed("fetch"):
                         request.read()
@@ -90,12 +88,12 @@ class Fetched:
                     return None
                 if request.error:
                     raise request.error
-            found.append(TileBytes(list(map(self.buffers.__getitem__, used.tolist())), spans[:, 1], spans[:, 2]))
+            found.append(TileBytes([self.buffers[n] for n in spans[:, 0].tolist()], spans[:, 1], spans[:, 2]))
         return found
 
 
 class Prefetcher:
-    """Yields an epoch's batches as `Fetched`. Each must be given to `release` once it is consumed."""
+    """Yields an epoch's batches as `Fetched`. Call `release` whenever the oldest is consumed."""
 
     def __init__(self, planner: Planner, epoch: Epoch, max_bytes: float, scope: Scope) -> None:
         self.max_bytes = max_bytes
@@ -104,8 +102,8 @@ class Prefetcher:
         self._slow, self._slow_requests = planner.remote, 0
         self._queue: SimpleQueue[Fetched | BaseException] = SimpleQueue()
         self._changed = threading.Condition()
-        self._queued = self._consumed = 0
-        self._held = 0.0
+        self._unreleased: deque[Fetched] = deque()
+        self._consumed, self._held = 0, 0.0
         self._readers = ThreadPoolExecutor(_READING_THREADS, "tilestream-fetch")
         self._thread = threading.Thread(target=self._run, name="tilestream-plan", daemon=True)
         self._thread.start()
@@ -129,7 +127,8 @@ class Prefetcher:
             raise found
         return found
 
-    def release(self, fetched: Fetched) -> None:
+    def release(self) -> None:
+        fetched = self._unreleased.popleft()
         for number in fetched.last_use.tolist():
             fetched.buffers[number] = b""
         # A mounted drive looks local, but has to be read ahead like a bucket.
@@ -147,6 +146,8 @@ class Prefetcher:
             self._changed.notify()
         self._thread.join()
         self._readers.shutdown()
+        for fetched in self._unreleased:  # tracebacks of cancelled reads would keep them until garbage is collected
+            fetched.buffers.clear()
 
     def _run(self) -> None:
         try:
@@ -164,20 +165,19 @@ class Prefetcher:
         items = self._epoch.items(start, stop)
         span = blaming(self._planner.view, items.indices, lambda rows: self._planner.plan(items[rows]))
         span, ranges = self._merged(span)
-        stop = start + len(span)
         for fetched, new_bytes in self._batches(span, ranges, planned_bytes):
             self._reserve(new_bytes)
             if self._slow:
                 for request in fetched.own_requests:
                     self._readers.submit(self._read, request)
-            self._queued += 1
-            ends_epoch = self._queued * self._batch_size >= len(self._epoch)
-            if ends_epoch:  # first, since the pass ends with this batch
+            self._unreleased.append(fetched)
+            start += len(fetched.plan)
+            if start == len(self._epoch):  # first, since the pass ends with this batch
                 self._fill_caches(span)
             self._queue.put(fetched)
-        if stop < len(self._epoch):
+        if start < len(self._epoch):
             self._fill_caches(span)
-        return stop
+        return start
 
     def _span_stop(self, start: int) -> int:
         """As many samples again as came before, up to what the budget allows. Runs of neighbours are kept whole."""
@@ -223,9 +223,7 @@ class Prefetcher:
 
     def _reserve(self, size: float) -> None:
         with self._changed:
-            while (ahead := self._queued - self._consumed) >= 2:
-                if ahead < 2 + 3 * self._consumed and self._held + size <= self.max_bytes:
-                    break
+            while len(self._unreleased) >= (2 + 3 * self._consumed if self._held + size <= self.max_bytes else 2):
                 self._scope.check()
                 self._changed.wait()
             self._held += size

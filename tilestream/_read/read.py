@@ -73,8 +73,7 @@ def _decode_as_stored(field: Field, plan: ReadPlan, tiles: TileBytes) -> list[np
     for i in (rows := np.flatnonzero(windows["tile_count"])).tolist():
         cached = cache is not None and windows["cached"][i]
         sources[i] = cache.image(windows["sample"][i]) if cache and cached else np.empty(shapes[i], field.dtype)
-    if len(rows):
-        decode_into(field, replace(plan, windows=windows), tiles, sources)
+    decode_into(field, replace(plan, windows=windows), tiles, sources)
     if cache is not None:
         cache.held[windows["sample"][rows[windows["cached"][rows] == 1]]] = True
     return sources

@@ -109,12 +109,11 @@ class SampleTransform(Transform):
 
     def take_crop(self) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
-        masks = bool(self.masks)
-        if self.whole is not None and (peeled := adapters.peel(self.whole, masks)):
+        if self.whole is not None and (peeled := adapters.peel(self.whole, bool(self.masks))):
             self.whole = _Steps(peeled[1])
             return peeled[0]
         name = self.image_fields[0] if len(self.image_fields) == 1 else None
-        if name in self.per_field and (peeled := adapters.peel(self.per_field[name], masks)):
+        if name in self.per_field and (peeled := adapters.peel(self.per_field[name], bool(self.masks))):
             self.per_field[name] = _Steps(peeled[1])
             return peeled[0]
         return None

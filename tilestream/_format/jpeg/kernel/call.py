@@ -56,4 +56,6 @@ def host_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(*host(), opt=3, reloc="pic", codemodel="small", jit=True)
+    # Code and constants may be mapped any distance apart, so addresses must be whole, as in any code that LLVM runs.
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(*host(), opt=3, reloc=relocation, codemodel="jitdefault", jit=True)

@@ -244,6 +244,8 @@ def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
     frame, whole = read_frame(memory, _tile(image, tile_row, tile_column)), _output(record, bottom - top, right - left)
     if not 0 < frame.components <= whole.channels <= 4 or tile % scratch.SMALLEST_TILE:
         return False
+    if tile < width and tile % (8 * frame.h * frame.segment):  # a segment would start in a tile that is not given
+        return False
     entropy.build_places(memory, frame.h * frame.v, _blocks(frame), frame.segment)
     mcu_width, margin = 8 * frame.h, frame.h - 1
     for start in range(left, right, STRIP):
