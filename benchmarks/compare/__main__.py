@@ -47,7 +47,7 @@ def parse_options() -> argparse.Namespace:
     add("--set", nargs="+", default=[], metavar="NAME.KEY=VALUE", help="other settings, such as zarr.tile=128")
     add("--deeplake-python", type=os.path.abspath, help="see benchmarks/requirements-deeplake.txt")
     add("--baseline", type=checkout, metavar="FOLDER", help="a checkout of the first release, to run as a contender")
-    add("--write", action="store_true", help="update docs/performance.md, and after a full run its plot")
+    add("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     if options.seconds <= 0:
         parser.error(f"--seconds must be positive, not {options.seconds}")
@@ -86,8 +86,6 @@ def report(tables: list[Table], options: argparse.Namespace) -> None:
         print(*sections.values(), sep="\n\n")
         return
     write_sections(ROOT / "docs" / "performance.md", sections)
-    if not options.only:
-        plot(tables, ROOT / "docs" / "images" / "performance.png")
 
 
 def main() -> None:
