@@ -158,11 +158,12 @@ class Dataset:
             fields: The fields to load. By default all.
             as_tuple: Yield tuples of `fields`, or by default of every field but "paths".
             transform: ``f(sample)``, or ``{field: f}``. It runs in worker processes.
-            image_type: What `transform` gets: "tensor" (C, H, W), "numpy" (H, W, C) or "pil".
+            image_type: What `transform` gets: "tensor" (C, H, W), "pil", "numpy" (H, W, C), or "lazy", which is like
+                "numpy" but reads only what is sliced.
             batch_transform: As `transform`, but for the whole batch once it is on `device`.
             collate_fn: Makes a batch from a list of samples.
             num_workers: Threads, or processes if there is a `transform` or `collate_fn`. By default one for each
-                core. 0 does the work in the caller, for debugging.
+                core, and more if a transform waits for the network. 0 does the work in the caller, for debugging.
             device: Where batches arrive. To CUDA they are copied one batch ahead.
             rank: This process's rank. By default that of the process group, or of torchrun.
             world_size: The number of ranks, likewise.
@@ -174,7 +175,7 @@ class Dataset:
         for name in unknown:
             ours = f"; tilestream has {_OTHER_LOADERS_NAMES[name]}" if name in _OTHER_LOADERS_NAMES else ""
             raise TypeError(f"pytorch() got an unexpected keyword argument {name!r}{ours}")
-        if image_type in ("numpy", "pil") and transform is None and collate_fn is None:
+        if image_type in ("numpy", "pil", "lazy") and transform is None and collate_fn is None:
             raise ValueError(f"image_type={image_type!r} is what a transform or collate_fn receives, but there is none")
         view = self._view
         schedule = Schedule(view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size)

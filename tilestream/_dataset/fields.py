@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._dataset.slicing import index_image
+from tilestream._dataset.slicing import as_slice, index_image
 from tilestream._dataset.view import View
 
 _VALUES_AT_ONCE = 4096
@@ -47,8 +47,9 @@ class ImageField(Field):
             samples, inside = slice(None), [Ellipsis, *inside]
         results = [self._index(position, tuple(inside)) for position in self._view.positions(samples)]
         if is_single(samples):
-            return results[0]
-        return np.stack(results) if len({np.shape(result) for result in results}) == 1 else results
+            return as_slice(results[0])
+        alike = len({np.shape(result) for result in results}) == 1
+        return as_slice(np.stack(results)) if alike else list(map(as_slice, results))
 
     def _index(self, position: int, key: tuple[Any, ...]) -> Any:
         reader = self._view.catalog.images[self._name]

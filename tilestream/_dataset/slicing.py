@@ -11,6 +11,26 @@ _GAP = 128  # a longer step can pass over a whole tile
 _WINDOWS_AT_ONCE = 16
 
 
+class Slice(np.ndarray):
+    """An array that also has Deep Lake's `numpy`. What is computed from it is a plain array."""
+
+    def numpy(self) -> np.ndarray:
+        return self.view(np.ndarray)
+
+    def __array_wrap__(self, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray) if array is not self else self
+
+    def __repr__(self) -> str:
+        return repr(self.numpy())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.numpy().__reduce_ex__(protocol)
+
+
+def as_slice(result: Any) -> Any:
+    return result.view(Slice) if isinstance(result, np.ndarray) else result
+
+
 def index_image(key: tuple[Any, ...], shape: tuple[int, ...], read: Callable[[np.ndarray], list[np.ndarray]]) -> Any:
     """`image[key]`, reading only the rows and columns that the key names.
 

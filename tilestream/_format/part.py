@@ -15,6 +15,7 @@ MIN_TILE, MAX_TILE = 16, 1024
 _INDEX_ENTRIES = 4096  # 64 KB of index: about the bytes of one crop
 _RAW_SHARD_BYTES = 128 << 20  # of zstd tiles before compression; a JPEG's bytes are bounded by the job that writes it
 _JPEG_SHARD_SIDE = 8192
+FINEST_REDUCTION = 4
 _SMALLEST_OVERVIEW = 256
 
 

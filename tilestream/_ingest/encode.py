@@ -13,14 +13,13 @@ from tilestream._common import MB
 from tilestream._format import tiles
 from tilestream._format.jpeg.splice import one_window
 from tilestream._format.manifest import DTYPES
-from tilestream._format.part import Part, default_tile
+from tilestream._format.part import FINEST_REDUCTION, Part, default_tile
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Picture, Raster
 from tilestream._read.resize import cast
 from tilestream.errors import SourceError
 
 _OVERVIEW_QUALITY = 90
-_FIRST_REDUCTION = 4
 _NEGLIGIBLE_PIXELS = 64 * 64  # the room that so few take as zstd is not worth a note
 _LOSSY_PIXELS = 1 << 28  # a JPEG is encoded whole
 
@@ -84,15 +83,15 @@ def blocks(image: Prepared, part: Part, mask: bool) -> Iterator[Block]:
         yield from _jpeg_blocks(part, image.content, width)
         if not part.overviews:
             return
-        first = one_window(image.content, part.tile, (0, 0, height, width), (height, width)).pixels(0, _FIRST_REDUCTION)
+        first = one_window(image.content, part.tile, (0, 0, height, width), (height, width)).pixels(0, FINEST_REDUCTION)
     elif part.overviews:
-        first = _scratch((-(-height // _FIRST_REDUCTION), -(-width // _FIRST_REDUCTION), channels), image.dtype)
+        first = _scratch((-(-height // FINEST_REDUCTION), -(-width // FINEST_REDUCTION), channels), image.dtype)
         yield from _zstd_blocks(part, image.content, first, mask)
     else:
         yield from _zstd_blocks(part, image.content)
         return
     for level in part.overviews:
-        pixels = reduce(first, level.reduction // _FIRST_REDUCTION, mask)
+        pixels = reduce(first, level.reduction // FINEST_REDUCTION, mask)
         if level.codec == "jpeg":
             yield from _jpeg_blocks(level, _lossy_tiles(pixels, _OVERVIEW_QUALITY, level.tile), pixels.shape[1])
         else:
@@ -108,8 +107,8 @@ def _zstd_blocks(level: Part, raster: Raster, reduced: np.ndarray | None = None,
             pixels = raster[y : min(y + side, height), x : min(x + side, width)]
             yield level, y // side, x // side, {(r, c): data for r, c, data in tiles.encode_zstd(pixels, level.tile)}
             if reduced is not None:
-                small = reduce(pixels, _FIRST_REDUCTION, mask)
-                reduced[y // _FIRST_REDUCTION :, x // _FIRST_REDUCTION :][: len(small), : small.shape[1]] = small
+                small = reduce(pixels, FINEST_REDUCTION, mask)
+                reduced[y // FINEST_REDUCTION :, x // FINEST_REDUCTION :][: len(small), : small.shape[1]] = small
 
 
 def _jpeg_blocks(level: Part, pieces: list[bytes], width: int) -> Iterator[Block]:

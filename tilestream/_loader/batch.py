@@ -87,13 +87,13 @@ def read_images(planner: Planner, plan: BatchPlan, tiles: list[TileBytes] | None
 def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
     first, *later = read.boxes.stages
     pixels = allocate(field, first.sizes, planar=False) if later else out
-    read_into(field, read.plan, tiles, _padded(first, field, pixels), first.treatment(field.mask)[0], _resample)
+    read_into(field, read.plan, tiles, _padded(first, field, pixels), first.treatment(field.mask)[0], resample_quickly)
     for stage in later:
         sources, pixels = pixels, out if stage is later[-1] else allocate(field, stage.sizes, planar=False)
         method = stage.treatment(field.mask)[0] if stage.method else "nearest"
         for source, box, target in zip(sources, stage.limits, _padded(stage, field, pixels), strict=True):
             if target.size:
-                target[...] = _resample(source, box.tolist(), target.shape[:2], method)
+                target[...] = resample_quickly(source, box.tolist(), target.shape[:2], method)
 
 
 def _padded(stage: Boxes, field: Field, out: Out) -> Out:
@@ -108,7 +108,7 @@ def _padded(stage: Boxes, field: Field, out: Out) -> Out:
     return insides
 
 
-def _resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
+def resample_quickly(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
     """torch has vector code for 8-bit pictures that is far faster than Pillow's, but it takes only whole pixels."""
     if pixels.dtype != np.uint8 or method not in ("bilinear", "bicubic") or list(box) != [0, 0, *pixels.shape[:2]]:
         return resample(pixels, box, size, method)

@@ -131,7 +131,8 @@ class Planner:
         for name in self.image_fields:
             for number, boxes in enumerate(() if name in self.lazy else drawn):
                 boxes = boxes.scaled(catalog.scale(name))
-                windows = Windows(samples, layouts[name], boxes.stages[0].limits, boxes.stages[0].content()[1])
+                stage = boxes.stages[0]
+                windows = Windows(samples, layouts[name], stage.limits, stage.content()[1], stage.resized_limits)
                 reads.append(Read(name, number, boxes, plan(catalog.images[name], windows)))
         values = {name: catalog.values(name, samples, multi_hot=False) for name in self.columns}
         reported = np.stack([boxes.reported() for boxes in drawn], axis=1)
@@ -143,7 +144,7 @@ class Planner:
         if len(chain.steps) == 1 and isinstance(chain.steps[0], RandomResizedCrop) and self._snap == 1:
             # A random box may give up a few pixels, and whole pixels are resized five times as fast.
             corners = on_reduced_pixels(boxes.corners, boxes.sizes, layout)
-            return replace(boxes, corners=corners, limits=corners)
+            return replace(boxes, corners=corners, limits=corners, resized_limits=None)
         return boxes
 
     def values(self, planned: BatchPlan) -> dict[str, Any]:

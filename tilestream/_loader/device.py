@@ -83,8 +83,9 @@ def transform_batch(transform: Transform, batch: Any, seed: int, device: torch.d
     elif transform.whole is None:
         raise TypeError(f"batch_transform for fields needs batches that are dicts, not {type(batch).__name__}")
     cuda = device if device is not None and device.type == "cuda" else None
-    with seeding.preserved(), torch.random.fork_rng([cuda]) if cuda else nullcontext():
-        seeding.seed_all(seed)
+    with transform.generators.preserved(), torch.random.fork_rng([cuda]) if cuda else nullcontext():
+        seeding.seed_globals(seed)
+        transform.generators.seed(seed)
         if cuda:
             torch.cuda.default_generators[cuda.index].manual_seed(seed)
         return transform(batch)

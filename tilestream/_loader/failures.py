@@ -44,7 +44,10 @@ class named:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):
             return
-        message = f"{self._view.describe(int(self._index))}: {error}{self._advice(error) if self._advice else ''}"
+        sample = self._view.describe(int(self._index))
+        if str(error).startswith(f"{sample}: "):  # by a lazy image's read
+            return
+        message = f"{sample}: {error}{self._advice(error) if self._advice else ''}"
         try:
             again = type(error)(message)
             usable = f"sample {self._index}" in str(again) and not isinstance(again, StopIteration)

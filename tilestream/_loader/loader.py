@@ -60,7 +60,9 @@ class Loader:
         if batch_transform is not None:
             # A transform of whole samples may bring keys of its own, which only its batches will show.
             keys = list(batch_transform) if builder.needed and isinstance(batch_transform, Mapping) else builder.keys
-            self._batch_transform = Transform("batch_transform", batch_transform, keys, builder.masks)
+            self._batch_transform = Transform(
+                "batch_transform", batch_transform, keys, builder.masks, builder.planner.several
+            )
         self._cursor = Cursor()
         self._current_pass: object | None = None
         """The pass that moves the cursor. None while the next pass is to start from it."""
@@ -144,7 +146,9 @@ class Loader:
 
     def _batches(self, epoch: Epoch, workers: int, scope: Scope, stats: Stats, this_pass: object) -> Iterator[Any]:
         own, mover = self._resources.get(), mover_for(self._device)
-        pipeline = Pipeline(self._builder, epoch, workers, own.pool, self._buffer_bytes, scope)
+        pipeline = Pipeline(
+            self._builder, epoch, workers, own.pool, self._buffer_bytes, scope, self._num_workers is None
+        )
         pipeline.prepare = mover.prepare
         own.pipelines.add(pipeline)
         moving: list[Any] = []
@@ -164,7 +168,8 @@ class Loader:
                 if self._current_pass is this_pass:
                     self._cursor = epoch.after(stop)
                     self._current_pass = this_pass if stop < len(epoch) else None
-                stats._record(asked, stop - start, fill)
+                stats._record(asked, stop - start, fill, pipeline.workers)
+                self._builder.whole_read.warn()
                 yield self._as_tuple(batch)
                 del batch
         except KeyboardInterrupt:

@@ -14,9 +14,10 @@ from itertools import pairwise
 from typing import Any
 
 from tilestream._loader.batch import BatchTask
-from tilestream._loader.budget import Budget
+from tilestream._loader.budget import Budget, most_processes
 from tilestream._loader.epoch import Epoch
 from tilestream._loader.prefetch import Fetched, Prefetcher
+from tilestream._loader.stats import midway_wait
 from tilestream._loader.transforms.collate import tensor_bytes
 from tilestream._loader.transforms.samples import SampleBuilder
 from tilestream._loader.transforms.workers import SampleTask, WorkerPool
@@ -30,22 +31,35 @@ Task = BatchTask | SampleTask
 
 class Pipeline:
     def __init__(
-        self, builder: SampleBuilder, epoch: Epoch, workers: int, pool: WorkerPool | None, buffer: int, scope: Scope
+        self,
+        builder: SampleBuilder,
+        epoch: Epoch,
+        workers: int,
+        pool: WorkerPool | None,
+        buffer: int,
+        scope: Scope,
+        grows: bool,
     ) -> None:
-        self._builder, self._workers, self._pool, self._buffer, self._scope = builder, workers, pool, buffer, scope
-        self._budget = self._divide(epoch.schedule.batch_size * builder.planner.sample_bytes.delivered)
+        """`workers` keep the cores busy. If it `grows`, it adds processes while those wait for their own reads."""
+        self._builder, self._pool, self._buffer, self._scope = builder, pool, buffer, scope
+        self._busy_workers, self.workers = workers, len(pool) if pool else workers
+        self._batch_bytes = epoch.schedule.batch_size * builder.planner.sample_bytes.delivered
+        self._most_workers = (
+            max(most_processes(buffer), self.workers) if grows and pool and builder.planner.lazy else self.workers
+        )
+        self._budget = self._divide()
         self.prefetcher = Prefetcher(builder.planner, epoch, self._budget.prefetched_bytes, scope)
         self.prepare: Callable[[Any], Any] = lambda batch: batch
         """The last thing that happens to a batch in the background."""
-        self._threads = ThreadPoolExecutor(max(workers, 1) + _SPARE_THREADS * bool(pool), "tilestream-work")
+        self._threads = ThreadPoolExecutor(max(self._most_workers, 1) + _SPARE_THREADS * bool(pool), "tilestream-work")
         self._pending: deque[Future[Any]] = deque()
         self._failure: Exception | None = None
         self._process, self._started = os.getpid(), False
 
-    def _divide(self, batch_bytes: float) -> Budget:
+    def _divide(self) -> Budget:
         builder = self._builder
         kind = {"processes": builder.needed, "remote": builder.planner.remote, "splittable": builder.collate_fn is None}
-        return Budget.divide(self._buffer, batch_bytes, self._workers, **kind)
+        return Budget.divide(self._buffer, self._batch_bytes, self.workers, **kind)
 
     @property
     def ready(self) -> bool:
@@ -58,9 +72,9 @@ class Pipeline:
             raise RuntimeError("this pass began before the process forked; iterate over the loader anew")
         if self._scope.cancelled.is_set():
             raise RuntimeError("the loader was closed during this pass")
-        if self._workers:
+        if self.workers:
             if not self._pending:  # the caller is waiting, so all workers share this one
-                self._submit(1 if self._builder.collate_fn else self._workers)
+                self._submit(1 if self._builder.collate_fn else self.workers)
             self._top_up()
             batch = self._pending[0].result()
             self._pending.popleft()
@@ -68,16 +82,27 @@ class Pipeline:
             fetched = next(self.prefetcher)
             batch = self._finish(self._task(fetched), slice(0, len(fetched.plan)), [])
         self.prefetcher.release()
-        if self._builder.needed and not self._started:  # only a batch shows what a transform makes of its images
-            self._budget = self._divide(tensor_bytes(batch))
+        if self._builder.needed:
+            if not self._started:  # only a batch shows what a transform makes of its images
+                self._batch_bytes = tensor_bytes(batch)
+            if self._pool and self.workers < self._most_workers:
+                self._grow(self._pool)
+            self._budget = self._divide()
             self.prefetcher.max_bytes = self._budget.prefetched_bytes
         self._started = True
         self._top_up()
         return batch
 
+    def _grow(self, pool: WorkerPool) -> None:
+        """A call is never interleaved with another, so only more processes can hide the wait for its reads."""
+        wanted = self._busy_workers * (1 + midway_wait(self._scope.counts()))
+        whole_batches = self._batch_bytes if self._builder.collate_fn else 0
+        pool.grow(min(round(wanted), self._most_workers, most_processes(self._buffer, whole_batches)))
+        self.workers = len(pool)
+
     def _top_up(self) -> None:
         """The first batch gets the cores to itself."""
-        ahead = self._budget.ahead if self._workers and self._started else 0
+        ahead = self._budget.ahead if self.workers and self._started else 0
         while len(self._pending) < ahead and self.prefetcher.ready and not self._failure:
             try:
                 self._submit(self._budget.parts)

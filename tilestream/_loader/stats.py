@@ -7,6 +7,7 @@ from tilestream._common import cores, format_bytes
 from tilestream._storage.scope import Scope
 
 _TOLERABLE_WAIT = 0.1
+_SLOW_READ = 0.005  # seconds
 _STAGES = ("fetch", "decode", "transform")
 _COUNTS = ("bytes", "requests", "retries", "cache_hits", "cache_misses")
 
@@ -25,8 +26,8 @@ class Stats(Mapping[str, float]):
         self._waited = self._fill = 0.0
         self._batches = self._samples = 0
 
-    def _record(self, asked: float, samples: int, fill: float) -> None:
-        self._last = time.perf_counter()
+    def _record(self, asked: float, samples: int, fill: float, workers: int) -> None:
+        self._last, self._workers = time.perf_counter(), workers
         if self._batches:
             self._waited += self._last - asked
         else:
@@ -85,6 +86,11 @@ class Stats(Mapping[str, float]):
             reader = "transform" if counts.get("transform_seconds") else "loader"
             if stage != "transform" or counts.get("decode_seconds", 0) > counts["transform_seconds"] / 4:
                 return f"Your {reader} reads whole images; pass crop=, so that only the pixels you use are read."
+        if stage == "fetch" and midway_wait(counts):
+            return (
+                "Your transform needs pixels midway, and a process can only wait for those reads; raise num_workers "
+                f"from {self._workers} for more processes, or pass crop=, which is read ahead."
+            )
         if stage == "fetch":
             source = "network" if self._remote else "disk"
             return f"The {source} is the bottleneck; raise shuffle_buffer_mb, or open the dataset with disk_cache=."
@@ -111,6 +117,13 @@ class Stats(Mapping[str, float]):
         from tilestream._display.chart import stats_html
 
         return stats_html(self.as_dict(), self.verdict)
+
+
+def midway_wait(counts: Mapping[str, float]) -> float:
+    """How many times as long as it works users' code waits for reads in its middle. 0 if that is not worth hiding."""
+    waited = counts.get("midway_seconds", 0)
+    ratio = _ratio(waited, counts.get("transform_seconds", 0) + counts.get("decode_seconds", 0))
+    return ratio if ratio > 1 and _ratio(waited, counts["midway_reads"]) > _SLOW_READ else 0
 
 
 def _ratio(part: float, whole: float) -> float:

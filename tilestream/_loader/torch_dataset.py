@@ -28,7 +28,9 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
         """What a `DataLoader` calls for a batch, so that the batch's requests are in flight together."""
         planner = self._builder.planner
         keys = torch.randint(2**62, (len(indices),), device="cpu").numpy().astype(np.uint64)
-        samples = self._builder.samples(planner.plan(Items(planner.view.positions(indices), keys)), reseed=False)
+        with self._builder.preserving(with_globals=False):
+            samples = self._builder.samples(planner.plan(Items(planner.view.positions(indices), keys)), reseed=False)
+        self._builder.whole_read.warn()
         for sample in samples:
             if isinstance(sample, dict) and isinstance(box := sample.get("box"), Box | list):
                 sample["box"] = torch.tensor(box) if isinstance(box, Box) else list(map(torch.as_tensor, box))

@@ -13,6 +13,7 @@ import numpy as np
 from tilestream._arrays import expand, groups
 from tilestream._format import chunks, orientation, shard
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
+from tilestream._format.part import FINEST_REDUCTION
 from tilestream._read.field import Field, Shard
 from tilestream._storage import read_from
 from tilestream._storage.scope import current_scope
@@ -22,6 +23,7 @@ _OVERSAMPLING = 1.1
 """A resized box is read with at least this many pixels for each that it yields."""
 _MASK_OVERSAMPLING = 2  # masks are not filtered
 _SMALLEST_DRAWN_IN = 24  # a box loses about one delivered pixel, which must not change the distribution of its size
+_FILTER_REACH = 3  # delivered pixels, for Lanczos
 _MOST_SHRINK = 8  # what libjpeg can do while it decodes
 _INDEXES_AT_ONCE = 256
 
@@ -52,6 +54,10 @@ class Windows(NamedTuple):
     """In the upright images. Their corners may lie between pixels."""
     sizes: np.ndarray | None = None
     """What each box is resized to, if that is not its own size."""
+    bounds: np.ndarray | None = None
+    """Boxes within which a resize's filter may reach past its own box."""
+    finest: bool = False
+    """Whether resizes read the finest overview, as those without antialiasing must."""
 
 
 @dataclass(frozen=True)
@@ -84,18 +90,24 @@ def plan(field: Field, wanted: Windows) -> ReadPlan:
     sizes = extents if wanted.sizes is None else orientation.turned(wanted.sizes, turn)
 
     scale = _coarsest_scale(extents, sizes, _MASK_OVERSAMPLING if field.mask else _OVERSAMPLING)
+    scale = np.minimum(scale, FINEST_REDUCTION) if wanted.finest else scale
     windows["level"] = level = field.first_level[part] + (field.reductions[part] <= scale).sum(axis=1) - 1
     reduction = field.facts["reduction"][level, None]
     shrink = np.minimum(scale // reduction, np.where(field.facts["jpeg"][level, None], _MOST_SHRINK, 1))
     windows["shrink"], windows["image_size"] = shrink[:, 0], -(-stored // reduction)
 
     scaled, visible = boxes / (reduction * shrink), sizes.all(axis=1, keepdims=True)
-    low, high = np.floor(scaled[:, :2]), np.ceil(scaled[:, 2:])
+    resized = ((sizes != extents).any(axis=1) | (boxes % 1 != 0).any(axis=1))[:, None]
+    reached = scaled
+    if wanted.bounds is not None and not field.mask:
+        reach = _FILTER_REACH * np.maximum(extents / np.maximum(sizes, 1), 1) * resized
+        bounds = orientation.to_stored(wanted.bounds, stored, turn)
+        reached = (boxes + np.hstack([-reach, reach])).clip(np.tile(bounds[:, :2], 2), np.tile(bounds[:, 2:], 2))
+        reached = reached / (reduction * shrink)
+    low, high = np.floor(reached[:, :2]), np.ceil(reached[:, 2:])
     windows["box"] = np.hstack([low * shrink, np.minimum(high * shrink, windows["image_size"])]) * visible
     windows["inner"] = scaled - np.hstack([low, low])
-    if wanted.sizes is not None:
-        resized = (sizes != extents).any(axis=1) | (boxes % 1 != 0).any(axis=1)
-        windows["out_size"] = sizes * (resized[:, None] & visible)
+    windows["out_size"] = sizes * (resized & visible)
     windows["decoded"] = windows["box"]
     if field.cache is not None:
         # Overviews and shrunken decodes give other pixels than a resize of the cached image would.

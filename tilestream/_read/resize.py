@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
+from tilestream._format.part import FINEST_REDUCTION
+
+UNFILTERED = "bilinear without antialiasing"
+
 Resampler = Callable[[np.ndarray, Sequence[float], Sequence[int], str], np.ndarray]
 
 
 def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
-    """The box (y0, x0, y1, x1) of (height, width, channels) pixels at `size`, antialiased unless by nearest."""
+    """The box (y0, x0, y1, x1) of (height, width, channels) pixels at `size`, antialiased by most methods."""
     y0, x0, y1, x1 = box
     height, width = size
     if method == "nearest-floor":
@@ -21,6 +25,9 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
 
     def resized(plane: np.ndarray) -> np.ndarray:
         image = Image.fromarray(np.ascontiguousarray(plane))
+        if method == UNFILTERED:
+            extent, bilinear = Image.Transform.EXTENT, Image.Resampling.BILINEAR
+            return np.asarray(image.transform((width, height), extent, (x0, y0, x1, y1), bilinear))
         return np.asarray(image.resize((width, height), Image.Resampling[method.upper()], (x0, y0, x1, y1)))
 
     if pixels.dtype.kind == "c":
@@ -30,6 +37,20 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
     # Band by band: Pillow has no modes for the rest, and would weight four bands by the last as if it were alpha.
     working = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
     return cast(np.stack([resized(working[..., band]) for band in range(pixels.shape[2])], axis=2), pixels.dtype)
+
+
+def aliasing(patches: Sequence[np.ndarray]) -> float:
+    """The PSNR of an `UNFILTERED` reduction that reads the finest overview, against one that reads these pixels."""
+    pixels, step = np.stack(patches).astype(np.float32), FINEST_REDUCTION
+    count, height, width, channels = pixels.shape
+    overview = pixels.reshape(count, height // step, step, width // step, step, channels).mean(axis=2).mean(axis=3)
+    # Both are sampled where four of the overview's pixels meet, which is where it is least like the image.
+    near, far = slice(step - 1, -1, step), slice(step, None, step)
+    true = sum(pixels[:, rows, columns] for rows in (near, far) for columns in (near, far))
+    read = overview[:, 1:, 1:] + overview[:, :-1, 1:] + overview[:, 1:, :-1] + overview[:, :-1, :-1]
+    peak = 255 if patches[0].dtype == np.uint8 else np.abs(pixels).max()
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(10 * np.log10(peak**2 / np.square((true - read) / 4).mean())))
 
 
 def _floor_steps(start: float, stop: float, count: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What a chain of crops and resizes leaves of some images, as geometry alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -36,6 +37,8 @@ class Boxes:
     fill: float | None = None
     """What pictures are padded with, if they may be."""
     mask_fill: int = 0
+    resized_limits: np.ndarray | None = None
+    """The limits at the time of the resize, whose filter reaches past a later crop."""
     earlier: "Boxes | None" = None
     """The stage whose result these are boxes of."""
 
@@ -59,7 +62,8 @@ class Boxes:
 
     def resized(self, sizes: np.ndarray | tuple[int, int], method: str, mask_method: str) -> "Boxes":
         boxes = self if self.method is None and self.fill is None else self._next_stage()
-        return replace(boxes, sizes=np.broadcast_to(sizes, self.sizes.shape), method=method, mask_method=mask_method)
+        sizes = np.broadcast_to(sizes, self.sizes.shape)
+        return replace(boxes, sizes=sizes, method=method, mask_method=mask_method, resized_limits=boxes.limits)
 
     def padded(self, fill: float, mask_fill: int) -> "Boxes":
         """Ready for a crop that may reach outside."""
@@ -73,11 +77,13 @@ class Boxes:
         """The first is read from the images."""
         return [*self.earlier.stages, self] if self.earlier else [self]
 
+    def _with_corners(self, change: Callable[[np.ndarray], np.ndarray], **others: Any) -> "Boxes":
+        resized = None if self.resized_limits is None else change(self.resized_limits)
+        return replace(self, corners=change(self.corners), limits=change(self.limits), resized_limits=resized, **others)
+
     def __getitem__(self, some: slice) -> "Boxes":
         earlier = self.earlier and self.earlier[some]
-        return replace(
-            self, corners=self.corners[some], sizes=self.sizes[some], limits=self.limits[some], earlier=earlier
-        )
+        return self._with_corners(lambda corners: corners[some], sizes=self.sizes[some], earlier=earlier)
 
     def treatment(self, mask: bool) -> tuple[str, float]:
         """The method that resizes a field, and the value that pads it."""
@@ -87,16 +93,15 @@ class Boxes:
         """The same boxes in images that have these rows of (top, left) more before them."""
         if self.earlier:
             return replace(self, earlier=self.earlier.moved(offsets))
-        return replace(self, corners=self.corners + np.tile(offsets, 2), limits=self.limits + np.tile(offsets, 2))
+        return self._with_corners(lambda corners: corners + np.tile(offsets, 2))
 
     def scaled(self, scale: Fraction) -> "Boxes":
         """The same boxes in a field of another size."""
         if scale == 1:
             return self
         up, down = scale.as_integer_ratio()
-        corners, limits = self.corners * up / down, self.limits * up / down
         sizes, earlier = np.maximum(self.sizes * up // down, 1), self.earlier and self.earlier.scaled(scale)
-        return replace(self, corners=corners, sizes=sizes, limits=limits, earlier=earlier)
+        return self._with_corners(lambda corners: corners * up / down, sizes=sizes, earlier=earlier)
 
     def content(self) -> tuple[np.ndarray, np.ndarray]:
         """Where the part that is not padding lies in the delivered box, and its size there."""

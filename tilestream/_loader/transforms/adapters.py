@@ -1,8 +1,6 @@
 """Recognising other libraries' objects: torchvision's crops, and what kind of pipeline a transform is."""
 
-import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,12 +9,11 @@ import torch
 from tilestream._sampling import crops
 from tilestream._sampling.boxes import as_size
 
-_SEARCH_DEPTH = 5
 _NEAREST = {"nearest": "nearest-floor", "nearest-exact": "nearest"}
 
 
 def _module(thing: Any) -> str:
-    return type(thing).__module__
+    return str(type(thing).__module__)
 
 
 def is_v2(thing: Any) -> bool:
@@ -41,36 +38,27 @@ def steps_of(transform: Any) -> list[Any]:
     return [transform]
 
 
+def is_v1(thing: Any) -> bool:
+    """Of torchvision v1 or timm."""
+    return _module(thing).startswith(("torchvision.transforms", "timm")) and not is_v2(thing)
+
+
 def takes_one_image(transform: Any) -> bool:
     """Whether it is a torchvision v1 or timm pipeline, which cannot take a whole sample."""
-    return any(_module(s).startswith(("torchvision.transforms", "timm")) and not is_v2(s) for s in steps_of(transform))
+    return any(map(is_v1, steps_of(transform)))
 
 
-def reachable(thing: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
-    """A callable, and the callables that it holds or names: the pipelines inside a user's function."""
-    if callable(thing):
-        yield thing
-    inside: list[Any] = []
-    if isinstance(thing, dict | list | tuple):
-        inside = list(thing.values() if isinstance(thing, dict) else thing) if len(thing) <= 64 else []
-    elif isinstance(thing, functools.partial):
-        inside = [thing.func, *thing.args, *thing.keywords.values()]
-    elif inspect.ismethod(thing):
-        inside = [thing.__self__, thing.__func__]
-    elif inspect.isfunction(thing):
-        inside = [thing.__globals__.get(name) for name in thing.__code__.co_names]
-        inside += [*(thing.__defaults__ or ()), *(_content(cell) for cell in thing.__closure__ or ())]
-    elif not (inspect.ismodule(thing) or inspect.isclass(thing) or is_albumentations(thing)):
-        inside = list(getattr(thing, "__dict__", {}).values())
-    for item in inside if depth else ():
-        yield from reachable(item, depth - 1)
+def takes_one_view(transform: Any) -> bool:
+    """Whether it starts with a library's step, which would not know what to do with a list of views."""
+    first = next(iter(steps_of(transform)), None)
+    return is_albumentations(first) or ((is_v1(first) or is_v2(first)) and not is_torchvision(first, "Lambda"))
 
 
-def _content(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None  # not assigned yet
+def is_stock_albumentations(transform: Any) -> bool:
+    """Whether only albumentations' own code calls its steps, so that each can be given lazy arrays or real ones."""
+    if not is_albumentations(transform) or not type(transform).__call__.__module__.startswith("albumentations"):
+        return False
+    return all(map(is_stock_albumentations, getattr(transform, "transforms", ())))
 
 
 def as_crop(crop: Any) -> crops.Chain:

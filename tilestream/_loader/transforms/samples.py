@@ -1,29 +1,30 @@
 """From a plan and its tiles to samples that the user's transform has seen, and to their batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from tilestream._arrays import runs
 from tilestream._dataset.view import View
-from tilestream._loader.batch import allocate, as_tensor, copied, per_crop, read_images
+from tilestream._loader.batch import allocate, copied, per_crop, read_images
 from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
 from tilestream._loader.epoch import Items
 from tilestream._loader.failures import DAMAGE, named
+from tilestream._loader.lazy import bridges
+from tilestream._loader.lazy.base import lazy_images, loaded, read_together
+from tilestream._loader.lazy.causes import LARGE, Cause, WholeRead
+from tilestream._loader.lazy.reader import LazyImages
+from tilestream._loader.lazy.resize import SMALL
 from tilestream._loader.transforms import seeding
 from tilestream._loader.transforms.collate import Box, collate
-from tilestream._loader.transforms.lazy import Canvas, LazyPlain, Unread, Window, load_together, loaded
-from tilestream._loader.transforms.transform import IMAGE_TYPES, SampleTransform
+from tilestream._loader.transforms.transform import ARRAY_TYPES, SampleTransform
 from tilestream._read.fetch import TileBytes, fetch
-from tilestream._read.plan import Windows, plan
-from tilestream._read.read import read_into
 from tilestream._storage.scope import current_scope, timed
-from tilestream.errors import TilestreamError
 
+_REAL_ARRAYS = Cause("image_type='numpy'", "Pass image_type='lazy', whose slices read only their tiles, or crop=.", "")
 _PIXELS_AT_ONCE = 1 << 20  # that are decoded before the transform has made them smaller
 
 Images = dict[str, list[np.ndarray]]
@@ -51,12 +52,17 @@ class SampleBuilder:
         self.collate_fn = collate_fn
         self.needed = transform is not None or collate_fn is not None
         """Whether users' code runs on samples. If not, a batch is made whole."""
-        self._transform = SampleTransform({} if transform is None else transform, image_type, self.keys, self.masks)
+        self.whole_read = WholeRead()
+        given, several = {} if transform is None else transform, isinstance(crop, list)
+        self._transform = SampleTransform(given, image_type, self.keys, self.masks, several, collate_fn)
         self._seen = [name for name in images if transform is None or self._transform.sees(name)]
+        self._collate_crops = collate_fn is not None and image_type != "numpy"
         if crop is None and images:
             crop = self._transform.take_crop()
-        lazy = self._seen if transform is not None and image_type == "tensor" else ()
+        lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
+        lazy += [name for name in images if self._collate_crops and name not in self._seen]
         self.planner = planner = Planner(view, fields, crop, lazy)
+        self._whole_arrays = [name for name in self._seen if self.needed and crop is None and name not in lazy]
 
         lists = [name for name in planner.columns if view.catalog.kind(name) in ("ragged", "npy", "json", "mixed")]
         if not planner.several and not planner.sizes[0]:
@@ -68,10 +74,19 @@ class SampleBuilder:
         samples = self.samples(planned, tiles)
         return self.collate(samples, planned.items) if whole else samples
 
+    def preserving(self, with_globals: bool = True) -> AbstractContextManager[None]:
+        """For running users' code in the caller's own process."""
+        return self._transform.generators.preserved(with_globals)
+
+    def _bridged(self) -> AbstractContextManager[None]:
+        return bridges.installed() if self.planner.lazy else nullcontext()
+
     def collate(self, samples: list[Any], items: Items) -> Any:
         with timed("transform"):
             if self.collate_fn is not None:
-                return self.collate_fn(samples)
+                with self._bridged():
+                    batch = self.collate_fn(samples)
+                return loaded(batch) if self.planner.lazy else batch
             batch = collate(samples, self._list_keys)
         if isinstance(batch, dict) and items.padding is not None:
             batch["padding"] = copied(items.padding)
@@ -80,32 +95,32 @@ class SampleBuilder:
     def samples(self, planned: BatchPlan, tiles: list[TileBytes] | None = None, reseed: bool = True) -> list[Any]:
         """The transformed samples, one after another. `reseed` seeds the global generators for each."""
         view, transform, indices = self.planner.view, self._transform, planned.items.indices
-        lazy, values = _LazyReads(self.planner, planned), self.planner.values(planned)
-        seeds = seeding.seeds(planned.items.keys).tolist()
-
-        def run(row: int, images: Images, image_type: str) -> Any:
-            sample = self._images(images, lazy, row, image_type) | self._values(planned, values, row, image_type)
-            if transform.whole is not None:
-                sample["seed"] = seeds[row]
-            if reseed:
-                seeding.seed_all(seeds[row])
-            for pipeline in transform.own_generators:
-                pipeline.set_random_seed(seeds[row])
-            return transform(sample)
-
+        lazy = {name: self._lazy(planned, name) for name in self.planner.lazy}
+        values, seeds = self.planner.values(planned), seeding.seeds(planned.items.keys).tolist()
         samples = []
         with timed("transform"):
-            for row, images in enumerate(self._decoded(planned, tiles)):
-                current_scope().check()
-                with named(view, indices[row], partial(self._advice, partial(run, row, images))):
-                    samples.append(run(row, images, transform.image_type))
-            if self.planner.lazy:
-                with suppress(*DAMAGE):  # the loop below meets it again, and knows the sample
-                    load_together(samples)
-                for row, sample in enumerate(samples):
-                    with named(view, indices[row]):
-                        samples[row] = loaded(sample)
+            with self._bridged():
+                for row, images in enumerate(self._decoded(planned, tiles)):
+                    current_scope().check()
+                    with named(view, indices[row], transform.advice):
+                        sample = self._images(images, lazy, row) | self._values(planned, values, row)
+                        if transform.whole is not None:
+                            sample["seed"] = seeds[row]
+                        if reseed:
+                            seeding.seed_globals(seeds[row])
+                        transform.generators.seed(seeds[row])
+                        samples.append(transform(sample))
+            if lazy and not self._collate_crops:
+                return loaded(samples)
+            if lazy and transform.functions:  # what it has cropped will not be cropped much more
+                read_together(lazy_images(samples, SMALL), None)
         return samples
+
+    def _lazy(self, planned: BatchPlan, name: str) -> LazyImages:
+        return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.whole_read)
+
+    def _present(self, name: str, pixels: np.ndarray) -> Any:
+        return self._transform.present(name, pixels, self._transform.image_type if name in self._seen else "tensor")
 
     def _decoded(self, planned: BatchPlan, tiles: list[TileBytes] | None) -> Iterator[Images]:
         fields, reads = self.planner.view.catalog.images, planned.reads
@@ -125,68 +140,29 @@ class SampleBuilder:
                     images.setdefault(read.field, []).append(out[row])
                 yield images
 
-    def _images(self, images: Images, lazy: "_LazyReads", row: int, image_type: str) -> dict[str, Any]:
-        transform, sample = self._transform, {}
-        for name in self.planner.image_fields:
-            if name in images:
-                form = image_type if name in self._seen else "tensor"
-                sample[name] = per_crop(self.planner, [transform.present(name, one, form) for one in images[name]])
-            elif image_type == "tensor":
-                sample[name] = transform.tagged(name, lazy.tensor(name, row))
-            else:
-                whole = np.moveaxis(np.array(lazy.tensor(name, row).numpy(), ndmin=3), 0, 2)
-                sample[name] = transform.present(name, whole, image_type)
-        return sample
+    def _images(self, images: Images, lazy: dict[str, LazyImages], row: int) -> dict[str, Any]:
+        for name in self._whole_arrays:
+            height, width, _ = images[name][0].shape
+            if height * width >= LARGE:
+                self.whole_read.note(_REAL_ARRAYS, height, width)
+        return {
+            name: lazy[name].image(row)
+            if name in lazy
+            else per_crop(self.planner, [self._present(name, one) for one in images[name]])
+            for name in self.planner.image_fields
+        }
 
-    def _values(self, planned: BatchPlan, values: dict[str, Any], row: int, image_type: str) -> dict[str, Any]:
+    def _values(self, planned: BatchPlan, values: dict[str, Any], row: int) -> dict[str, Any]:
         sample: dict[str, Any] = {}
         for key, column in values.items():
             value = column[row]
             if isinstance(value, np.generic):
                 value = value.item() if value.dtype in (np.int64, np.float64, np.bool_) else value
             elif isinstance(value, np.ndarray):
-                value = value.copy() if image_type == "numpy" else copied(value)
+                value = value.copy() if self._transform.image_type in ARRAY_TYPES else copied(value)
             sample[key] = value
         sample["index"] = int(planned.items.indices[row])
         sample["box"] = per_crop(self.planner, [Box(*box) for box in planned.boxes[row].tolist()])
         if planned.items.padding is not None:
             sample["padding"] = bool(planned.items.padding[row])
         return sample
-
-    def _advice(self, run: Callable[[str], Any], error: Exception) -> str:
-        """Find out by trying whether the transform only wants its images in another form."""
-        for image_type in () if isinstance(error, TilestreamError) else IMAGE_TYPES:
-            if image_type != self._transform.image_type:
-                with suppress(Exception):
-                    run(image_type)
-                    return f"\nThe transform works with image_type={image_type!r}; pass that."
-        return ""
-
-
-class _LazyReads:
-    """Makes the lazy tensors of a plan's samples, and reads for them."""
-
-    def __init__(self, planner: Planner, planned: BatchPlan) -> None:
-        view, indices = planner.view, planned.items.indices
-        self._fields, self._layouts, self._samples = view.catalog.images, planned.layouts, view.samples(indices)
-        self._dtypes = {name: torch.from_numpy(np.empty(0, self._fields[name].dtype)).dtype for name in planner.lazy}
-        self._frames = {name: view.frames(name, indices, planned.layouts[name]) for name in planner.lazy}
-
-    def tensor(self, name: str, row: int) -> LazyPlain:
-        field, (top, left, height, width) = self._fields[name], self._frames[name][row].tolist()
-        canvas = Canvas(self._read, (name, row), self._dtypes[name], (top, left, top + height, left + width))
-        return LazyPlain(Unread(canvas, (0, 0, height, width), () if field.mask else (field.channels,)))
-
-    def _read(self, wanted: Sequence[tuple[Any, Window]]) -> list[torch.Tensor]:
-        results: dict[int, torch.Tensor] = {}
-        for name in {token[0] for token, _ in wanted}:
-            field, places = self._fields[name], [i for i, (token, _) in enumerate(wanted) if token[0] == name]
-            rows, boxes = [wanted[i][0][1] for i in places], np.array([wanted[i][1] for i in places])
-            with timed("fetch"):
-                planned = plan(field, Windows(self._samples[rows], self._layouts[name][rows], boxes))
-            out = allocate(field, sizes := boxes[:, 2:] - boxes[:, :2])
-            read_into(field, planned, fetch(field, planned), out)
-            results |= {place: as_tensor(pixels, mask=False) for place, pixels in zip(places, out, strict=True)}
-            shares = sizes.prod(axis=1) / planned.windows["image_size"].prod(axis=1)
-            current_scope().add(lazy_reads=len(places), lazy_share=shares.sum())
-        return [results[i] for i in range(len(wanted))]

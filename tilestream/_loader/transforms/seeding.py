@@ -1,8 +1,10 @@
-"""The global random generators that users' code draws from: Python's, NumPy's and torch's."""
+"""The random generators that users' code draws from: the global ones, and those that it or its libraries keep."""
 
+import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,19 +19,81 @@ def seeds(keys: np.ndarray) -> np.ndarray:
     return (hashing.mix(keys, _SEED_STREAM) >> np.uint64(32)).astype(np.int64)
 
 
-def seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+class _Kind(NamedTuple):
+    seed: Callable[[Any, int], Any]
+    state: Callable[[Any], Any]
+    restore: Callable[[Any, Any], Any]
 
 
-@contextmanager
-def preserved() -> Iterator[None]:
-    """Put the generators back afterwards, so that the caller's own randomness does not depend on ours."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+def _seed_bits(bits: np.random.BitGenerator, seed: int) -> None:
+    bits.state = type(bits)(seed).state  # type: ignore[call-arg]
+
+
+def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
+    bits = generator._bit_generator  # type: ignore[attr-defined]
+    if isinstance(bits, np.random.MT19937):
+        generator.seed(seed)
+    else:
+        generator.set_state(np.random.RandomState(type(bits)(seed)).get_state(legacy=False))
+
+
+_KINDS: dict[type, _Kind] = {
+    random.Random: _Kind(random.Random.seed, random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: _Kind(_seed_legacy, lambda it: it.get_state(legacy=False), np.random.RandomState.set_state),
+    np.random.BitGenerator: _Kind(_seed_bits, lambda it: it.state, lambda it, state: setattr(it, "state", state)),
+    torch.Generator: _Kind(
+        torch.Generator.manual_seed,
+        lambda it: it.get_state().numpy(),
+        lambda it, state: it.set_state(torch.from_numpy(state)),
+    ),
+}
+_GLOBAL = [
+    (random._inst, _KINDS[random.Random]),
+    (np.random.mtrand._rand, _KINDS[np.random.RandomState]),
+    (torch.default_generator, _KINDS[torch.Generator]),
+]
+
+
+def seed_globals(seed: int) -> None:
+    for generator, kind in _GLOBAL:
+        kind.seed(generator, seed)
+
+
+def _seedable(generator: Any) -> bool:
+    if isinstance(generator, torch.Generator):  # a forked worker must not touch CUDA
+        return generator.device.type == "cpu" or not torch.cuda._is_in_bad_fork()
+    return not isinstance(generator, random.SystemRandom)
+
+
+class Generators:
+    """Those among some objects. Each gets a seed of its own, except that those found in one state stay in step."""
+
+    def __init__(self) -> None:
+        self._found: list[tuple[Any, _Kind, int]] = []
+        self._streams: dict[bytes, int] = {}
+        self._known = {id(generator) for generator, _ in _GLOBAL} | {id(np.random.get_bit_generator())}  # type: ignore[attr-defined]
+
+    def add(self, things: Iterable[Any]) -> None:
+        for thing in things:
+            if issubclass(type(thing), tuple(_KINDS)) and id(thing) not in self._known and _seedable(thing):
+                kind = next(kind for cls, kind in _KINDS.items() if isinstance(thing, cls))
+                stream = self._streams.setdefault(pickle.dumps(kind.state(thing)), len(self._streams))
+                self._found.append((thing, kind, stream))
+                self._known |= {id(thing), id(getattr(thing, "_bit_generator", thing))}
+
+    def seed(self, seed: int) -> None:
+        if self._found:
+            own = seeds(hashing.mix(hashing.key("generators", seed), np.arange(len(self._streams)))).tolist()
+            for generator, kind, stream in self._found:
+                kind.seed(generator, own[stream])
+
+    @contextmanager
+    def preserved(self, with_globals: bool = True) -> Iterator[None]:
+        """Put the generators back afterwards, so that the caller's own randomness does not depend on ours."""
+        every = [(generator, kind) for generator, kind, _ in self._found] + (_GLOBAL if with_globals else [])
+        states = [kind.state(generator) for generator, kind in every]
+        try:
+            yield
+        finally:
+            for (generator, kind), state in zip(every, states, strict=True):
+                kind.restore(generator, state)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,14 @@ from torchvision import tv_tensors
 from tilestream._common import one_of
 from tilestream._loader.batch import as_tensor
 from tilestream._loader.transforms import adapters
+from tilestream._loader.transforms.advice import advice
+from tilestream._loader.transforms.reach import reachable
+from tilestream._loader.transforms.seeding import Generators
 from tilestream._sampling.crops import Chain
+from tilestream._storage.per_process import PerProcess
 
-IMAGE_TYPES = ("tensor", "pil", "numpy")
+IMAGE_TYPES = ("tensor", "pil", "numpy", "lazy")
+ARRAY_TYPES = ("numpy", "lazy")
 
 
 @dataclass
@@ -30,11 +34,30 @@ class _Steps:
         return value
 
 
+class _Found:
+    """What a search of the user's code found in this process."""
+
+    def __init__(self) -> None:
+        self.generators, self.searches, self.v1, self.v2 = Generators(), 0, False, False
+
+
 class Transform:
     """A function of a whole sample or batch, or one for each of some fields."""
 
-    def __init__(self, argument: str, given: Any, keys: Sequence[str], masks: Mapping[str, bool]) -> None:
-        """`masks` says of each image field whether it is one."""
+    def __init__(
+        self,
+        argument: str,
+        given: Any,
+        keys: Sequence[str],
+        masks: Mapping[str, bool],
+        several: bool,
+        beside: Any = None,
+    ) -> None:
+        """`masks` says of each image field whether it is one, and `several` whether it holds a list of views.
+
+        `beside` is more of the user's code, which runs with this.
+        """
+        self._code, self._found = (given, beside), PerProcess(_Found)
         self.image_fields = image_fields = list(masks)
         self.masks = [name for name in masks if masks[name]]
         self.pictures = [name for name in masks if not masks[name]]
@@ -55,6 +78,21 @@ class Transform:
             self.whole = given
         if not all(map(callable, self.functions)):
             raise TypeError(f"{argument} must be a function, or a dict from fields to functions, not {given!r}")
+        self._by_view = [function for function in self.functions if several and adapters.takes_one_view(function)]
+
+    def _searched(self, times: int) -> _Found:
+        if (found := self._found.get()).searches < times:
+            things = list(reachable(*self._code))
+            found.generators.add(things)
+            if not found.searches:
+                found.v1, found.v2 = any(map(adapters.is_v1, things)), any(map(adapters.is_v2, things))
+            found.searches += 1
+        return found
+
+    @property
+    def generators(self) -> Generators:
+        """Those that the code keeps for itself, which every worker would otherwise replay."""
+        return self._searched(1).generators
 
     @property
     def functions(self) -> list[Any]:
@@ -71,17 +109,28 @@ class Transform:
 
     def __call__(self, sample: dict[str, Any]) -> Any:
         if self.whole is None:
-            return {**sample, **{name: self._on_field(name, sample[name]) for name in self.per_field}}
-        result = self._albumentations(sample) if adapters.is_albumentations(self.whole) else self.whole(sample)
+            result = {**sample, **{name: self._on_field(name, sample[name]) for name in self.per_field}}
+        elif self._by_view and isinstance(sample, Mapping) and (names := [n for n in self.image_fields if n in sample]):
+            views = zip(*(sample[name] for name in names), strict=True)
+            results = [self._on_sample({**sample, **dict(zip(names, view, strict=True))}) for view in views]
+            result = {**results[0], **{name: [one[name] for one in results] for name in names}}
+        else:
+            result = self._on_sample(sample)
+        self._searched(2)  # for a pipeline that is built on first use
+        return result
+
+    def _on_sample(self, sample: dict[str, Any]) -> Any:
+        function: Any = self.whole
+        result = self._albumentations(sample) if adapters.is_albumentations(function) else function(sample)
         if result is None:
             raise TypeError("the transform returned None; it must return the sample")
         return result
 
     def _on_field(self, name: str, value: Any) -> Any:
-        function = self.per_field[name]
-        if adapters.is_albumentations(function):
-            return function(image=value)["image"]  # type: ignore[call-arg]
-        return function(value)
+        function: Any = self.per_field[name]
+        on_image = (lambda image: function(image=image)["image"]) if adapters.is_albumentations(function) else function
+        by_view = name in self.image_fields and isinstance(value, list) and any(f is function for f in self._by_view)
+        return list(map(on_image, value)) if by_view else on_image(value)
 
     def _albumentations(self, sample: dict[str, Any]) -> dict[str, Any]:
         pipeline: Any = self.whole
@@ -96,15 +145,23 @@ class Transform:
 
 
 class SampleTransform(Transform):
-    def __init__(self, given: Any, image_type: str, keys: Sequence[str], masks: Mapping[str, bool]) -> None:
-        super().__init__("transform", given, keys, masks)
+    def __init__(
+        self,
+        given: Any,
+        image_type: str,
+        keys: Sequence[str],
+        masks: Mapping[str, bool],
+        several: bool,
+        collate_fn: Any,
+    ) -> None:
+        super().__init__("transform", given, keys, masks, several, collate_fn)
         self.image_type = one_of("image_type", image_type, IMAGE_TYPES)
         for function in self.functions:
             first = next(iter(adapters.steps_of(function)), None)
-            if adapters.is_albumentations(function) and image_type != "numpy":
+            if adapters.is_albumentations(function) and image_type not in ARRAY_TYPES:
                 raise TypeError("albumentations works on NumPy arrays: pass image_type='numpy'")
             converts = adapters.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
-            if image_type == "numpy" and adapters.is_v2(first) and not converts:
+            if image_type in ARRAY_TYPES and adapters.is_v2(first) and not converts:
                 raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
 
     def take_crop(self) -> Chain | None:
@@ -118,25 +175,19 @@ class SampleTransform(Transform):
             return peeled[0]
         return None
 
-    @cached_property
-    def _inside(self) -> list[Any]:
-        return list({id(thing): thing for thing in adapters.reachable(self.functions)}.values())
+    def takes_lazy(self, field: str) -> bool:
+        """Real arrays were asked for by "numpy", but albumentations' own steps can be given lazy ones."""
+        return self.image_type != "numpy" or adapters.is_stock_albumentations(self.per_field.get(field, self.whole))
 
-    @cached_property
-    def own_generators(self) -> list[Any]:
-        """albumentations keeps random generators of its own, which every worker would otherwise replay."""
-        return [t for t in self._inside if adapters.is_albumentations(t) and hasattr(t, "set_random_seed")]
-
-    @cached_property
-    def _uses_v2(self) -> bool:
-        return any(map(adapters.is_v2, self._inside))
+    def advice(self, error: Exception) -> str:
+        return advice(error, self.image_type, self._searched(1).v1)
 
     def present(self, field: str, pixels: np.ndarray, image_type: str) -> Any:
         """(height, width, channels) pixels in the form that the transform takes."""
         mask = field in self.masks
-        if image_type == "numpy":
+        if image_type in ARRAY_TYPES:
             return np.ascontiguousarray(pixels[..., 0] if mask else pixels)
-        if image_type == "tensor" or (mask and self._uses_v2):
+        if image_type == "tensor" or (mask and self._searched(1).v2):
             return self.tagged(field, as_tensor(pixels, mask).contiguous())
         if pixels.shape[2] > 4 or (pixels.shape[2] > 1 and pixels.dtype != np.uint8):
             raise TypeError(f"Pillow has no mode for {pixels.shape[2]} channels of {pixels.dtype}")

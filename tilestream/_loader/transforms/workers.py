@@ -29,7 +29,7 @@ import torch
 
 from tilestream._loader.batch_plan import BatchPlan
 from tilestream._loader.prefetch import Fetched
-from tilestream._loader.transforms import channel, seeding
+from tilestream._loader.transforms import channel
 from tilestream._loader.transforms.samples import SampleBuilder
 from tilestream._read.fetch import TileBytes
 from tilestream._storage.scope import Scope, current_scope
@@ -49,16 +49,23 @@ class _Worker:
 class WorkerPool:
     def __init__(self, builder: SampleBuilder, size: int) -> None:
         self.broken = False
-        self._view = builder.planner.view
+        self._builder, self._view = builder, builder.planner.view
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
-        workers: list[_Worker] = []
-        self.close = weakref.finalize(self, _stop, workers, os.getpid())
+        self._workers: list[_Worker] = []
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        self.grow(size)
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def grow(self, size: int) -> None:
         # The program's choice or the platform's default, without fixing that for the program.
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         context: Any = multiprocessing.get_context(method)
-        for _ in range(size):
+        while len(self) < size:
             ours, theirs = channel.pair()
-            process = context.Process(target=_serve, args=(_Shipment(builder), theirs), name="tilestream", daemon=True)
+            shipment = _Shipment(self._builder)
+            process = context.Process(target=_serve, args=(shipment, theirs), name="tilestream", daemon=True)
             with theirs, warnings.catch_warnings():
                 # Python warns of any fork beside threads. Ours leave no lock or connection that a worker would use.
                 warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
@@ -67,8 +74,8 @@ class WorkerPool:
                 except BaseException:
                     ours.close()
                     raise
-            workers.append(_Worker(process, ours))
-            self._idle.put(workers[-1])
+            self._workers.append(_Worker(process, ours))
+            self._idle.put(self._workers[-1])
 
     def part(self, plan: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
         """`SampleBuilder.part`, in the next worker that is idle."""
@@ -79,13 +86,14 @@ class WorkerPool:
                 _reply(worker)
             channel.send(worker.channel, (plan, tiles, whole))
             worker.unanswered = True
-            result, error, counts = _reply(worker)
+            result, error, counts, whole_read = _reply(worker)
         except (EOFError, ConnectionError):
             self.broken = True
             raise WorkerError(self._death_report(worker, plan)) from None
         finally:
             self._idle.put(worker)
         current_scope().add(**counts)
+        self._builder.whole_read.message = self._builder.whole_read.message or whole_read
         if error is not None:
             raise error
         return result
@@ -109,7 +117,7 @@ class SampleTask:
 
     def part(self, rows: slice) -> Any:
         plan = self.fetched.plan[rows]
-        with nullcontext() if self.pool else seeding.preserved():
+        with nullcontext() if self.pool else self.builder.preserving():
             return (self.pool or self.builder).part(plan, self.fetched.tiles(rows), len(plan) == len(self.fetched.plan))
 
     def finish(self, parts: list[Any]) -> Any:
@@ -176,9 +184,9 @@ def _answer(builder: SampleBuilder, own: socket.socket) -> None:
     try:
         with scope.entered():
             result = builder.part(*request)
-        channel.send(own, (result, None, scope.counts()))
+        channel.send(own, (result, None, scope.counts(), builder.whole_read.message))
     except Exception as error:
-        channel.send(own, (None, _portable(error), scope.counts()))
+        channel.send(own, (None, _portable(error), scope.counts(), None))
 
 
 def _portable(error: Exception) -> Exception:
