@@ -1,5 +1,6 @@
 """From tiles to pixels, written where the caller wants them. Tiles are JPEG or zstd."""
 
+import math
 import struct
 from collections.abc import Callable
 from itertools import chain
@@ -91,17 +92,18 @@ def _libjpeg(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarr
 def _zstd(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
     part, boxes = field.levels[windows["level"][0]][1], windows["decoded"]
     side, dtype = part.tile, np.dtype(part.dtype)
-    step = 2 * max(_BYTES_AT_ONCE // (side * side * part.channels * dtype.itemsize), 1)
-    stacks = (
-        chunks.decompress(list(tiles[at : at + step].each(chunks.CHECKSUM_SIZE)), (side, side, part.channels), dtype)
-        for at in range(0, len(tiles.buffers), step)
-    )
-    alike = len(tiles.buffers) == len(rows) <= step and (boxes == boxes[0]).all() and windows["orientation"].max() == 1
+    shape = (side, side, part.channels)
+    alike = len(tiles.buffers) == len(rows) and (boxes == boxes[0]).all() and windows["orientation"].max() == 1
     if alike and isinstance(out, np.ndarray) and (np.diff(rows) == 1).all():  # small images, in one step
         y0, x0, y1, x1 = boxes[0].tolist()
-        top, left = y0 % side, x0 % side
-        copy_pixels(next(stacks)[:, top : top + y1 - y0, left : left + x1 - x0], out[rows[0] : rows[-1] + 1])
+        stack, top, left = chunks.decompress(list(tiles.each(chunks.CHECKSUM_SIZE)), shape, dtype), y0 % side, x0 % side
+        copy_pixels(stack[:, top : top + y1 - y0, left : left + x1 - x0], out[rows[0] : rows[-1] + 1])
         return
+    step = max(_BYTES_AT_ONCE // (math.prod(shape) * dtype.itemsize), 1)
+    stacks = (
+        chunks.decompress(list(tiles[at : at + step].each(chunks.CHECKSUM_SIZE)), shape, dtype)
+        for at in range(0, len(tiles.buffers), step)
+    )
     pieces = chain.from_iterable(stacks)
     for row, (y0, x0, y1, x1), turn in zip(rows.tolist(), boxes.tolist(), windows["orientation"].tolist(), strict=True):
         target = orientation.stored(out[row], turn)
