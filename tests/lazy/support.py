@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch.utils._pytree import tree_flatten
@@ -29,6 +30,13 @@ def real_mask(image_type):
 
 def seed_all(seed):
     random.seed(seed), np.random.seed(seed), torch.default_generator.manual_seed(seed)
+
+
+def error_of(function, image):
+    """The type and text of what the function raises."""
+    with pytest.raises(Exception) as caught:
+        function(image)
+    return caught.type, str(caught.value)
 
 
 class Bench:

@@ -62,7 +62,8 @@ def assigned(array):
         lambda a: np.pad(a, 1)[:9], lambda a: a @ MEAN, lambda a: np.add(a, 1, out=np.empty_like(a)),
         lambda a: cv2.GaussianBlur(a[:], (3, 3), 0), lambda a: cv2.resize(a, None, fx=0.7, fy=1.1)[50:90, 9:40],
         lambda a: cv2.resize(a[..., :1], (900, 500))[50:90, 9:40], lambda a: cv2.resize(a, (99, 99), interpolation=2),
-        lambda a: cv2.resize(a, (99, 99), interpolation=cv2.INTER_AREA), lambda a: np.array(a, np.float32).flags.c_contiguous,
+        lambda a: cv2.resize(a, (99, 99), interpolation=cv2.INTER_AREA),
+        lambda a: np.array(a, np.float32).flags.c_contiguous,
     ],
 )  # fmt: skip
 def test_anything_else_gives_the_real_result(bench, function):

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from tests.lazy.support import HEIGHT, WIDTH
+from tests.lazy.support import HEIGHT, WIDTH, error_of
 
 BOX = (9, 20, 41, 52)
 
@@ -22,7 +22,8 @@ BOX = (9, 20, 41, 52)
         *(lambda image, method=method: image.transpose(method) for method in Image.Transpose),
         *(lambda image, mode=mode: image.convert(mode) for mode in ("RGB", "L", "RGBA", "F", "I", "HSV", "CMYK")),
         lambda image: image.crop((100.4, 50.6, 600, 500)), lambda image: image.rotate(90, expand=True), copy.deepcopy,
-        copy.copy, ImageOps.mirror, lambda image: ImageOps.exif_transpose(image), ImageOps.invert, ImageOps.solarize, ImageOps.grayscale,
+        copy.copy, ImageOps.mirror, lambda image: ImageOps.exif_transpose(image),
+        ImageOps.invert, ImageOps.solarize, ImageOps.grayscale,
         lambda image: ImageOps.expand(image, (3, 4), "red"), lambda image: image.split()[1], v1.PILToTensor(),
         lambda image: image.point(lambda value: value // 2), lambda image: image.crop((-5, -7, 722, 770)),
         v1.ToTensor(), v2.ToImage(), v1.Compose([v1.ToTensor(), v1.ToPILImage()]), v2.Pad(2, fill={Image.Image: 9}),
@@ -80,7 +81,8 @@ def with_info(image):
         lambda image: image, np.asarray, drawn_on, saved, with_info, lambda image: image.rotate(9).crop(BOX),
         lambda image: pickle.loads(pickle.dumps(image.crop(BOX))), lambda image: image.convert("P").crop(BOX),
         lambda image: image.convert("1").crop(BOX), lambda image: image.crop(BOX) == image.copy().crop(BOX),
-        lambda image: image.crop(BOX).filter(ImageFilter.SHARPEN), lambda image: Image.merge("RGB", image.split()[::-1]),
+        lambda image: image.crop(BOX).filter(ImageFilter.SHARPEN),
+        lambda image: Image.merge("RGB", image.split()[::-1]),
         lambda image: ImageEnhance.Contrast(image.crop(BOX)).enhance(2), lambda image: image.crop((900, 900, 905, 909)),
         lambda image: image.crop((5, 5, 5, 9)).size, lambda image: image.crop((-3, 5, 1, 9)).convert("L"),
         lambda image: image.resize((99, 99), Image.NEAREST), lambda image: image.getpixel((5, 6)),
@@ -103,11 +105,8 @@ def test_anything_else_gives_the_real_result(bench, function):
     ],
 )  # fmt: skip
 def test_errors_are_the_real_ones_and_come_at_once(bench, function):
-    with pytest.raises(ValueError) as real:
-        function(Image.new("RGB", (WIDTH, HEIGHT)))
-    assert bench.lazily(lambda it: str(pytest.raises(ValueError, function, it).value), "pil", ["images"]) == str(
-        real.value
-    )
+    real = error_of(function, Image.new("RGB", (WIDTH, HEIGHT)))
+    assert real[0] is ValueError and bench.lazily(lambda image: error_of(function, image), "pil", ["images"]) == real
 
 
 def test_a_palette_mask_is_padded_and_resized_as_ids(bench):

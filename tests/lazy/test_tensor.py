@@ -11,7 +11,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from tests.lazy.support import HEIGHT, WIDTH, real_image
+from tests.lazy.support import HEIGHT, WIDTH, error_of, real_image
 
 REAL = real_image("tensor")
 FLIP = v2.RandomHorizontalFlip(1)
@@ -168,7 +168,8 @@ def set_data(t):
         lambda t: t.swapaxes_(0, 2).flip(0), lambda t: t.resize_(3, 5, 5).zero_(), lambda t: t[:, :1].squeeze() + 1,
         lambda t: (t.float().requires_grad_() * 2).requires_grad, lambda t: t.bfloat16().float(),
         lambda t: (t + 1).squeeze()[:, 5:6, :1], lambda t: t[:, :43, :47] * torch.arange(47), lambda t: t.split(99, 1),
-        lambda t: t + t[:, :1], lambda t: t[:, :50, :50] + t[:, :50, :50].mT, lambda t: torch.cat([t, t], 1)[:, 700:800],
+        lambda t: t + t[:, :1], lambda t: t[:, :50, :50] + t[:, :50, :50].mT,
+        lambda t: torch.cat([t, t], 1)[:, 700:800],
         lambda t: t.float().mean((1, 2), keepdim=True), lambda t: t[:, [3, 1], 5:9], lambda t: t[[0, 2], 4, 5:9],
         lambda t: t[:1].expand(3, -1, -1)[:, :9].contiguous(), lambda t: t.view(torch.int8)[:, :4],
         lambda t: (t[:, :9, :9].reshape(-1).zero_(), t.flatten(1).add_(1), t)[2],
@@ -189,9 +190,9 @@ def test_anything_else_gives_the_real_result(bench, function, make):
     ],
 )  # fmt: skip
 def test_errors_are_the_real_ones_and_come_at_once(bench, function):
-    with pytest.raises((IndexError, ValueError, TypeError, RuntimeError)) as real:
-        function(REAL.clone())
-    assert bench.lazily(lambda t: pytest.raises(real.type, function, t).type, "tensor", ["images"]) is real.type
+    real, _ = error_of(function, REAL.clone())
+    assert real in (IndexError, ValueError, TypeError, RuntimeError)
+    assert bench.lazily(lambda t: error_of(function, t), "tensor", ["images"])[0] is real
 
 
 def test_a_mask_stays_a_mask_and_lazy(bench):

@@ -165,8 +165,8 @@ class Schedule:
             sampler = copy.copy(sampler)  # a generator that ran on would make the order depend on earlier passes
             first = generator.initial_seed()
             sampler.generator = torch.Generator().manual_seed(int(hashing.mix(key, first)[0]) if epoch else first)
-        with seeding.preserved():
-            seeding.seed_all(int(seeding.seeds(key)[0]))
+        with seeding.Generators().preserved():
+            seeding.seed_globals(int(seeding.seeds(key)[0]))
             return self._positions(list(sampler))
 
     def _positions(self, indices: Any) -> np.ndarray:

@@ -67,7 +67,7 @@ class _TensorStandIn(StandIn, type(torch.Tensor)):  # type: ignore[misc]
     pass
 
 
-class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):
+class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):  # type: ignore[metaclass]
     """It stands for no class itself: torchvision looks along a mask's bases, and would find a picture's kernels."""
 
     real_type: type[torch.Tensor]
@@ -85,10 +85,10 @@ class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):
         pass
 
     def _place(self) -> tuple[Canvas, Box] | None:
-        return self._view and (self._view.canvas, self._view.box)
+        return (self._view.canvas, self._view.box) if self._view else None
 
     def _operand(self) -> Operand | None:
-        return self._view and self._view.operand()
+        return self._view.operand() if self._view else None
 
     def _settled(self) -> torch.Tensor:
         if view := self._view:
