@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,17 @@ import numpy as np
 from .baseline import checkout, compile_kernel
 
 
-def arguments(description: str | None, photos: bool = False, baseline: bool = False) -> argparse.Namespace:
+def arguments(
+    description: str | None, photos: bool = False, baseline: bool = False, only: bool = False
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     if photos:
         parser.add_argument("--photos", type=Path, required=True, help="holds aerial/, a folder of 12 MP JPEGs")
     parser.add_argument("--work", type=Path, required=True, help="keeps generated images and stores between runs")
     if baseline:
         parser.add_argument("--baseline", type=checkout, metavar="FOLDER", help="only compare with this checkout")
+    if only:
+        parser.add_argument("--only", default="", metavar="TEXT", help="just the rows whose name has this text")
     options = parser.parse_args()
     options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
@@ -69,6 +74,6 @@ def stored(folder: Path, source: Any) -> Any:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
-        print("|", " | ".join(cells), "|")
+    for cells in chain([header, ["---", *["--:"] * (len(header) - 1)]], rows):
+        print("|", " | ".join(cells), "|", flush=True)
     print(flush=True)

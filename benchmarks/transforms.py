@@ -1,80 +1,97 @@
-"""Crops written inside a transform, and resized crops, beside a DataLoader that decodes whole files."""
+"""Transforms as people write them, beside the same code in a DataLoader on whole files, from disk and from S3."""
 
-import random
-from functools import partial
+import io
+import os
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import albumentations as A
+import cv2
 import numpy as np
+import s3fs
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.io import decode_image
-from torchvision.transforms import v2
 
 import tilestream as ts
+from tests.support.proxy import Proxy
+from tests.support.s3_server import S3Server, isolate_from_aws, options_for
 from tilestream._common import cores
 
-from .baseline import beside
 from .measuring import arguments, epoch_rate, medians, stored, table
+from .transform_forms import FORMS, FROM_S3, Form, in_function
 
-EPOCH = 1280
-
-
-def by_hand(image: torch.Tensor) -> torch.Tensor:
-    top, left = random.randint(0, image.shape[1] - 224), random.randint(0, image.shape[2] - 224)
-    return image[:, top : top + 224, left : left + 224]
-
-
-def whole_files(paths: list[Path]) -> torch.Tensor:
-    return torch.stack([by_hand(decode_image(str(path))).clone() for path in paths])
-
-
-def fidelity(ds: ts.Dataset, paths: list[Path]) -> list[float]:
-    """The PSNR of resized crops against torchvision's antialiased resize of the whole decoded photo."""
-    found = []
-    for i, path in enumerate(paths):
-        image = decode_image(str(path))
-        batch = next(iter(ds[[i] * 25].pytorch(25, crop=ts.RandomResizedCrop(224), seed=i)))
-        for box, crop in zip(batch["box"].tolist(), batch["images"], strict=True):
-            error = (v2.functional.resized_crop(image, *box, [224, 224]).float() - crop).square().mean()
-            found.append(float(10 * torch.log10(255**2 / error)))
-    return found
-
-
-WAYS: dict[str, dict[str, Any]] = {
-    "`crop=224`": {"crop": 224},
-    "a slice written in a transform": {"transform": {"images": by_hand}},
-    "`v2.Compose([ToImage(), RandomHorizontalFlip(), RandomCrop(224)])`": {
-        "transform": v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), v2.RandomCrop(224)])
-    },
-    "`crop=RandomResizedCrop(224)`": {"crop": ts.RandomResizedCrop(224)},
+EPOCH, FILES, BATCH, ROUNDS, LATENCY = 1280, 32, 32, 3, 0.03
+DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "tensor": lambda data: decode_image(torch.frombuffer(bytearray(data), dtype=torch.uint8)),
+    "pil": lambda data: Image.open(io.BytesIO(data)),
+    "numpy": lambda data: cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB),
 }
 
 
-def rates_of(folder: Path) -> dict[str, float]:
-    """Of each way's second epoch, when its workers are running."""
-    ds = ts.open(folder)
-    repeated = ds[np.arange(EPOCH) % len(ds)]
-    loaders = ((name, repeated.pytorch(**way)) for name, way in WAYS.items())
-    return {name: [epoch_rate(loader, len(repeated)) for _ in range(2)][-1] for name, loader in loaders}
+class Files(torch.utils.data.Dataset):
+    def __init__(self, names: list[Any], read: Callable[[Any], bytes], form: Form) -> None:
+        self.names, self.read, self.decode = names, read, DECODERS.get(form.image_type, DECODERS["numpy"])
+        takes_keywords = isinstance(form.transform, A.Compose)
+        self.transform = in_function(form.transform) if takes_keywords else form.transform or (lambda image: image)
+
+    def __len__(self) -> int:
+        return FILES
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(self.decode(self.read(self.names[index % len(self.names)])))
+
+
+def loader(ds: ts.Dataset, form: Form, batch_size: int = BATCH) -> Any:
+    collate = form.collate_fn and (lambda samples: form.collate_fn([sample["images"] for sample in samples]))
+    transform = form.transform and {"images": form.transform}
+    return ds.pytorch(
+        batch_size, fields=["images"], transform=transform, image_type=form.image_type, collate_fn=collate
+    )
+
+
+def row(name: str, ds: ts.Dataset, files: Files, workers: int) -> list[str]:
+    """Both run one epoch first, so that their workers have started."""
+    form = FORMS[name]
+    # One sample a batch, since a batch's crops of the same photo would share their reads.
+    with loader(ds[np.arange(256) % len(ds)], form, 1) as single:
+        epoch_rate(single, 1)
+        kilobytes = single.stats["bytes"] / single.stats["samples"] / 1000
+    plain = DataLoader(files, 2, num_workers=workers, persistent_workers=True, collate_fn=form.collate_fn)
+    with loader(ds[np.arange(EPOCH) % len(ds)], form) as ours:
+        rates = {"ours": partial(epoch_rate, ours, EPOCH), "files": partial(epoch_rate, plain, FILES)}
+        medians(rates, 1)
+        rate, base = medians(rates, ROUNDS).values()
+    return [name, f"{kilobytes:.0f}", f"{rate:,.0f}", f"{rate / base:.0f}"]
+
+
+def from_s3(paths: list[Path], names: list[str]) -> list[list[str]]:
+    isolate_from_aws()
+    with S3Server() as server, Proxy(server.port) as proxy:
+        options = options_for(proxy.endpoint)
+        connect = cache(lambda process: s3fs.S3FileSystem(**options, skip_instance_cache=True))
+        ds = ts.ingest(paths, f"{server.url}/store", storage_options=options, progress=False)
+        urls = [f"{server.url}/files/{path.name}" for path in paths]
+        connect(os.getpid()).pipe(dict(zip(urls, map(Path.read_bytes, paths), strict=True)))
+        proxy.delay(LATENCY)
+        files = partial(Files, urls, lambda url: connect(os.getpid()).cat_file(url))
+        return [row(name, ds, files(FORMS[name]), 2 * cores()) for name in names]
 
 
 def main() -> None:
-    options = arguments(__doc__, photos=True, baseline=True)
+    options = arguments(__doc__, photos=True, only=True)
+    cv2.setNumThreads(0)
     paths = sorted((options.photos / "aerial").glob("*.jpg"))
-    ds = stored(options.work / "aerial.zarr", paths)
-    if options.baseline:
-        rows = beside(options.baseline, "transforms.rates_of", options.work / "aerial.zarr", rounds=3)
-        return table(["way", "crops a second", "baseline", "ratio"], rows)
-    plain = DataLoader(paths * 8, 4, collate_fn=whole_files, num_workers=cores(), persistent_workers=True)
-    repeated = ds[np.arange(EPOCH) % len(ds)]
-    measurements = {"DataLoader, whole files with torchvision": partial(epoch_rate, plain, 8 * len(paths))}
-    measurements |= {name: partial(epoch_rate, repeated.pytorch(**way), len(repeated)) for name, way in WAYS.items()}
-    rates = medians(measurements, 3)
-    base = next(iter(rates.values()))
-    table(["way", "crops a second", "ratio"], [[name, f"{r:,.0f}", f"{r / base:.0f}"] for name, r in rates.items()])
-    psnr = fidelity(ds, paths)
-    print(f"PSNR of {len(psnr)} resized crops: mean {np.mean(psnr):.1f} dB, least {min(psnr):.1f} dB")
+    ds, names = stored(options.work / "aerial.zarr", paths), [name for name in FORMS if options.only in name]
+    header = ["KB a sample", "samples a second", "times whole files"]
+    table(
+        ["from disk", *header], (row(name, ds, Files(paths, Path.read_bytes, FORMS[name]), cores()) for name in names)
+    )
+    if names := [name for name in names if name in FROM_S3]:
+        table(["from S3", *header], from_s3(paths, names))
 
 
 if __name__ == "__main__":
