@@ -140,11 +140,11 @@ def test_a_result_that_cannot_be_sent_back_is_an_error(tiny):
 def test_lambdas_datasets_and_caches_reach_spawned_workers(tmp_path, s3, method):
     store([noise(300, 300, 3, seed=i) for i in range(4)], s3)
     code = """if __name__ == "__main__":
-    import json, multiprocessing, sys, torch, tilestream as ts
+    import json, multiprocessing, random, sys, torch, tilestream as ts
     multiprocessing.set_start_method(sys.argv[1])
     ds = ts.open(sys.argv[2], storage_options=json.loads(sys.argv[3]), memory_cache_mb=10)
-    shift = 3
-    options = {"transform": lambda sample: sample["images"][:, shift:9] + torch.rand(()), "batch_size": 2}
+    shift, own = 3, random.Random()
+    options = {"transform": lambda s: s["images"][:, shift:9] + torch.rand(()) + own.random(), "batch_size": 2}
     found = torch.cat(list(ds.pytorch(num_workers=1, **options)))
     again = ds.pytorch(num_workers=0, **options)
     print(torch.equal(found, torch.cat(list(again))), again.stats["requests"])
