@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ def ds(tmp_path_factory):
 
 
 def equal(found, expected):
+    found = found.numpy() if isinstance(found, np.ndarray) else found
     return type(found) is type(expected) and found.dtype == expected.dtype and np.array_equal(found, expected)
 
 
@@ -69,3 +72,11 @@ def test_several_images_stack_only_if_their_results_agree(ds):
 def test_a_result_is_the_callers_own(ds):
     ds.images[0][:] = 0
     assert np.array_equal(ds.images[0], PIXELS)
+
+
+def test_a_slice_has_deep_lakes_numpy_and_is_an_array_all_the_same(ds):
+    crop = ds.images[0, 0:20, 0:20]
+    assert isinstance(crop, np.ndarray) and equal(crop, PIXELS[:20, :20]) and np.shares_memory(crop.numpy(), crop)
+    assert type(crop + 1) is np.ndarray and type(crop.max()) is np.uint8 and repr(crop) == repr(PIXELS[:20, :20])
+    assert type(pickle.loads(pickle.dumps(crop))) is np.ndarray
+    assert ds.images[:, :5, :5].numpy().shape == (2, 5, 5, 3) and ds.masks[0].numpy().shape == MASK.shape

@@ -70,6 +70,19 @@ def test_resizes_and_paddings_follow_one_another(pair, steps, argument):
         assert torch.equal(batch["masks"][0], expected["masks"])
 
 
+@pytest.mark.parametrize("argument", ["transform", "crop"])
+@pytest.mark.parametrize("mode", [v2.InterpolationMode.BILINEAR, v2.InterpolationMode.BICUBIC])
+def test_a_resizes_filter_reaches_past_a_later_crop_but_not_past_an_earlier_one(tmp_path, argument, mode):
+    pixels = noise(150, 170, 3)
+    ds = store([pixels], tmp_path / "store")
+    for pipeline in (
+        v1.Compose([v1.Resize(101, mode), v1.CenterCrop(30)]),
+        v1.Compose([v1.CenterCrop(60), v1.Resize(41, mode), v1.CenterCrop((41, 30))]),
+    ):
+        found = hwc(first(ds, **{argument: pipeline})["images"][0])
+        assert np.abs(found.astype(int) - np.asarray(pipeline(Image.fromarray(pixels)))).max() <= 1
+
+
 @pytest.mark.parametrize("mode", [NEAREST, EXACT])
 def test_nearest_means_what_it_does_for_the_images_type(pair, mode):
     pipeline = v1.Compose([v1.Resize((40, 57), mode), v1.CenterCrop(30)])

@@ -41,8 +41,9 @@ def test_a_slow_model(tiny):
 
 def test_a_transform_that_reads_whole_images(tmp_path):
     ds = store([jpeg(photo(1000, 1200))], tmp_path / "store")
-    loader = ds.pytorch(2, crops_per_image=16, transform={"images": lambda t: t.permute(1, 2, 0)[:9, :9]})
-    list(loader)
+    loader = ds.pytorch(2, crops_per_image=16, transform={"images": lambda t: t[:, :9, :9] / t.amax()})
+    with pytest.warns(UserWarning, match="whole"):
+        list(loader)
     assert "transform reads whole images; pass crop=" in loader.stats.verdict
 
 

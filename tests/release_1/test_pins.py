@@ -36,7 +36,10 @@ def test_resized_crops_have_the_same_boxes_and_pixels_within_a_level(case):
         expected = recorded[case]
     assert rows == EXPECTED["resized"][case]
     assert (pixels.dtype, pixels.shape) == (expected.dtype, expected.shape)
-    assert np.abs(pixels.astype(int) - expected).max() <= 1
+    difference = np.abs(pixels.astype(int) - expected)
+    if case == "a resize and a crop":  # the first release cut the filter off at the crop's edge, unlike torchvision
+        difference = difference[..., 1:-1, 1:-1]
+    assert difference.max() <= 1
 
 
 def test_crops_from_overviews_hold_the_same_boxes_and_show_them():

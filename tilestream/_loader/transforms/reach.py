@@ -15,7 +15,8 @@ MOST_ITEMS = 4096
 """Of one container. A longer one is data."""
 
 _WITHOUT_GENERATORS = {*sys.stdlib_module_names, "tilestream", "torch", "torchvision", "numpy", "scipy", "PIL", "cv2"}
-_WITHOUT_GENERATORS |= {"pandas", "pydantic", "typing_extensions", "IPython", "ipykernel"}
+_WITHOUT_GENERATORS |= {"pandas", "pydantic", "typing_extensions", "yaml", "huggingface_hub"}
+_WITHOUT_GENERATORS |= {"IPython", "ipykernel", "_pytest"}
 """Packages whose code is not followed, since it would lead to the whole program. Their instances are."""
 _VALUES = frozenset((str, bytes, int, float, bool, type(None), np.ndarray, torch.Tensor, CodeType, FrameType))
 
