@@ -43,7 +43,10 @@ def test_a_slice_is_an_array_and_reads_only_its_own_pixels(bench, before):
 
 
 def test_a_lazy_array_becomes_a_lazy_picture_or_tensor(bench):
-    assert bench.compare(lambda a: (Image.fromarray(a).crop((0, 0, 8, 8)), v1.ToTensor()(a)[:, :8, :8]), "lazy") == 128
+    def function(array):
+        return Image.fromarray(array).crop((0, 0, 8, 8)), v1.ToTensor()(array)[:, 8:16, :8]
+
+    assert bench.compare(function, "lazy") == 2 * 8 * 8
 
 
 def assigned(array):
