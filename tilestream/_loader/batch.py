@@ -9,11 +9,11 @@ import torch
 from tilestream._loader.batch_plan import BatchPlan, Planner, Read
 from tilestream._loader.failures import blaming
 from tilestream._loader.prefetch import Fetched
+from tilestream._loader.resample import resample_quickly
 from tilestream._read.decode import Out
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._read.field import Field
 from tilestream._read.read import read_into
-from tilestream._read.resize import resample
 from tilestream._sampling.boxes import Boxes
 
 
@@ -106,11 +106,3 @@ def _padded(stage: Boxes, field: Field, out: Out) -> Out:
             whole[...] = stage.treatment(field.mask)[1]
         insides.append(whole[top : top + height, left : left + width])
     return insides
-
-
-def resample_quickly(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
-    """torch has vector code for 8-bit pictures that is far faster than Pillow's, but it takes only whole pixels."""
-    if pixels.dtype != np.uint8 or method not in ("bilinear", "bicubic") or list(box) != [0, 0, *pixels.shape[:2]]:
-        return resample(pixels, box, size, method)
-    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    return torch.nn.functional.interpolate(image, tuple(size), mode=method, antialias=True)[0].permute(1, 2, 0).numpy()

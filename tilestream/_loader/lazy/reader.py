@@ -9,7 +9,7 @@ import numpy as np
 
 from tilestream._dataset.view import View
 from tilestream._format.manifest import HEIGHT, WIDTH
-from tilestream._loader.batch import allocate, resample_quickly
+from tilestream._loader.batch import allocate
 from tilestream._loader.batch_plan import BatchPlan
 from tilestream._loader.failures import DAMAGE, blaming
 from tilestream._loader.lazy import array, picture, tensor  # noqa: F401  (each says which forms it is the face of)
@@ -18,6 +18,7 @@ from tilestream._loader.lazy.causes import LARGE, WholeRead
 from tilestream._loader.lazy.forms import PROBE, TensorForm, form_of
 from tilestream._loader.lazy.graph import Leaf, Map, Overviews, Region, Source, Turn
 from tilestream._loader.lazy.operands import Result
+from tilestream._loader.resample import resample_nearly
 from tilestream._read.fetch import fetch
 from tilestream._read.plan import ReadPlan, Windows, plan, whole_images
 from tilestream._read.read import read_into
@@ -77,7 +78,7 @@ class LazyImages:
         if midway:
             current_scope().add(midway_reads=1, midway_seconds=time.perf_counter() - started)
         out: Any = allocate(field, sizes, planar=self._planar)
-        read_into(field, planned, tiles, out, first.method, resample_quickly)
+        read_into(field, planned, tiles, out, first.method, resample_nearly)
         self._account(leaves, planned)
         return out
 

@@ -17,6 +17,7 @@ from torchvision import tv_tensors
 
 _IN_BAND_BYTES = 128 << 10
 _SOCKET_BYTES = 4 << 20
+_HUGE_PAGES_BYTES = 4 << 20  # from here on those are several times as quick to get
 
 
 def _rebuild_tensor(data: np.ndarray, cls: type[torch.Tensor]) -> torch.Tensor:
@@ -87,8 +88,14 @@ def receive(channel: socket.socket) -> Any:
 
 def mapped(size: int) -> memoryview:
     """Memory that goes back to the system when dropped, if it is much. malloc would keep it for each thread."""
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
-    return memoryview(bytearray(size) if size < _IN_BAND_BYTES else mmap.mmap(-1, size, flags))
+    if size < _IN_BAND_BYTES:
+        return memoryview(bytearray(size))
+    if size < _HUGE_PAGES_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a system without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 def _read(channel: socket.socket, size: int) -> memoryview:
