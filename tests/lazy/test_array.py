@@ -89,6 +89,17 @@ def test_a_reduction_without_antialiasing_reads_overviews_only_where_it_stays_al
     )
 
 
+@pytest.mark.parametrize("spot", [False, True])
+def test_grain_that_leaves_a_doubt_about_overviews_has_more_patches_read(bench, tmp_path, spot):
+    pixels = noise(768, 720, 3) // 10
+    if spot:
+        pixels[256:384, 256:384] = noise(128, 128, 3)
+    bench.dataset = store([pixels], tmp_path / "store")
+    found = bench.lazily(lambda array: cv2.resize(array, (100, 90)), "lazy", ["images"])
+    assert np.mean((found.astype(float) - cv2.resize(pixels, (100, 90))) ** 2) < 255**2 / 10**3.5
+    assert bench.reads_overviews != spot
+
+
 def test_a_slice_of_a_field_has_deep_lakes_numpy(pair):
     crop = pair.images[0, :20, :30]
     assert isinstance(crop, np.ndarray) and type(crop.numpy()) is np.ndarray and np.shares_memory(crop, crop.numpy())

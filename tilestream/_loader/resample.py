@@ -1,7 +1,7 @@
 """Resizing with torch, whose vector code for 8-bit pictures is five times as fast as Pillow's."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ def _extended(pixels: np.ndarray, top: int, left: int) -> np.ndarray:
     return out
 
 
-def _interpolate(pixels: np.ndarray, method: str, **extent: tuple[float, ...]) -> np.ndarray:
+def _interpolate(pixels: np.ndarray, method: str, **extent: Any) -> np.ndarray:
     image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(image, mode=_MODES[method], antialias=method != UNFILTERED, **extent)
     return resized[0].permute(1, 2, 0).numpy()

@@ -78,8 +78,8 @@ class Reader(Protocol):
     def read(self, leaves: Sequence[Leaf], midway: bool) -> list[np.ndarray]:
         """(height, width, channels) pixels for each. `midway` says that a call of the user's code waits for them."""
 
-    def aliasing(self, leaf: Leaf) -> float:
-        """The PSNR to expect if the leaf, which is reduced without antialiasing, is read from an overview."""
+    def aliases(self, leaf: Leaf, least_psnr: float) -> bool:
+        """Whether the leaf, which is reduced without antialiasing, would fall short if read from an overview."""
 
 
 class Source(Node):

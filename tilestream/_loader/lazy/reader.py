@@ -27,7 +27,8 @@ from tilestream._storage.scope import current_scope, timed
 
 _MOST_PIXELS_INDEXED = 1 << 26
 _PATCH, _PATCH_GRID = 128, 4
-_PATCH_RANKS = [3, 9, 14]  # by their bytes, which follow their detail
+_PATCH_RANKS = [3, 9, 14], [1, 5, 7, 11, 13, 15]  # by their bytes, which follow their detail
+_DOUBTFUL_DECIBELS = 6  # by so much the first patches can flatter an image
 
 
 class LazyImages:
@@ -110,11 +111,11 @@ class LazyImages:
             if cause and not (self._field.mask and cause.step is not None):  # a mask is resized as it must be
                 self._whole_read.note(cause, *frames[place].tolist())
 
-    def aliasing(self, leaf: Leaf) -> float:
-        """Estimated from a few patches at full size: one with little detail, and two with more."""
+    def aliases(self, leaf: Leaf, least_psnr: float) -> bool:
+        """Judged from a few patches at full size, and from more if those leave a doubt."""
         y0, x0, y1, x1 = leaf.region.box
         if min(y1 - y0, x1 - x0) < 2 * _PATCH:
-            return 0
+            return True
         steps = (np.arange(_PATCH_GRID) + 0.5) / _PATCH_GRID
         ys, xs = ((a + _PATCH + steps * (b - a - 2 * _PATCH)) // _PATCH * _PATCH for a, b in ((y0, y1), (x0, x1)))
         boxes = [(y, x, y + _PATCH, x + _PATCH) for y in ys.astype(int).tolist() for x in xs.astype(int).tolist()]
@@ -123,4 +124,9 @@ class LazyImages:
             planned = self._plan(patches)
         totals = np.append(0, (planned.tiles["end"] - planned.tiles["start"]).cumsum())
         detail = np.diff(totals[planned.first_tile]) / np.maximum(planned.windows["tile_count"], 1)
-        return aliasing(self.read([patches[n] for n in detail.argsort(kind="stable")[_PATCH_RANKS]], midway=True))
+        first, more = ([patches[n] for n in detail.argsort(kind="stable")[ranks]] for ranks in _PATCH_RANKS)
+        pixels = self.read(first, midway=True)
+        margin = aliasing(pixels) - least_psnr
+        if 0 <= margin < _DOUBTFUL_DECIBELS:
+            margin = aliasing([*pixels, *self.read(more, midway=True)]) - least_psnr
+        return margin < 0

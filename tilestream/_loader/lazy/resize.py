@@ -57,7 +57,7 @@ class Resize(Node):
             return Cause("a resize that overviews cannot stand in for", _ANTIALIAS)
         if method == UNFILTERED:
             leaves = Evaluation((self._inner, self._reduced(self.box))).leaves
-            if min(leaf.source.reader.aliasing(leaf) for leaf in leaves) < _LEAST_PSNR:
+            if any(leaf.source.reader.aliases(leaf, _LEAST_PSNR) for leaf in leaves):
                 return Cause("a resize of fine detail without antialiasing", _ANTIALIAS)
         return None
 
