@@ -91,7 +91,7 @@ def test_a_reduction_without_antialiasing_reads_overviews_only_where_it_stays_al
 
 @pytest.mark.parametrize("spot", [False, True])
 def test_grain_that_leaves_a_doubt_about_overviews_has_more_patches_read(bench, tmp_path, spot):
-    pixels = noise(768, 720, 3) // 10
+    pixels = noise(768, 720, 3) // 14
     if spot:
         pixels[256:384, 256:384] = noise(128, 128, 3)
     bench.dataset = store([pixels], tmp_path / "store")

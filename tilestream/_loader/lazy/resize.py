@@ -13,7 +13,7 @@ from tilestream._read.resize import UNFILTERED
 SMALL = 1 << 19
 """So many pixels are quickly read in full."""
 
-_LEAST_PSNR = 35
+_LEAST_PSNR = 35.5  # 35 dB, and room for the error of an estimate
 _WIDEST_FILTER = 5  # pixels to each side
 _LEAST_REDUCTION = {"nearest": 8, "nearest-floor": 8, UNFILTERED: 4.4}  # from which such a method reads an overview
 _LEAST_FILTERED_REDUCTION = 2.2
