@@ -80,7 +80,7 @@ def test_compiled_code_is_told_to_slice(bench):
 
 @pytest.mark.parametrize("detailed", [False, True])
 def test_a_reduction_without_antialiasing_reads_overviews_only_where_it_stays_alike(bench, tmp_path, detailed):
-    pixels = noise(768, 720, 3) if detailed else np.asarray(Image.fromarray(noise(48, 45, 3)).resize((720, 768)))
+    pixels = noise(768, 720, 3) if detailed else np.asarray(Image.fromarray(noise(32, 30, 3)).resize((720, 768)))
     bench.dataset = store([pixels], tmp_path / "store")
     found = bench.lazily(lambda array: cv2.resize(array, (100, 90)), "lazy", ["images"])
     error = np.mean((found.astype(float) - cv2.resize(pixels, (100, 90))) ** 2)
