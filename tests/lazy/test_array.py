@@ -3,14 +3,16 @@
 import copy
 import pickle
 
+import albumentations as A
 import cv2
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torchvision import transforms as v1
 
 import tilestream as ts
-from tests.lazy.support import HEIGHT, WIDTH
+from tests.lazy.support import HEIGHT, PIXELS, WIDTH
 from tests.support.pictures import noise, store
 
 MEAN = np.array([0.4, 0.5, 0.6], np.float32)
@@ -66,11 +68,45 @@ def assigned(array):
         lambda a: cv2.GaussianBlur(a[:], (3, 3), 0), lambda a: cv2.resize(a, None, fx=0.7, fy=1.1)[50:90, 9:40],
         lambda a: cv2.resize(a[..., :1], (900, 500))[50:90, 9:40], lambda a: cv2.resize(a, (99, 99), interpolation=2),
         lambda a: cv2.resize(a, (99, 99), interpolation=cv2.INTER_AREA),
-        lambda a: np.array(a, np.float32).flags.c_contiguous,
+        lambda a: np.array(a, np.float32).flags.c_contiguous, lambda a: (255 in a, a[0, 0, 0] in a, 256.5 in a),
     ],
 )  # fmt: skip
 def test_anything_else_gives_the_real_result(bench, function):
     assert bench.compare(function, "lazy") <= HEIGHT * WIDTH + 20 * 20
+
+
+def test_rows_that_are_taken_in_turn_are_read_once(bench):
+    bench.compare(lambda array: np.stack([array[row] for row in range(len(array))]), "lazy")
+    assert len(bench.calls) == 2
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        lambda a: cv2.resize(a, (90, 96), interpolation=cv2.INTER_AREA),
+        lambda a: A.Compose([A.HorizontalFlip(1), A.CenterCrop(32, 32)])(image=a)["image"],
+        lambda a: A.CenterCrop(32, 32)(image=a)["image"],
+    ],
+)
+def test_a_librarys_crop_or_reduction_is_a_real_array(bench, library):
+    def function(array):
+        small = library(array)
+        small[:8][:, :8] = 0
+        small[..., 0][9] = 7
+        return torch.from_numpy(small), cv2.GaussianBlur(small, (3, 3), 0)
+
+    assert bench.compare(function, "lazy") <= 32 * 32
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_step_that_albumentations_skips_reads_nothing(bench, seed):
+    def function(array):
+        pipeline = A.Compose([A.Rotate(p=0.5), A.RandomCrop(32, 32)], seed=seed, save_applied_params=True)
+        result = pipeline(image=array)
+        return result["image"], len(result["applied_transforms"])
+
+    rotated = function(PIXELS)[1] == 2
+    assert bench.compare(function, "lazy") == (HEIGHT * WIDTH if rotated else 32 * 32)
 
 
 def test_compiled_code_is_told_to_slice(bench):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import warnings
+from dataclasses import dataclass
 
 import albumentations as A
 import cv2
@@ -74,6 +75,32 @@ def test_a_collate_fn_that_crops(large, transform, num_workers):
     assert share_read(loader) < 0.1
 
 
+def test_torchs_own_collate_fn_takes_crops(large):
+    crop = {"images": lambda image: image[:, :64, :64]}
+    loader = large[[0, 0]].pytorch(2, transform=crop, collate_fn=torch.utils.data.default_collate, num_workers=0)
+    (images,) = [batch["images"] for batch in loader]
+    assert type(images) is torch.Tensor and torch.equal(images[1], TENSOR[:, :64, :64]) and share_read(loader) < 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Views:
+    crops: list
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_images_in_the_users_own_objects_come_back_real(large, num_workers):
+    loader = large.pytorch(transform=lambda sample: Views([sample["images"][:, :8, :8]]), num_workers=num_workers)
+    ((views,),) = loader
+    assert type(views.crops[0]) is torch.Tensor and torch.equal(views.crops[0], TENSOR[:, :8, :8])
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_a_leading_resize_of_a_picture_with_alpha_is_pillows(tmp_path, channels):
+    pixels, pipeline = noise(300, 280, channels), v1.Compose([v1.Resize(64), v1.PILToTensor()])
+    (batch,) = store([pixels], tmp_path / "store").pytorch(transform=pipeline, image_type="pil", num_workers=0)
+    assert torch.equal(batch["images"][0], pipeline(Image.fromarray(pixels)))
+
+
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize(
     ("image_type", "transform", "operation", "fix"),
@@ -84,6 +111,7 @@ def test_a_collate_fn_that_crops(large, transform, num_workers):
         ("numpy", A.Compose([A.Blur(p=1), A.RandomCrop(8, 8)]), "because of Blur", "Crop before it"),
         ("lazy", {"images": lambda image: np.asarray(image)[:8, :8]}, "conversion to an array", "crop="),
         ("tensor", v2.Resize(99, v2.InterpolationMode.BICUBIC, antialias=False), "in Resize", "antialias"),
+        ("pil", {"images": lambda image: np.array(image.resize((500, 666)))}, "a quarter", "Crop"),
     ],
 )
 def test_one_warning_names_what_reads_whole_images(large, image_type, transform, operation, fix, num_workers):

@@ -27,6 +27,7 @@ BOX = (9, 20, 41, 52)
         lambda image: ImageOps.expand(image, (3, 4), "red"), lambda image: image.split()[1], v1.PILToTensor(),
         lambda image: image.point(lambda value: value // 2), lambda image: image.crop((-5, -7, 722, 770)),
         v1.ToTensor(), v2.ToImage(), v1.Compose([v1.ToTensor(), v1.ToPILImage()]), v2.Pad(2, fill={Image.Image: 9}),
+        v1.Grayscale(3), v1.Pad((2, 3), padding_mode="reflect"), v1.Pad([1, 2, 3, 4], padding_mode="symmetric"),
     ],
 )  # fmt: skip
 def test_crops_read_only_their_own_pixels_and_only_at_the_end(bench, before):

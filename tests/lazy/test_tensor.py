@@ -55,6 +55,9 @@ def in_place_on_all(t):
         lambda t: torch.arange(256).flip(0)[t.long()][:, :32, :32],
         lambda t: copy.deepcopy({"t": t})["t"][:, :32, :32],
         lambda t: F.pad(t, (9, 9, 9, 9), value=7)[:, :41, :41],
+        lambda t: torch.cat(t.chunk(3)[::-1])[:, :32, :32],
+        lambda t: t.split([700, 36, 32], dim=1)[2].split(32, 2)[1],
+        lambda t: t[:1].expand(3, HEIGHT, WIDTH)[:, :32, :32],
         changed_constant,
         in_place_on_all,
         v1.RandomCrop(32),
@@ -90,6 +93,10 @@ def test_reads_midway_take_only_their_own_pixels(bench, function):
 @pytest.mark.parametrize("transforms", [v1, v2])
 def test_five_crop_reads_five_windows_in_one_call(bench, transforms):
     assert bench.compare(transforms.FiveCrop(32)) == 5 * 32 * 32 and len(bench.calls) == 1
+
+
+def test_windows_that_overlap_a_little_are_not_read_as_their_hull(bench):
+    assert bench.compare(lambda t: (t[:, :16], t[:, :, :16])) == 16 * (HEIGHT + WIDTH) and len(bench.calls) == 1
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import random
 import types
 
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ KINDS = {
     "Philox": (lambda: np.random.Generator(np.random.Philox(0)), lambda it: it.random()),
     "RandomState": (lambda: np.random.RandomState(0), lambda it: it.randn()),
     "RandomState on PCG64": (lambda: np.random.RandomState(np.random.PCG64(0)), lambda it: it.randn()),
+    "SeedSequence": (lambda: np.random.SeedSequence(0), lambda it: np.random.default_rng(it.spawn(1)[0]).random()),
     "Random": (lambda: random.Random(0), lambda it: it.gauss()),
     "torch": (torch.Generator, lambda it: torch.rand((), generator=it, dtype=torch.float64).item()),
 }
@@ -84,6 +86,10 @@ def test_every_kind_of_generator_is_seeded_for_each_sample_and_then_restored(tin
     assert draw(generator) == draw(make())
 
 
+def test_opencvs_global_generator_is_seeded(tiny):
+    check_draws(tiny, transform=lambda _: cv2.randu(np.zeros(1), 0, 1).item())
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_a_generator_is_found_wherever_it_is_kept(tiny, place):
     get = place(np.random.default_rng(0))
@@ -110,6 +116,19 @@ def test_a_pipeline_that_is_built_on_first_use_differs_after_that(tiny):
     make = functools.cache(lambda: np.random.default_rng(0))
     draws = torch.cat(list(tiny[:16].pytorch(2, transform=lambda _: make().random(), num_workers=2)))
     assert len(draws.unique()) >= 15
+
+
+def test_a_generator_that_is_made_late_is_seeded_after_the_next_search(tiny):
+    def draws(seed):
+        make, calls = functools.cache(lambda: np.random.default_rng(0)), []
+
+        def transform(_):
+            calls.append(None)
+            return make().random() if len(calls) > 5 else 0.0
+
+        return torch.cat(list(tiny[:12].pytorch(2, transform=transform, num_workers=0, seed=seed)))
+
+    assert (draws(0) != draws(1)).tolist() == [False] * 8 + [True] * 4
 
 
 @pytest.mark.parametrize("seed", [None, 7])

@@ -33,6 +33,7 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
         self._canvas, self._array = Canvas(result.node, result.form), None
         self._slices_wait = False
         """Whether its slices are lazy too, as inside albumentations."""
+        self._next_row: int | None = None
 
     def _place(self) -> tuple[Canvas, Box] | None:
         return (self._canvas, self._canvas.node.box) if self._array is None else None
@@ -94,6 +95,10 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         form: Any = self._canvas.form
+        if type(key) is int and form.axes[0] == 0:
+            if key == self._next_row:  # as torch.as_tensor does, which would read each tile again for every row
+                self._real("iteration")
+            self._next_row = key + 1
         if self._array is not None or not (parts := split(key, self.shape, form.axes)):
             return np.array(Call(operator.getitem, (self, key), {}).real("indexing"))[()]
         part = self._derived(Result(cropped(self._canvas.node, parts.box), form, None))
@@ -155,6 +160,9 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._real("iteration"))
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self._real("in")
 
     def __bool__(self) -> bool:
         return bool(self._real("bool"))

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tilestream._loader.lazy.canvas import Canvas
@@ -16,6 +18,8 @@ from tilestream._loader.lazy.operands import Effect, Operand, Result, per_pixel
 
 _LARGEST_CONSTANT = 1 << 16
 _PLAIN = (int, float, complex, str, slice, type, type(None), type(...), np.generic, np.dtype)
+_NO_HOLDERS = (*_PLAIN, np.ndarray, torch.Tensor, Image.Image, ModuleType)
+_DEEPEST_OBJECT = 4
 _TORCH_OPTIONS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 
 
@@ -62,25 +66,45 @@ def read_together(images: Iterable[Lazy], cause: Cause | None, final: bool = Fal
     for image in images:
         if place := image._place():
             boxes.setdefault(place[0], []).append(place[1])
-    if wanted := [(canvas, box) for canvas, own in boxes.items() for box in canvas.missing(own)]:
+    if wanted := [(canvas, box) for canvas, own in boxes.items() for box in canvas.missing(own, final)]:
         found = evaluate([(canvas.node, Region(box)) for canvas, box in wanted], cause, midway=cause is not None)
         for (canvas, box), pixels in zip(wanted, found, strict=True):
             canvas.keep(box, pixels, final)
 
 
-def lazy_images(tree: Any, most_pixels: int) -> list[Lazy]:
-    """Those in a nest of containers that do not hold their pixels yet, and are no larger than that."""
-    places = ((leaf, leaf._place()) for leaf in tree_leaves(tree) if isinstance(leaf, Lazy))
-    return [leaf for leaf, place in places if place and math.prod(size_of(place[1])) <= most_pixels]
+def loaded(tree: Any, cause: Cause | None = None, most_pixels: float = math.inf) -> Any:
+    """A nest of containers, with real images in place of the lazy ones that are no larger than that."""
 
+    def wanted(leaf: Any) -> bool:
+        return isinstance(leaf, Lazy) and not ((place := leaf._place()) and math.prod(size_of(place[1])) > most_pixels)
 
-def loaded(tree: Any, cause: Cause | None = None) -> Any:
-    """A nest of containers, with real images in place of its lazy ones."""
     leaves, structure = tree_flatten(tree, lambda item: type(item) is torch.Size)  # which would become a tuple
-    if not (images := [leaf for leaf in leaves if isinstance(leaf, Lazy)]):
+    if not (images := list(filter(wanted, leaves))):
         return tree
-    read_together(images, cause, final=cause is None)
-    return tree_unflatten([leaf._settled() if isinstance(leaf, Lazy) else leaf for leaf in leaves], structure)
+    read_together(images, cause, final=cause is None and most_pixels == math.inf)
+    return tree_unflatten([leaf._settled() if wanted(leaf) else leaf for leaf in leaves], structure)
+
+
+def delivered(result: Any) -> Any:
+    """What users' code returned, with real images in its containers and in its own objects, such as dataclasses."""
+    holders: dict[int, tuple[Any, dict[str, Any]]] = {}
+    leaves = level = tree_leaves(result)
+    for _ in range(_DEEPEST_OBJECT):
+        found = {id(leaf): leaf for leaf in level if not isinstance(leaf, _NO_HOLDERS) and id(leaf) not in holders}
+        holders |= {key: (leaf, _attributes(leaf)) for key, leaf in found.items()}
+        level = tree_leaves([holders[key][1] for key in found])
+        leaves = leaves + level
+    read_together([leaf for leaf in leaves if isinstance(leaf, Lazy)], None, final=True)
+    for holder, attributes in holders.values():
+        for name, value in attributes.items():
+            if (real := loaded(value)) is not value:
+                object.__setattr__(holder, name, real)
+    return loaded(result)
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    slots = [name for name in getattr(type(thing), "__slots__", ()) if not name.startswith("__")]
+    return {name: getattr(thing, name, None) for name in slots} | dict(getattr(thing, "__dict__", {}))
 
 
 class Call:

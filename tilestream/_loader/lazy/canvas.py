@@ -1,12 +1,12 @@
 """What a real image's memory would be: a node, and the patches of it that were read so far."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilestream._loader.lazy.forms import Form
-from tilestream._loader.lazy.graph import Box, Node
+from tilestream._loader.lazy.graph import Box, Node, size_of
 from tilestream._loader.lazy.resize import SMALL
 
 _MOST_PATCHES = 256
@@ -25,9 +25,10 @@ class Canvas:
         self.patches: dict[Box, np.ndarray] = {}
         self._as_read: dict[Box, np.ndarray] = {}
 
-    def missing(self, boxes: Iterable[Box]) -> list[Box]:
-        """The patches to read, so that each of these boxes lies in one."""
-        if len(self.patches) >= _MOST_PATCHES and math.prod(self.node.size) <= _LARGEST_MERGED:
+    def missing(self, boxes: Sequence[Box], final: bool) -> list[Box]:
+        """The patches to read, so that each of these boxes lies in one. `final` is as for `keep`."""
+        boxes = [box for box in boxes if not any(_hull(patch, box) == patch for patch in self.patches)]
+        if boxes and len(self.patches) >= _MOST_PATCHES and math.prod(self.node.size) <= _LARGEST_MERGED:
             return [self.node.box]
         wanted: list[Box] = []
         for box in boxes:
@@ -35,14 +36,14 @@ class Canvas:
                 box = _hull(box, touching[0])
             if box not in self.patches:
                 wanted = [*(other for other in wanted if not _overlap(other, box)), box]
-        return wanted
+        return min(wanted, list(dict.fromkeys(boxes)), key=_area) if final and not self.patches else wanted
 
     def keep(self, box: Box, pixels: np.ndarray, final: bool) -> None:
-        """`final` says that no users' code will run on it any more."""
+        """`final` says that no users' code will run on it any more, so that patches may overlap."""
         pixels = self.form.arranged(pixels)
         if self._shared and not final and math.prod(pixels.shape[:2]) <= SMALL:
             self._as_read[box] = pixels.copy(order="K")
-        for patch in [patch for patch in self.patches if _overlap(patch, box)]:
+        for patch in [patch for patch in self.patches if _hull(patch, box) == box]:
             _cut(pixels, box, patch)[...] = self.patches.pop(patch)
             self._as_read.pop(patch, None)
         self.patches[box] = pixels
@@ -59,6 +60,10 @@ class Canvas:
                 if _hull(patch, box) == patch or as_read is None or not np.array_equal(pixels, as_read):
                     return False
         return True
+
+
+def _area(boxes: list[Box]) -> int:
+    return sum(math.prod(size_of(box)) for box in boxes)
 
 
 def _overlap(a: Box, b: Box) -> bool:

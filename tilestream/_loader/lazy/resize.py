@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._loader.lazy.causes import CROP_FIRST, Cause, running_step
+from tilestream._loader.lazy.causes import Cause, running_step
 from tilestream._loader.lazy.graph import Box, Evaluation, Need, Node, Overviews, Region, Size, size_of
 from tilestream._read.resize import UNFILTERED
 
@@ -15,8 +15,11 @@ SMALL = 1 << 19
 
 _LEAST_PSNR = 35.5  # 35 dB, and room for the error of an estimate
 _WIDEST_FILTER = 5  # pixels to each side
-_LEAST_REDUCTION = {"nearest": 8, "nearest-floor": 8, UNFILTERED: 4.4}  # from which such a method reads an overview
-_LEAST_FILTERED_REDUCTION = 2.2
+_LEAST_FILTERED_REDUCTION = 2.2  # from which a JPEG tile is decoded at half its size
+_OVERVIEW_REDUCTION = 4.4  # from which an overview is read
+_LEAST_REDUCTION = {"nearest": 8, "nearest-floor": 8, UNFILTERED: _OVERVIEW_REDUCTION}
+_MILD = Cause("a resize to about a quarter of the size or more")
+_NO_OVERVIEWS = Cause("resizing in a store without overviews", "Ingest it with overviews=True.")
 _ANTIALIAS = "Resize with antialiasing (antialias=True, or interpolation=cv2.INTER_AREA), which reads overviews."
 
 
@@ -41,7 +44,7 @@ class Resize(Node):
         obstacle = None if self._small else self._obstacle()
         self._from_overviews = not (self._small or obstacle)
         if self._from_overviews:
-            obstacle = Cause("resizing in a store without overviews", "Ingest it with overviews=True.")
+            obstacle = _MILD if min(self._pitch) < _OVERVIEW_REDUCTION else _NO_OVERVIEWS
         self.cause = obstacle and obstacle._replace(step=running_step())
 
     def _obstacle(self) -> Cause | None:
@@ -49,7 +52,7 @@ class Resize(Node):
         method = self._resizing.method or ""
         nearest, kind = method.startswith("nearest"), self._inner.overviews
         if min(self._pitch) < _LEAST_FILTERED_REDUCTION:
-            return Cause("a resize to about half the size or more", CROP_FIRST)
+            return _MILD
         if kind is Overviews.NONE:
             return Cause("a resize after padding or a change of values", "Resize first.")
         fitting = method and nearest == (kind is Overviews.NEAREST)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ _COPYING = {
 _MOVING = {"flip", "fliplr", "flipud", "rot90"}
 _VIEWING = {
     "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT", "unsqueeze", "select",
-    "expand", "detach", "data",
+    "detach", "data",
 }  # fmt: skip
 _PADDING = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 _UNFILTERED = {"nearest": "nearest-floor", "nearest-exact": "nearest", "bilinear": UNFILTERED, "area": "bicubic"}
@@ -155,6 +156,20 @@ def _unbind(call: Call, tensor: Any, dim: int = 0) -> Any:
     return tuple(tensor.select(dim, place) for place in range(tensor.shape[dim]))
 
 
+def _split(call: Call, tensor: Any, *args: Any, dim: int = 0, **kwargs: Any) -> Any:
+    dim = args[1] if len(args) > 1 else dim
+    lengths = [piece.shape[dim] for piece in _on_ghost(call)]
+    return tuple(tensor.narrow(dim, *span) for span in zip(accumulate(lengths, initial=0), lengths, strict=False))
+
+
+def _expand(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Height and width are given as -1, so that it suits any part of the image."""
+    sides = list(_on_ghost(call).shape)
+    for axis in tensor._view.form.axes:
+        sides[axis - tensor.ndim] = -1
+    return _viewed(tensor, lambda real: real.expand(sides))
+
+
 def _reshape(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """It can wait if only axes of length one come or go."""
     old = tensor._view.ghost()
@@ -220,6 +235,9 @@ _OWN_RULES: dict[str, Callable[..., Any]] = {
     "__setitem__": _setitem,
     "narrow": _narrow,
     "unbind": _unbind,
+    "split": _split,
+    "chunk": _split,
+    "expand": _expand,
     "contiguous": _contiguous,
     "interpolate": _interpolate,
     "pad": _pad,

@@ -114,7 +114,7 @@ def _random_crop(step: Any) -> crops.Crop | None:
     return crops.PaddedRandomCrop(tuple(step.size), (top, left, bottom, right), step.pad_if_needed, step.fill)
 
 
-def peel(transform: Any, masks: bool) -> tuple[crops.Chain, list[Any]] | None:
+def peel(transform: Any, masks: bool, resizes: bool) -> tuple[crops.Chain, list[Any]] | None:
     """The crops and resizes that a pipeline starts with, and the steps that remain. When in doubt, a step remains."""
     steps = steps_of(transform)
     # After ToImage a plain crop reads only its own tiles anyway, but a resize would not find the overviews.
@@ -122,7 +122,7 @@ def peel(transform: Any, masks: bool) -> tuple[crops.Chain, list[Any]] | None:
     leading: list[crops.Crop] = []
     for step in steps[len(kept) :]:
         translated = translate(step)
-        if translated is None or (translated._resizes() and not _resizes_alike(step, masks)):
+        if translated is None or (translated._resizes() and not _resizes_alike(step, masks, resizes)):
             break
         leading.append(translated)
         if translated._resizes() and masks:
@@ -133,7 +133,7 @@ def peel(transform: Any, masks: bool) -> tuple[crops.Chain, list[Any]] | None:
     return chain, kept + steps[len(kept) + len(leading) :]
 
 
-def _resizes_alike(step: Any, masks: bool) -> bool:
+def _resizes_alike(step: Any, masks: bool, resizes: bool) -> bool:
     """Which pixel is the nearest depends on the image's type, and v1 does not know a mask from a picture."""
     nearest = "nearest" in str(step.interpolation).lower()
-    return isinstance(step, crops.Crop) or not (nearest or (masks and not is_v2(step)))
+    return isinstance(step, crops.Crop) or (resizes and not (nearest or (masks and not is_v2(step))))

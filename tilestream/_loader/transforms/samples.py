@@ -14,7 +14,7 @@ from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_
 from tilestream._loader.epoch import Items
 from tilestream._loader.failures import DAMAGE, named
 from tilestream._loader.lazy import bridges
-from tilestream._loader.lazy.base import lazy_images, loaded, read_together
+from tilestream._loader.lazy.base import delivered, loaded
 from tilestream._loader.lazy.causes import LARGE, Cause, WholeRead
 from tilestream._loader.lazy.reader import LazyImages
 from tilestream._loader.lazy.resize import SMALL
@@ -58,7 +58,8 @@ class SampleBuilder:
         self._seen = [name for name in images if transform is None or self._transform.sees(name)]
         self._collate_crops = collate_fn is not None and image_type != "numpy"
         if crop is None and images:
-            crop = self._transform.take_crop()
+            alpha = image_type == "pil" and any(field.channels in (2, 4) for field in images.values())
+            crop = self._transform.take_crop(resizes=not alpha)  # Pillow weights by alpha, and `crop=` does not
         lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
         lazy += [name for name in images if self._collate_crops and name not in self._seen]
         self.planner = planner = Planner(view, fields, crop, lazy)
@@ -86,7 +87,7 @@ class SampleBuilder:
             if self.collate_fn is not None:
                 with self._bridged():
                     batch = self.collate_fn(samples)
-                return loaded(batch) if self.planner.lazy else batch
+                return delivered(batch) if self.planner.lazy else batch
             batch = collate(samples, self._list_keys)
         if isinstance(batch, dict) and items.padding is not None:
             batch["padding"] = copied(items.padding)
@@ -111,9 +112,9 @@ class SampleBuilder:
                         transform.generators.seed(seeds[row])
                         samples.append(transform(sample))
             if lazy and not self._collate_crops:
-                return loaded(samples)
+                return delivered(samples)
             if lazy and transform.functions:  # what it has cropped will not be cropped much more
-                read_together(lazy_images(samples, SMALL), None)
+                return loaded(samples, most_pixels=SMALL)
         return samples
 
     def _lazy(self, planned: BatchPlan, name: str) -> LazyImages:

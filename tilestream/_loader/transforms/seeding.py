@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -37,10 +38,16 @@ def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
         generator.set_state(np.random.RandomState(type(bits)(seed)).get_state(legacy=False))
 
 
+def _seed_children(sequence: Any, seed: int) -> None:
+    """Only what it spawns changes, since its entropy may be the user's fixed seed."""
+    sequence.__init__(**sequence.state | {"n_children_spawned": seed >> 1})
+
+
 _KINDS: dict[type, _Kind] = {
     random.Random: _Kind(random.Random.seed, random.Random.getstate, random.Random.setstate),
     np.random.RandomState: _Kind(_seed_legacy, lambda it: it.get_state(legacy=False), np.random.RandomState.set_state),
     np.random.BitGenerator: _Kind(_seed_bits, lambda it: it.state, lambda it, state: setattr(it, "state", state)),
+    np.random.SeedSequence: _Kind(_seed_children, lambda it: it.state, lambda it, state: it.__init__(**state)),
     torch.Generator: _Kind(
         torch.Generator.manual_seed,
         lambda it: it.get_state().numpy(),
@@ -52,10 +59,20 @@ _GLOBAL = [
     (np.random.mtrand._rand, _KINDS[np.random.RandomState]),
     (torch.default_generator, _KINDS[torch.Generator]),
 ]
+_OPENCV = _Kind(  # its state cannot be read, so a draw stands for it
+    lambda cv2, seed: cv2.setRNGSeed(seed >> 1),
+    lambda cv2: int(cv2.randu(np.zeros(1, np.int32), 1, 1 << 30).item()),
+    lambda cv2, state: cv2.setRNGSeed(state),
+)
+
+
+def _globals() -> list[tuple[Any, _Kind]]:
+    cv2 = sys.modules.get("cv2")
+    return [*_GLOBAL, (cv2, _OPENCV)] if hasattr(cv2, "setRNGSeed") else _GLOBAL
 
 
 def seed_globals(seed: int) -> None:
-    for generator, kind in _GLOBAL:
+    for generator, kind in _globals():
         kind.seed(generator, seed)
 
 
@@ -90,7 +107,7 @@ class Generators:
     @contextmanager
     def preserved(self, with_globals: bool = True) -> Iterator[None]:
         """Put the generators back afterwards, so that the caller's own randomness does not depend on ours."""
-        every = [(generator, kind) for generator, kind, _ in self._found] + (_GLOBAL if with_globals else [])
+        every = [(generator, kind) for generator, kind, _ in self._found] + (_globals() if with_globals else [])
         states = [kind.state(generator) for generator, kind in every]
         try:
             yield

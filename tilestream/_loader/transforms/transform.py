@@ -1,7 +1,9 @@
 """A user's `transform`: how it is called, and in what form it gets its images."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from torchvision import tv_tensors
 
 from tilestream._common import one_of
 from tilestream._loader.batch import as_tensor
+from tilestream._loader.lazy.array_rules import inside_albumentations
 from tilestream._loader.transforms import adapters
 from tilestream._loader.transforms.advice import advice
 from tilestream._loader.transforms.reach import reachable
@@ -20,6 +23,7 @@ from tilestream._storage.per_process import PerProcess
 
 IMAGE_TYPES = ("tensor", "pil", "numpy", "lazy")
 ARRAY_TYPES = ("numpy", "lazy")
+_LAST_SEARCH = 256  # generators are looked for before the first call, and after 1, 2, 4 and so on up to this many
 
 
 @dataclass
@@ -34,11 +38,21 @@ class _Steps:
         return value
 
 
+def _augmented(pipeline: Any, targets: dict[str, Any]) -> dict[str, Any]:
+    """No users' code sees the results of a stock pipeline, so they can wait for the rest of the batch."""
+    with inside_albumentations() if adapters.is_stock_albumentations(pipeline) else nullcontext():
+        return pipeline(**targets)
+
+
+def _augmented_image(pipeline: Any, image: Any) -> Any:
+    return _augmented(pipeline, {"image": image})["image"]
+
+
 class _Found:
     """What a search of the user's code found in this process."""
 
     def __init__(self) -> None:
-        self.generators, self.searches, self.v1, self.v2 = Generators(), 0, False, False
+        self.generators, self.searches, self.calls, self.v1, self.v2 = Generators(), 0, 0, False, False
 
 
 class Transform:
@@ -116,7 +130,9 @@ class Transform:
             result = {**results[0], **{name: [one[name] for one in results] for name in names}}
         else:
             result = self._on_sample(sample)
-        self._searched(2)  # for a pipeline that is built on first use
+        found = self._found.get()
+        found.calls += 1
+        self._searched(1 + min(found.calls, _LAST_SEARCH).bit_length())  # for pipelines that are built on first use
         return result
 
     def _on_sample(self, sample: dict[str, Any]) -> Any:
@@ -128,7 +144,7 @@ class Transform:
 
     def _on_field(self, name: str, value: Any) -> Any:
         function: Any = self.per_field[name]
-        on_image = (lambda image: function(image=image)["image"]) if adapters.is_albumentations(function) else function
+        on_image = partial(_augmented_image, function) if adapters.is_albumentations(function) else function
         by_view = name in self.image_fields and isinstance(value, list) and any(f is function for f in self._by_view)
         return list(map(on_image, value)) if by_view else on_image(value)
 
@@ -140,7 +156,7 @@ class Transform:
         )
         if left_out := [name for name in self.image_fields if name not in names]:
             raise ValueError(f"albumentations would leave {left_out} behind; name them in its additional_targets")
-        result = pipeline(**{target: sample[name] for name, target in names.items()})
+        result = _augmented(pipeline, {target: sample[name] for name, target in names.items()})
         return {**sample, **{name: result[target] for name, target in names.items()}}
 
 
@@ -164,13 +180,13 @@ class SampleTransform(Transform):
             if image_type in ARRAY_TYPES and adapters.is_v2(first) and not converts:
                 raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
 
-    def take_crop(self) -> Chain | None:
+    def take_crop(self, resizes: bool) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
-        if self.whole is not None and (peeled := adapters.peel(self.whole, bool(self.masks))):
+        if self.whole is not None and (peeled := adapters.peel(self.whole, bool(self.masks), resizes)):
             self.whole = _Steps(peeled[1])
             return peeled[0]
         name = self.image_fields[0] if len(self.image_fields) == 1 else None
-        if name in self.per_field and (peeled := adapters.peel(self.per_field[name], bool(self.masks))):
+        if name in self.per_field and (peeled := adapters.peel(self.per_field[name], bool(self.masks), resizes)):
             self.per_field[name] = _Steps(peeled[1])
             return peeled[0]
         return None
