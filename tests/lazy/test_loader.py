@@ -87,9 +87,15 @@ class Views:
     crops: list
 
 
+@dataclass(frozen=True, slots=True)
+class NamedViews(Views):
+    name: str = ""
+
+
+@pytest.mark.parametrize("holder", [Views, NamedViews])
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_images_in_the_users_own_objects_come_back_real(large, num_workers):
-    loader = large.pytorch(transform=lambda sample: Views([sample["images"][:, :8, :8]]), num_workers=num_workers)
+def test_images_in_the_users_own_objects_come_back_real(large, holder, num_workers):
+    loader = large.pytorch(transform=lambda sample: holder([sample["images"][:, :8, :8]]), num_workers=num_workers)
     ((views,),) = loader
     assert type(views.crops[0]) is torch.Tensor and torch.equal(views.crops[0], TENSOR[:, :8, :8])
 

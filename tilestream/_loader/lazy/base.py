@@ -81,7 +81,7 @@ def loaded(tree: Any, cause: Cause | None = None, most_pixels: float = math.inf)
     leaves, structure = tree_flatten(tree, lambda item: type(item) is torch.Size)  # which would become a tuple
     if not (images := list(filter(wanted, leaves))):
         return tree
-    read_together(images, cause, final=cause is None and most_pixels == math.inf)
+    read_together(images, cause)
     return tree_unflatten([leaf._settled() if wanted(leaf) else leaf for leaf in leaves], structure)
 
 
@@ -103,7 +103,7 @@ def delivered(result: Any) -> Any:
 
 
 def _attributes(thing: Any) -> dict[str, Any]:
-    slots = [name for name in getattr(type(thing), "__slots__", ()) if not name.startswith("__")]
+    slots = [name for kind in type(thing).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
     return {name: getattr(thing, name, None) for name in slots} | dict(getattr(thing, "__dict__", {}))
 
 

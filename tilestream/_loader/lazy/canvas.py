@@ -14,9 +14,9 @@ _LARGEST_MERGED = 1 << 26
 
 
 class Canvas:
-    """Patches never overlap, and a box inside one is a view of it, so changes in place are seen as on a real tensor.
+    """A box inside a patch is a view of it, so changes in place are seen as on a real tensor.
 
-    A box that overlaps patches replaces them with one that covers all.
+    While users' code runs, patches never overlap: a box that overlaps some replaces them with one that covers all.
     """
 
     def __init__(self, node: Node, form: Form, shared: bool = False) -> None:
