@@ -19,7 +19,10 @@ SIGNATURES = {
     ts.CenterCrop: "size, *, pad=False, fill=0, mask_fill=0",
     ts.RandomResizedCrop: f"size, scale=(0.08, 1.0), ratio=(0.75, {4 / 3}), interpolation='bilinear'",
     ts.Resize: "size, interpolation='bilinear', max_size=None",
-    ts.Dataset.split: "self, *fractions, seed=0, stratify=None",
+    ts.Dataset.split: "self, *fractions, seed=0, stratify=None, group=None",
+    ts.Dataset.update: "self, values, *, classes=None, codec='exact', tile=None, overviews=True, executor=None, "
+    "progress=True",
+    ts.Dataset.to_pandas: "self",
     ts.Dataset.windows: "self, rows",
     ts.Dataset.grid: "self, size, stride=None",
     ts.Dataset.pytorch: "self, batch_size=32, *, crop=None, crops_per_image=1, shuffle=True, shuffle_buffer_mb=256, "
@@ -42,8 +45,9 @@ def test_signatures_stay_and_are_documented(function):
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     assert str(inspect.Signature(parameters)) == f"({SIGNATURES[function]})"
     reference = (Path(__file__).parents[1] / "docs/api.md").read_text()
-    entry = reference.partition(f"\nts.{function.__qualname__}(".replace("ts.Dataset", "ds"))[2].partition(")\n")[0]
-    assert entry and all(p.name in entry for p in parameters if p.name not in ("self", "unknown"))
+    _, found, rest = reference.partition(f"\nts.{function.__qualname__}(".replace("ts.Dataset", "ds"))
+    entry = rest.partition(")\n")[0]
+    assert found and all(p.name in entry for p in parameters if p.name not in ("self", "unknown"))
 
 
 def test_nothing_else_is_public(tmp_path):
@@ -53,8 +57,8 @@ def test_nothing_else_is_public(tmp_path):
     ds = ts.ingest([{"images": np.zeros((8, 8, 3), np.uint8), "labels": "a"}], tmp_path / "store", progress=False)
     loader = ds.pytorch()
     assert public(ds) == methods | {"fields", "indices", "skipped", "images", "labels"}
-    assert public(ds.images) == {"dtype", "shapes"}
-    assert public(ds.labels) == {"classes"}
+    assert public(ds.images) == {"dtype", "shapes", "mean_std"}
+    assert public(ds.labels) == {"classes", "isin"}
     assert public(ds.show()) == {"save", "to_pil"}
     assert public(ds.torch_dataset()) == set()
     assert public(ts.RandomCrop(8)) == {"size", "pad", "fill", "mask_fill"}

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from tilestream._common import megabytes, whole_number
-from tilestream._dataset import subsets, upkeep
-from tilestream._dataset.catalog import Catalog, Skipped, open_member
-from tilestream._dataset.fields import ImageField, ValueField, is_single
+from tilestream._dataset import frames, splits, subsets, upkeep
+from tilestream._dataset.catalog import Caches, Catalog, Member, Skipped, open_member
+from tilestream._dataset.fields import ImageField, MaskField, ValueField, is_single
 from tilestream._dataset.verify import verify
 from tilestream._dataset.view import View, concatenate
 from tilestream._storage import open_store
@@ -30,10 +30,12 @@ _OTHER_LOADERS_NAMES = {
     "distributed": "rank and world_size, which it finds by itself under torch.distributed",
     "persistent_workers": "num_workers; workers are always kept",
 }
+_GIVE_WAY_TO_FIELDS = {"update", "to_pandas"}
+"""Attributes that the first release lacked, so that programs may reach a field by them."""
 
 
 class Dataset:
-    """Samples of a store, or a view of some. It reads nothing until asked, and never changes.
+    """Samples of a store, or a view of some. It reads nothing until asked, and never changes: `update` returns another.
 
     Each field is an attribute (``ds.images``) and an item (``ds["any column name"]``).
     """
@@ -69,12 +71,18 @@ class Dataset:
         if isinstance(key, str):
             if key not in self._view.catalog.fields:
                 raise KeyError(f"there is no field {key!r}; the dataset has {self.fields}")
-            return (ImageField if key in self._view.catalog.images else ValueField)(self._view, key)
+            images = self._view.catalog.images.get(key)
+            return (ValueField if images is None else MaskField if images.mask else ImageField)(self._view, key)
         if isinstance(key, tuple):
             raise IndexError("a dataset takes one index; slice pixels with ds.images[i, ...], choose with ds[[i, j]]")
         if is_single(key):
             return {name: self[name][key] for name in self.fields}
         return Dataset(self._view.select(key))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _GIVE_WAY_TO_FIELDS and name in self._view.catalog.fields:
+            return self[name]
+        return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_view" or name.startswith("__"):
@@ -86,7 +94,7 @@ class Dataset:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_view" in vars(self) and name in self.fields:
-            raise AttributeError(f"field {name!r} cannot be assigned to; ingest the new values, or use a transform")
+            raise AttributeError(f"field {name!r} cannot be assigned to; use ds = ds.update({{{name!r}: values}})")
         super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
@@ -107,9 +115,48 @@ class Dataset:
 
         return dataset_html(self._view)
 
-    def split(self, *fractions: float, seed: int = 0, stratify: str | None = None) -> tuple["Dataset", ...]:
-        """Disjoint random views that hold every sample. `stratify` keeps each value of that field in proportion."""
-        return tuple(map(Dataset, subsets.split(self._view, fractions, whole_number("seed", seed), stratify)))
+    def update(
+        self,
+        values: Mapping[str, Any],
+        *,
+        classes: Sequence[str] | Mapping[Any, int] | None = None,
+        codec: str = "exact",
+        tile: int | None = None,
+        overviews: bool = True,
+        executor: Any = None,
+        progress: bool = True,
+    ) -> "Dataset":
+        """Change these samples in their store, in one commit, and return the whole store opened anew.
+
+        Args:
+            values: For each field, a list, array or generator with a value for each sample, or a folder whose files
+                match "paths" by stem. On all samples, a field is added or replaced, and None drops it.
+            classes: Names for the ids of "labels" or, if there are none in `values`, of masks; also mask colours.
+            codec: For new images, as in `ingest`. So are `tile`, `overviews` and `executor`.
+            progress: Whether to show a progress bar and print a closing report.
+        """
+        from tilestream._ingest.options import Options
+        from tilestream._ingest.update import Update
+
+        options = Options.check(codec, tile, overviews, None, classes)
+        report = Update(self._view, values, options, executor, progress).run()
+        if progress:
+            print(report)
+        return _whole(self._view.catalog.members[0].reopened())
+
+    def to_pandas(self) -> Any:
+        """The fields that are not images as a DataFrame, indexed by position. Classes come by name."""
+        return frames.to_pandas(self._view)
+
+    def split(
+        self, *fractions: float, seed: int = 0, stratify: str | None = None, group: Any = None
+    ) -> tuple["Dataset", ...]:
+        """Disjoint random views that hold every sample.
+
+        `stratify` keeps each value of that field in proportion. `group`, a field or one value for each sample, keeps
+        samples with the same value in one part.
+        """
+        return tuple(map(Dataset, splits.split(self._view, fractions, whole_number("seed", seed), stratify, group)))
 
     def windows(self, rows: Any) -> "Dataset":
         """A view whose samples are windows, from rows of (index, top, left, height, width)."""
@@ -239,7 +286,12 @@ def open(
         raise ValueError("disk_cache_mb limits the disk cache, but there is none; pass disk_cache=folder too")
     memory_bytes = megabytes("memory_cache_mb", memory_cache_mb)
     disk_bytes = None if disk_cache_mb is None else megabytes("disk_cache_mb", disk_cache_mb)
-    catalog = Catalog([open_member(open_store(url, storage_options), memory_bytes, disk_cache, disk_bytes)])
+    caches = Caches(memory_bytes, disk_cache, disk_bytes)
+    return _whole(open_member(open_store(url, storage_options), caches, storage_options))
+
+
+def _whole(member: Member) -> Dataset:
+    catalog = Catalog([member])
     catalog.cache_pixels()
     return Dataset(View(catalog, range(len(catalog))))
 
@@ -264,10 +316,11 @@ def ingest(
     Running the same call again resumes it, or writes nothing if it had finished.
 
     Args:
-        source: A folder, glob, zip, list of paths or `Manifest`; an iterable of arrays, PIL images or dicts; or a dict
-            of folders whose files are matched by stem.
+        source: A folder, glob, zip, list of paths or `Manifest`; an iterable of arrays, PIL images or dicts; a dict
+            of folders whose files are matched by stem; or a dataset or view, whose tiles are copied as they are.
         dest: A new or empty folder, ``s3://bucket/path`` or any other fsspec URL.
-        mode: "create", "append" or "overwrite".
+        mode: "create", "append", "append_new" for only the files whose path the store lacks, or "overwrite". A view
+            that overwrites its own store drops the other samples, and writes no tile.
         on_error: "raise", or "skip" to leave unreadable inputs out and list them in `Dataset.skipped`.
         classes: Class names in the order of their ids, or a dict from names or from mask colours (r, g, b) to ids.
         channels: The channel count of pictures. By default colour if any has it, and alpha if all have it.
@@ -285,7 +338,10 @@ def ingest(
 
     options = Options.check(codec, tile, overviews, channels, classes)
     job = Ingest(open_store(dest, storage_options), options, mode, on_error, executor, progress)
-    report = job.run(open_source(source, storage_options, exclude=os.fspath(dest)))
+    given = (
+        source._view if isinstance(source, Dataset) else open_source(source, storage_options, exclude=os.fspath(dest))
+    )
+    report = job.run(given)
     if progress:
         print(report)
     return open(dest, storage_options=storage_options)

@@ -87,9 +87,9 @@ def _info(options: argparse.Namespace) -> None:
             stored = format_bytes(catalog.stored_bytes(field))
             kind = f"{sizes}, {counted(reader.channels, 'channel')}, {reader.dtype}, {stored}"
         elif kind in ("class", "classes"):
-            names = ", ".join(catalog.classes[:10]) + (", ..." if len(catalog.classes) > 10 else "")
+            names = ", ".join(catalog.classes[field][:10]) + (", ..." if len(catalog.classes[field]) > 10 else "")
             several = ", several to a sample" if kind == "classes" else ""
-            kind = f"{counted(len(catalog.classes), 'class', 'classes')} ({names}){several}"
+            kind = f"{counted(len(catalog.classes[field]), 'class', 'classes')} ({names}){several}"
         lines.append(f"{field}: {kind}")
     if skipped := dataset.skipped:
         lines += [f"skipped {counted(len(skipped), 'input')}:", *(f"  {name.reason}" for name in skipped)]
@@ -163,7 +163,7 @@ def _parser() -> argparse.ArgumentParser:
 
     ingest = command("ingest", _ingest, "store images as tiles; run it again to resume")
     add = ingest.add_argument
-    add("--mode", choices=["create", "append", "overwrite"], default="create")
+    add("--mode", choices=["create", "append", "append_new", "overwrite"], default="create")
     add("--on-error", choices=["raise", "skip"], default="raise", help="what to do about an unreadable input")
     add("--classes", type=_names, metavar="A,B,...", help="class names in the order of their ids")
     add("--colour", "--color", type=_colour, action="append", metavar="R,G,B=ID", help="the id of a colour in masks")

@@ -101,7 +101,7 @@ def test_mutated_shards_give_clean_errors_or_the_right_pixels(root, fuzz_rounds)
 
 def test_nonsense_behind_a_good_checksum_is_still_a_clean_error(root, fuzz_rounds):
     rng = np.random.default_rng(0)
-    parts = json.loads((root / "zarr.json").read_text())["attributes"]["tilestream"]["segments"][0]["images"]
+    parts = json.loads((root / "zarr.json").read_text())["attributes"]["tilestream"]["fields"][0]
     shapes, refused = ts.open(root).images.shapes, 0
     for part in parts["images"]["parts"]:
         (path,) = (root / part["path"]).glob("c.*")
@@ -127,7 +127,7 @@ def test_nonsense_behind_a_good_checksum_is_still_a_clean_error(root, fuzz_round
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("count", 10**15, "limits of 1 to 4,294,967,295"),
+        ("count", 10**15, "limits of 0 to 4,294,967,295"),
         ("tile", 10**9, "limits of 16 to 1,024"),
         ("channels", 10**6, "limits of 1 to 4,096"),
         ("shard_rows", 60_000, "limits of 1 to 65,536"),
@@ -135,8 +135,11 @@ def test_nonsense_behind_a_good_checksum_is_still_a_clean_error(root, fuzz_round
         ("largest", [10**9, 5], "limits of 1 to 1,000,000"),
         ("path", "../../elsewhere", "path"),
         ("dtype", "object", "unknown dtype"),
-        ("version", 2, "upgrade tilestream"),
-        ("segments", 7, "malformed"),
+        ("version", 3, "upgrade tilestream"),
+        ("role", "sound", "upgrade tilestream"),
+        ("runs", [[0, 1, 3]], "limits of 1 to 2"),
+        ("runs", [[5, 0, 3]], "piece of 5"),
+        ("fields", 7, "malformed"),
     ],
 )
 def test_absurd_metadata_is_refused_against_a_stated_limit(root, key, value, message):

@@ -28,10 +28,25 @@ def manifest_of(root):
     return json.loads((root / "zarr.json").read_text())["attributes"]["tilestream"]
 
 
+def column_of(root, read, column):
+    values = []
+    for number, first, rows in column["runs"]:
+        piece = column["pieces"][number]
+        own = read(root, piece["values"]["path"])
+        if piece["offsets"]:
+            offsets = read(root, piece["offsets"]["path"])
+            own = [own[offsets[i] : offsets[i + 1]] for i in range(first + rows)]
+        elif piece["first_part"]:
+            own[:, 0] += piece["first_part"]
+        values += list(own[first : first + rows])
+    return values
+
+
 def images_of(root, read):
-    images = manifest_of(root)["segments"][0]["images"]["images"]
-    parts = [read(root, part["path"]) for part in images["parts"]]
-    return [parts[p][row, :height, :width] for p, row, height, width, _ in read(root, images["layout"]["path"])]
+    field = manifest_of(root)["fields"][0]
+    parts = [part and read(root, part["path"]) for part in field["images"]["parts"]]
+    layout = column_of(root, read, field["columns"]["layout"])
+    return [parts[p][row, :height, :width] for p, row, height, width, _ in layout]
 
 
 @pytest.mark.parametrize("read", [with_zarr, with_tensorstore])
@@ -43,10 +58,24 @@ def test_zstd_tiles_and_the_table(tmp_path, read, dtype):
     store(items, root := tmp_path / "store")
     assert all(np.array_equal(a, b) for a, b in zip(images_of(root, read), arrays, strict=True))
 
-    columns = manifest_of(root)["segments"][0]["columns"]
-    assert read(root, columns["labels"]["values"]["path"]).tolist() == [0, 1, 0, 1]
-    text, offsets = (read(root, columns["captions"][key]["path"]) for key in ("values", "offsets"))
-    assert [text[offsets[i] : offsets[i + 1]].tobytes().decode() for i in range(4)] == captions
+    columns = {field["name"]: field["columns"].get("values") for field in manifest_of(root)["fields"]}
+    assert column_of(root, read, columns["labels"]) == [0, 1, 0, 1]
+    assert [text.tobytes().decode() for text in column_of(root, read, columns["captions"])] == captions
+
+
+@pytest.mark.parametrize("read", [with_zarr, with_tensorstore])
+def test_a_store_that_has_been_changed(tmp_path, read, monkeypatch):
+    monkeypatch.setattr("tilestream._format.table._CHUNK_BYTES", 40)
+    arrays = [noise(5 + 9 * i, 9, 3, seed=i) for i in range(9)]
+    items = [{"images": array, "captions": f"caption {i}"} for i, array in enumerate(arrays)]
+    store(items[:5], root := tmp_path / "store")
+    ds = store(items[5:], root, mode="append")
+    ds = ds[[6]].update({"images": [arrays[0]], "captions": ["new"]}, progress=False)
+    store(store(ds[1:], root, mode="overwrite"), root, mode="overwrite")
+    expected = [*arrays[1:6], arrays[0], *arrays[7:]]
+    assert all(np.array_equal(a, b) for a, b in zip(images_of(root, read), expected, strict=True))
+    captions = column_of(root, read, manifest_of(root)["fields"][1]["columns"]["values"])
+    assert [text.tobytes().decode() for text in captions] == ["new" if i == 6 else f"caption {i}" for i in range(1, 9)]
 
 
 @pytest.mark.parametrize("subsampling", [0, 2])
@@ -86,5 +115,5 @@ def test_a_tiny_tile_has_a_huffman_table_only_where_that_saves_much(tmp_path, si
     ((_, _, data),) = tiles.encode_zstd(pixels, side)
     assert (len(data) < 0.9 * pixels.nbytes) == huffman
     root = zarr.open_group(tmp_path / "store", mode="r")
-    (part,) = root.attrs["tilestream"]["segments"][0]["images"]["images"]["parts"]
+    (part,) = root.attrs["tilestream"]["fields"][0]["images"]["parts"]
     assert np.array_equal(root[part["path"]][0], pixels) and np.array_equal(ds.images[0], pixels)

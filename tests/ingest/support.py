@@ -68,7 +68,8 @@ def assert_same_dataset(found, wanted):
 def assert_no_garbage(place):
     dataset = reopen(place)
     dataset.verify(progress=False)
-    used = {folder for _, segment in dataset._view.catalog.segments for folder in segment.folders}
+    manifest = dataset._view.catalog.members[0].manifest
+    used = {*manifest.folders, *manifest.retired.folders}
     assert set(open_store(place.url, place.options).children()) == {"zarr.json", *used}
 
 

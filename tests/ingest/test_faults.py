@@ -8,7 +8,7 @@ import pytest
 
 import tilestream as ts
 from tests.ingest.support import Inline, arrays, assert_images, assert_no_garbage, folder_of, ingest, reopen
-from tilestream._ingest import run
+from tilestream._ingest import commit as commits
 from tilestream.errors import AccessError, ConflictError, CorruptError, MissingError, StorageError
 
 pytestmark = pytest.mark.usefixtures("small_jobs", "no_backoff")
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.usefixtures("small_jobs", "no_backoff")
 def test_of_two_writers_that_commit_at_once_one_raises(mode, kind, place, tmp_path, monkeypatch):
     if mode != "create":
         ingest(folder_of(tmp_path / "old", arrays(1, 90)) if kind == "files" else arrays(1, 90), place)
-    barrier, commit = threading.Barrier(2, timeout=60), run.commit
-    monkeypatch.setattr(run, "commit", lambda *arguments: (barrier.wait(), commit(*arguments)))
+    barrier, commit = threading.Barrier(2, timeout=60), commits.write_root
+    monkeypatch.setattr(commits, "write_root", lambda *arguments: (barrier.wait(), commit(*arguments)))
     images = [arrays(4), arrays(4, 10)]
     sources = [folder_of(tmp_path / str(n), own) for n, own in enumerate(images)] if kind == "files" else images
     with ThreadPoolExecutor(2) as pool:
@@ -59,15 +59,15 @@ def test_a_repeated_append_cannot_take_tiles_from_under_another(place):
 
 
 def test_a_commit_that_landed_counts_though_its_reply_was_lost(place, monkeypatch):
-    commit = run.commit
+    commit = commits.write_root
 
     def overtaken(*arguments):
-        monkeypatch.setattr(run, "commit", commit)
+        monkeypatch.setattr(commits, "write_root", commit)
         commit(*arguments)
         ingest(arrays(1, 2), place, mode="append")
         raise ConflictError("the repeated request lost")
 
-    monkeypatch.setattr(run, "commit", overtaken)
+    monkeypatch.setattr(commits, "write_root", overtaken)
     assert_images(ingest(arrays(2), place).images, arrays(3))
     assert_no_garbage(place)
 

@@ -23,7 +23,7 @@ def upright_reference(path, row):
 
 
 def parts(dataset, field="images"):
-    return [part for _, segment in dataset._view.catalog.segments for part in segment.images[field].parts]
+    return dataset._view.catalog.parts(field)
 
 
 def test_each_corpus_file_equals_its_reference_decoder_also_after_an_export(shared, tmp_path):

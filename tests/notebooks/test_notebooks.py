@@ -37,6 +37,8 @@ def test_multi_label(tmp_path):
 assert (len(train), len(val)) == (320, 80) and ds.labels[:].sum(axis=1).max() == 3
 assert np.mean(model.losses[-5:]) < model.losses[0] / 4
 assert accuracy > 0.9
+assert suspect == 7 and ts.open(WORK / "shapes.zarr")[7:8].to_pandas().labels[0] == right_tags
+assert not set(right_tags) & set(csv.read_text().splitlines()[8].partition(",")[2].split())
 """
     execute([*cells_of("2_multi_label"), claims], tmp_path)
 

@@ -115,6 +115,14 @@ def test_listing_and_deleting(store):
     assert store.children() == []
 
 
+def test_deleting_objects(store):
+    for key in ("a/1", "a/10", "a/2"):
+        store.write(key, b"x")
+    for keys in (["a/1", "a/2"], ["a/1", "b/1"], []):
+        store.delete(keys)
+        assert store.children("a") == ["10"]
+
+
 def test_reads_are_counted(store):
     store.write("p/a", b"0123456789")
     scope = Scope()

@@ -1,16 +1,18 @@
 """What `ds.images`, `ds.labels` and `ds["any column"]` are."""
 
+import operator
 from collections.abc import Iterator
-from numbers import Number
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from tilestream._dataset import comparing, masks, pixels
+from tilestream._dataset.frames import named_values
 from tilestream._dataset.slicing import as_slice, index_image
 from tilestream._dataset.view import View
 
 _VALUES_AT_ONCE = 4096
-_CLASSES_SHOWN = 20
 
 
 def is_single(key: Any) -> bool:
@@ -40,6 +42,10 @@ class ImageField(Field):
         channels = self._view.catalog.images[self._name].channels
         return np.column_stack([self._view.sizes(self._name), np.full(len(self), channels)])
 
+    def mean_std(self, *, progress: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """By channel and in stored units, over every full-size pixel. NaN and infinite values are left out."""
+        return pixels.mean_std(self._view, self._name, progress)
+
     def __getitem__(self, key: Any) -> Any:
         """Several images come stacked if their results have one shape, else in a list."""
         samples, *inside = key if isinstance(key, tuple) and key else (key,)
@@ -68,7 +74,20 @@ class ImageField(Field):
         return f"<field {self._name!r}: {len(self)} images, {self.dtype}>"
 
 
-class ValueField(Field):
+class MaskField(ImageField):
+    """Images of class ids."""
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each id, as `classes=` gave them. Else the ids themselves as text, up to the store's greatest."""
+        return masks.class_names(self._view.catalog, self._name)
+
+    def counts(self, *, progress: bool = True) -> np.ndarray:
+        """(samples, classes): the pixels of each class. Ids that are no class, such as an ignored 255, are left out."""
+        return masks.class_counts(self._view, self._name, progress)
+
+
+class ValueField(Field, NDArrayOperatorsMixin):
     """Labels, text or other values. Numbers and labels come as arrays, the rest as lists."""
 
     @property
@@ -76,7 +95,7 @@ class ValueField(Field):
         """The name of each class id."""
         if self._view.catalog.kind(self._name) not in ("class", "classes"):
             raise AttributeError(f"field {self._name!r} holds plain values and has no classes")
-        return list(self._view.catalog.classes)
+        return list(self._view.catalog.classes[self._name])
 
     def __getitem__(self, key: Any) -> Any:
         samples, *inside = key if isinstance(key, tuple) and key else (key,)
@@ -94,34 +113,64 @@ class ValueField(Field):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(out, ValueField) for out in kwargs.get("out", ())):
+            raise TypeError(f"field {self._name!r} cannot be changed in place; use ds = ds.update(...)")
+        return getattr(ufunc, method)(*_as_arrays(inputs), **{key: _as_arrays(own) for key, own in kwargs.items()})
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy sees an array, except in `np.isin`, where class names would match no id."""
+        if (
+            function is np.isin
+            and len(args) == 2
+            and args[0] is self
+            and self._view.catalog.kind(self._name) != "numbers"
+        ):
+            return self.isin(args[1]) ^ bool(kwargs.get("invert"))
+        return function(*_as_arrays(args), **{key: _as_arrays(value) for key, value in kwargs.items()})
+
+    def isin(self, values: Any) -> np.ndarray:
+        """Whether each sample has one of the values. Classes may be given by name."""
+        return comparing.is_in(
+            self._view, self._name, values._with_class_names() if isinstance(values, ValueField) else values
+        )
+
     def __eq__(self, other: object) -> Any:
         """Elementwise, so that ``ds[ds.labels == 2]`` selects as it would in NumPy. A class may be given by name."""
-        kind = self._view.catalog.kind(self._name)
-        named = isinstance(other, str | list | tuple | np.ndarray) and np.asarray(other).dtype.kind == "U"
-        if named and kind == "class":
-            return np.asarray(self) == np.vectorize(self._class_id)(other)
-        if isinstance(other, str) and kind == "classes":
-            return np.asarray(self)[:, self._class_id(other)] == 1
-        if (named and kind in ("numbers", "classes", "bytes")) or (kind == "text" and isinstance(other, Number)):
-            raise TypeError(f"field {self._name!r} holds {kind}, so no value of it can equal {other!r}")
-        if kind in ("json", "mixed") and np.isscalar(other):  # an array would turn the numbers among text into text
-            return np.array([np.isscalar(value) and value == other for value in self], bool)
-        return np.asarray(self) == other
+        if isinstance(other, ValueField):
+            return comparing.equal_columns(self._view, self._name, other._view, other._name)
+        return comparing.equal(self._view, self._name, other)
 
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
 
+    def __lt__(self, other: Any) -> Any:
+        return comparing.ordered(self._view, self._name, operator.lt, _as_arrays(other))
+
+    def __le__(self, other: Any) -> Any:
+        return comparing.ordered(self._view, self._name, operator.le, _as_arrays(other))
+
+    def __gt__(self, other: Any) -> Any:
+        return comparing.ordered(self._view, self._name, operator.gt, _as_arrays(other))
+
+    def __ge__(self, other: Any) -> Any:
+        return comparing.ordered(self._view, self._name, operator.ge, _as_arrays(other))
+
     def __contains__(self, value: object) -> bool:
         if isinstance(value, str) and self._view.catalog.kind(self._name) in ("class", "classes"):
-            return value in self._view.catalog.classes and bool((self == value).any())
+            return value in self.classes and bool((self == value).any())
         return value in iter(self)
 
-    def _class_id(self, name: str) -> int:
-        classes = self._view.catalog.classes
-        if name not in classes:
-            shown = ", ".join(map(repr, classes[:_CLASSES_SHOWN])) + (", ..." if classes[_CLASSES_SHOWN:] else "")
-            raise ValueError(f"field {self._name!r} has no class {str(name)!r}; its classes are {shown}")
-        return classes.index(name)
+    def _with_class_names(self) -> Any:
+        """Its values, with names in place of class ids."""
+        named = self._view.catalog.kind(self._name) in ("class", "classes")
+        return named_values(self._view, self._name, np.arange(len(self))) if named else self
 
     def __repr__(self) -> str:
         return f"<field {self._name!r}: {len(self)} values>"
+
+
+def _as_arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_arrays, value))
+    return np.asarray(value) if isinstance(value, ValueField) else value

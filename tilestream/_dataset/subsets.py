@@ -1,4 +1,4 @@
-"""Views that are computed: splits, windows and grids."""
+"""Views that are computed: windows and grids."""
 
 import math
 from collections.abc import Sequence
@@ -8,49 +8,7 @@ import numpy as np
 
 from tilestream._arrays import expand
 from tilestream._dataset.view import View
-from tilestream._sampling import hashing
 from tilestream._sampling.boxes import as_size
-
-
-def split(view: View, fractions: Sequence[float], seed: int, stratify: str | None) -> list[View]:
-    shares = _shares(fractions, len(view))
-    positions = np.arange(len(view))
-    order = np.argsort(hashing.mix(hashing.key("split", seed), positions))
-    if stratify is not None:
-        order = order[np.argsort(strata(view, stratify)[order], kind="stable")]
-    # Each part takes evenly spaced samples from those that are left, so each stratum is divided in proportion.
-    parts = []
-    for count in np.diff(np.rint(np.cumsum([0, *shares]) * len(view)).astype(np.int64)):
-        taken = (2 * np.arange(count) + 1) * len(order) // max(2 * count, 1)
-        parts.append(view.select(np.sort(order[taken])))
-        order = np.delete(order, taken)
-    return parts
-
-
-def _shares(fractions: Sequence[float], total: int) -> list[float]:
-    if len(fractions) > 1 and min(fractions) >= 0:
-        if math.isclose(sum(fractions), 1):
-            return list(fractions)
-        if sum(fractions) == total and all(count == int(count) for count in fractions):
-            return [count / total for count in fractions]
-    raise ValueError(
-        f"split takes two or more fractions that add up to 1, or counts that add up to {total}; got {fractions}"
-    )
-
-
-def strata(view: View, field: str) -> np.ndarray:
-    """A number for each position, shared by those with the same value. With several labels, the rarest one counts."""
-    catalog = view.catalog
-    if field not in catalog.fields or field in catalog.images:
-        columns = [name for name in catalog.fields if name not in catalog.images]
-        raise ValueError(f"cannot group samples by {field!r}; the columns are {columns}")
-    values = catalog.values(field, view.samples(np.arange(len(view))))
-    if isinstance(values, list):
-        return np.unique([repr(value) for value in values], return_inverse=True)[1]
-    if catalog.kind(field) == "classes":
-        rarest = np.where(values, values.sum(axis=0), len(view) + 1).argmin(axis=1)
-        return np.where(values.any(axis=1), rarest, len(catalog.classes))
-    return np.unique(values, axis=0, return_inverse=True)[1].reshape(-1)
 
 
 def windows(view: View, rows: Any) -> View:

@@ -27,9 +27,10 @@ def warm_cache(view: View, progress: bool) -> None:
     catalog = view.catalog
     if not any(member.memory_bytes or member.store is not member.origin for member in catalog.members):
         raise ValueError("there is no cache to warm; open the dataset with memory_cache_mb= or disk_cache=")
-    for number, segment in catalog.segments:
-        for _, array in segment.arrays:
-            deque(catalog.members[number].table.chunks(array, range(array.chunk_count)), maxlen=0)
+    for member in catalog.members:
+        for _, column in member.manifest.columns:
+            for array, numbers in column.chunks(member.table):
+                deque(member.table.chunks(array, numbers), maxlen=0)
     for field, samples in stretches(view, "warm cache", progress):
         images = catalog.images[field]
         fill_caches(images, catalog.layout(field, samples), overviews=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,10 +13,13 @@ from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.upkeep import stretches
 from tilestream._dataset.view import View
 from tilestream._format import chunks, shard
+from tilestream._format.column import Column
 from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH
 from tilestream._format.part import Part
-from tilestream._format.table import TableReader
+from tilestream._format.piece import Piece
+from tilestream._format.table import TableArray, TableReader
 from tilestream._storage import Store
+from tilestream._storage.base import REOPEN
 from tilestream.errors import CorruptError, MissingError
 
 _FAULTS_SHOWN = 20
@@ -29,7 +32,7 @@ class _Damage:
     samples: set[int] = field(default_factory=set)
 
     def add(self, fault: str, samples: np.ndarray | range) -> None:
-        self.faults[fault.removesuffix(f"; {chunks.REPAIR}")] = None
+        self.faults[fault.removesuffix(f"; {chunks.REPAIR}").removesuffix(f"; {REOPEN}")] = None
         self.samples.update(map(int, samples))
 
     @contextmanager
@@ -42,7 +45,7 @@ class _Damage:
 
 def verify(view: View, progress: bool) -> None:
     """Reads past every cache, and goes on after a fault, so that one run finds all the damage."""
-    catalog = Catalog([replace(m, store=m.origin, table=TableReader(m.origin)) for m in view.catalog.members])
+    catalog = view.catalog.uncached()
     view, damage = replace(view, catalog=catalog), _Damage()
     _check_table(catalog, damage)
     for name, samples in stretches(view, "verify", progress):
@@ -73,34 +76,45 @@ def _raise_for(view: View, damage: _Damage) -> None:
         names = [view.describe(position) for position in positions[:_SAMPLES_SHOWN]]
         more = ", and more, which this error's `samples` lists" if len(positions) > len(names) else ""
         lines.append(f"{counted(len(positions), 'sample')} cannot be read whole: {', '.join(names)}{more}")
-    appended = len(view.catalog.segments) > len(view.catalog.members)
-    lines.append(f"To repair it, {chunks.REPAIR}{', and then repeat the appends' if appended else ''}.")
+    changed = any(len(m.manifest.ingests) > 1 or m.manifest.ingests[0].change for m in view.catalog.members)
+    lines.append(f"To repair it, {chunks.REPAIR}{', and then repeat the appends and changes' if changed else ''}.")
     error = CorruptError("\n".join(lines))
     error.samples = positions
     raise error
 
 
 def _check_table(catalog: Catalog, damage: _Damage) -> None:
-    for (number, segment), start in zip(catalog.segments, catalog.starts.tolist(), strict=False):
-        member, samples = catalog.members[number], range(start, start + segment.count)
-        for key, expected in segment.documents():
+    for member, start in zip(catalog.members, catalog.starts.tolist(), strict=False):
+        for key, expected in member.manifest.documents():
             with damage.noting():
                 if not _same_json(member.store.read_objects([key])[0], expected):
                     raise CorruptError(f"{member.store.describe(key)} is corrupt: it disagrees with the manifest")
-        for name, array in segment.arrays:
-            column = segment.columns.get(name)
-            for chunk in range(array.chunk_count):
-                try:
-                    next(member.table.chunks(array, [chunk]))
-                except (CorruptError, MissingError) as error:
-                    first, stop = chunk * array.chunk_rows, (chunk + 1) * array.chunk_rows
-                    if column and array is column.offsets:
-                        first = max(first - 1, 0)  # an offset also ends the value before it
-                    elif column and column.offsets:
-                        with damage.noting():
-                            offsets = member.table.take(column.offsets, np.arange(segment.count + 1))
-                            first, stop = (offsets.searchsorted([first + 1, stop]) - [1, 0]).tolist()
-                    damage.add(str(error), samples[first:stop] if name else range(0))
+        for name, column in member.manifest.columns:
+            for fault, rows in _damaged_rows(member.table, column):
+                damage.add(fault, start + rows if name else range(0))
+
+
+def _damaged_rows(table: TableReader, column: Column) -> Iterator[tuple[str, np.ndarray]]:
+    for piece, starts, stops in column.runs_by_piece():
+        with suppress(CorruptError, MissingError):  # damaged offsets, which came first
+            for array, numbers in piece.chunks(table, starts, stops):
+                for number in numbers:
+                    try:
+                        next(table.chunks(array, [number]))
+                    except (CorruptError, MissingError) as error:
+                        yield str(error), _rows_in_chunk(table, column, piece, array, number)
+
+
+def _rows_in_chunk(table: TableReader, column: Column, piece: Piece, array: TableArray, number: int) -> np.ndarray:
+    pieces, inside = column.locate(np.arange(len(column)))
+    rows = np.flatnonzero(pieces == column.pieces.index(piece))
+    starts, stops = inside[rows], inside[rows] + (2 if array is piece.offsets else 1)
+    if piece.offsets and array is piece.values:
+        try:
+            starts, stops = table.take(piece.offsets, np.concatenate([starts, stops])).reshape(2, -1)
+        except (CorruptError, MissingError):
+            return rows
+    return rows[(starts < (number + 1) * array.chunk_rows) & (stops > number * array.chunk_rows)]
 
 
 def _same_json(found: bytes, expected: bytes) -> bool:
@@ -112,9 +126,10 @@ def _same_json(found: bytes, expected: bytes) -> bool:
 
 def _check_images(catalog: Catalog, name: str, samples: np.ndarray, damage: _Damage, read_tiles: bool) -> None:
     layout = catalog.layout(name, samples)
-    parts = [(catalog.stores[n], part) for n, segment in catalog.segments for part in segment.images[name].parts]
+    images = catalog.images[name]
     for number, at in zip(*groups(layout[:, PART]), strict=True):
-        store, part = parts[number]
+        member, part = images.levels[images.first_level[number]]
+        store = catalog.stores[member]
         for level in part.levels:
             grid = level.tile_grid(layout[at][:, [HEIGHT, WIDTH]])
             owner, place, _ = expand(grid.prod(axis=1))

@@ -107,7 +107,8 @@ class View:
     def identity(self) -> str:
         """The same for the same samples in the same order, wherever the stores lie."""
         digest = hashlib.blake2b(digest_size=12)
-        digest.update(repr([(without_types(s.fingerprint), s.count) for _, s in self.catalog.segments]).encode())
+        ingests = [ingest for member in self.catalog.members for ingest in member.manifest.ingests]
+        digest.update(repr([(without_types(s.fingerprint), s.count) for s in ingests]).encode())
         digest.update(repr(self.chosen).encode() if isinstance(self.chosen, range) else self.chosen.tobytes())
         digest.update(b"" if self.windows is None else self.windows.tobytes())
         return digest.hexdigest()
@@ -118,17 +119,15 @@ def concatenate(views: Sequence[View]) -> View:
     members = list({id(member): member for view in views for member in view.catalog.members}.values())
     catalog = Catalog(members)
     catalog.cache_pixels()
-    counts = [member.manifest.count for member in members]
-    starts = dict(zip(map(id, members), np.cumsum([0, *counts]).tolist(), strict=False))
+    starts = dict(zip(map(id, members), catalog.starts.tolist(), strict=False))
     if all(view.whole for view in views) and sum(map(len, views)) == len(catalog):
         return View(catalog, range(len(catalog)))
 
     chosen = []
     for view in views:
-        own = np.cumsum([0, *(member.manifest.count for member in view.catalog.members)])
-        shifts = np.array([starts[id(member)] for member in view.catalog.members]) - own[:-1]
+        shifts = np.array([starts[id(member)] for member in view.catalog.members]) - view.catalog.starts[:-1]
         samples = view.samples(np.arange(len(view)))
-        chosen.append(samples + shifts[own.searchsorted(samples, "right") - 1])
+        chosen.append(samples + shifts[view.catalog.member_of(samples)])
     windows = None
     if any(view.windows is not None for view in views):
         windows = np.concatenate([view.frames(catalog.first_field, np.arange(len(view))) for view in views])

@@ -49,7 +49,11 @@ def class_counts(view: View, field: str) -> tuple[np.ndarray, int]:
     """The count of each class among some samples, and how many those are: all, where that is cheap."""
     catalog = view.catalog
     several = catalog.kind(field) == "classes"
-    most = max(min(_MOST_LABEL_SETS, _MULTI_HOT_CELLS // max(len(catalog.classes), 1)), 1) if several else _WHOLE_COLUMN
+    most = (
+        max(min(_MOST_LABEL_SETS, _MULTI_HOT_CELLS // max(len(catalog.classes[field]), 1)), 1)
+        if several
+        else _WHOLE_COLUMN
+    )
     if len(catalog) <= _WHOLE_COLUMN:
         positions = spread(len(view), most)
     else:
@@ -59,7 +63,7 @@ def class_counts(view: View, field: str) -> tuple[np.ndarray, int]:
         positions = (spread(-(-len(view) // run), _PROBES)[:, None] * run + np.arange(run)).ravel()
         positions = positions[positions < len(view)]
     values = np.asarray(catalog.values(field, view.samples(positions)))
-    return values.sum(axis=0) if several else np.bincount(values, minlength=len(catalog.classes)), len(positions)
+    return values.sum(axis=0) if several else np.bincount(values, minlength=len(catalog.classes[field])), len(positions)
 
 
 def _classes(view: View, field: str) -> str:
@@ -67,7 +71,7 @@ def _classes(view: View, field: str) -> str:
     exact = among == len(view)
     rows = [
         (
-            str(view.catalog.classes[i]),
+            str(view.catalog.classes[field][i]),
             counts[i] / max(counts.max(), 1),
             f"{counts[i]:,}" if exact else f"about {counts[i] / among:.1%}",
         )
@@ -95,9 +99,9 @@ def _describe(view: View, field: str) -> str:
         content = "class ids" if reader.mask else counted(reader.channels, "channel")
         return f"{sizes}, {content}, {reader.dtype}, {format_bytes(catalog.stored_bytes(field))}"
     if kind == "numbers":
-        values = catalog.segments[0][1].columns[field].values
-        return markup.escape(values.dtype + (f" {values.shape[1:]}" if values.shape[1:] else ""))
-    return _KINDS.get(kind, kind) + (f", of {len(catalog.classes):,}" if kind in ("class", "classes") else "")
+        form = catalog.column(field).form
+        return markup.escape(form.dtype.name + (f" {form.shape}" if form.shape else ""))
+    return _KINDS.get(kind, kind) + (f", of {len(catalog.classes[field]):,}" if kind in ("class", "classes") else "")
 
 
 def _thumbnails(view: View) -> str:

@@ -75,7 +75,7 @@ def captions(view: View, positions: np.ndarray) -> list[list[str]]:
         if kind in ("class", "classes"):
             for line, value in zip(lines, catalog.values(field, samples), strict=True):
                 ids = np.flatnonzero(value) if kind == "classes" else [value]
-                line[0] += " " + ", ".join(str(catalog.classes[i]) for i in ids)
+                line[0] += " " + ", ".join(str(catalog.classes[field][i]) for i in ids)
         elif field in ("labels", "paths", *texts):
             for line, value in zip(lines, catalog.values(field, samples), strict=True):
                 line.append(str(value))

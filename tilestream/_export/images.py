@@ -1,6 +1,5 @@
 """One image as a file: a JPEG if it is stored as one, a PNG if that holds it, else a TIFF."""
 
-import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -10,11 +9,9 @@ import numpy as np
 import tifffile
 
 from tilestream._common import MB
+from tilestream._dataset.jpeg_files import jpeg_file
 from tilestream._dataset.view import View
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH, Role
-from tilestream._format.part import Part
-from tilestream._read.fetch import checked, fetch
-from tilestream._read.plan import whole_images
+from tilestream._format.manifest import PART, Role
 
 _WHOLE_BYTES = 128 * MB
 _STRETCH_BYTES = 16 * MB
@@ -37,7 +34,7 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
 
     small = np.prod(shape) * reader.dtype.itemsize <= _WHOLE_BYTES
     if part.codec == "jpeg" and view.windows is None:
-        name, data = f"{stem}.jpg", _jpeg(view, field, part, layout)
+        name, data = f"{stem}.jpg", jpeg_file(reader, layout)
     elif small and not bands and reader.channels <= 4 and reader.dtype in (np.uint8, np.uint16):
         name, data = f"{stem}.png", bytes(imagecodecs.png_encode(read(0, 0, *shape[:2]), level=3))
     else:
@@ -47,20 +44,6 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
     with create(name) as file:
         file.write(data)
     return name
-
-
-def _jpeg(view: View, field: str, part: Part, layout: np.ndarray) -> bytes:
-    from tilestream._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
-
-    reader = view.catalog.images[field]
-    height, width, orientation = layout[0, [HEIGHT, WIDTH, ORIENTATION]].tolist()
-    plan = whole_images(reader, layout, overviews=False)
-    data = cut.join(list(checked(reader, plan, fetch(reader, plan)).each()), part.tile, height, width)
-    if orientation == 1:
-        return data
-    # A TIFF header and one directory whose only entry is Orientation, a single SHORT.
-    exif = b"Exif\0\0MM" + struct.pack(">HIHHHIHHI", 42, 8, 1, 0x0112, 3, 1, orientation, 0, 0)
-    return data[:2] + struct.pack(">HH", 0xFFE1, len(exif) + 2) + exif + data[2:]
 
 
 def _tiff(

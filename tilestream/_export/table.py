@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._dataset.frames import named_values
 from tilestream._dataset.view import View
 from tilestream._ingest.columns import encode_values, plain
 from tilestream._ingest.sources import delimited
@@ -22,19 +23,15 @@ _AT_ONCE = 4096
 def gather(view: View) -> tuple[dict[str, list[Any]], Types]:
     """The cells of every field that is not an image, and what it takes to read them back."""
     catalog = view.catalog
-    cells, types = {}, Types(list(catalog.images), {}, list(catalog.classes))
+    classes = catalog.classes.get("labels") or next(filter(None, catalog.classes.values()), [])
+    cells, types = {}, Types(list(catalog.images), {}, list(classes))
     for field in catalog.fields:
         kind = catalog.kind(field)
         if kind == "images":
             continue
         values: list[Any] = []
         for start in range(0, len(view), _AT_ONCE):
-            some = catalog.values(field, view.samples(np.arange(start, min(start + _AT_ONCE, len(view)))))
-            if kind == "class":
-                some = [catalog.classes[label] for label in some]
-            elif kind == "classes":
-                some = [[catalog.classes[label] for label in np.flatnonzero(hot)] for hot in some]
-            values.extend(some)
+            values.extend(named_values(view, field, np.arange(start, min(start + _AT_ONCE, len(view)))))
         if kind == "mixed":  # appends stored it in different ways
             kind = encode_values(field, values)[0]
             values = plain(values) if kind == "json" else values

@@ -1,60 +1,116 @@
-"""Columns: the fields that are not images, and how each kind of value maps to arrays and back."""
+"""A column: a value for each sample, as runs of rows from pieces that commits share."""
 
-import io
-import json
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from tilestream._arrays import expand, groups
+from tilestream._format.piece import Piece
 from tilestream._format.table import TableArray, TableReader
 
-DENSE_KINDS = ("numbers", "class")
-RAGGED_KINDS = ("ragged", "classes", "text", "bytes", "json", "npy")
+UNKNOWN = -1
+"""In place of a piece's number: nothing is stored for these rows, as for the classes in a mask of format 1."""
+
+
+class Run(NamedTuple):
+    piece: int
+    first: int
+    rows: int
+
+
+class Spans(NamedTuple):
+    """Stretches of consecutive rows."""
+
+    starts: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Spans":
+        return cls(rows, np.ones(len(rows), np.int64)).joined()
+
+    def joined(self) -> "Spans":
+        """The same rows in as few spans as possible."""
+        starts, counts = self.starts[self.counts > 0], self.counts[self.counts > 0]
+        heads = np.flatnonzero(np.append(True, starts[1:] != (starts + counts)[:-1])[: len(starts)])
+        return Spans(starts[heads], np.add.reduceat(counts, heads))
 
 
 @dataclass(frozen=True)
 class Column:
-    kind: str
-    """One of DENSE_KINDS, with a row of `values` a sample, or of RAGGED_KINDS, with `offsets` into `values`."""
-    values: TableArray
-    offsets: TableArray | None = None
+    pieces: tuple[Piece, ...] = ()
+    runs: tuple[Run, ...] = ()
+
+    @classmethod
+    def of(cls, piece: Piece) -> "Column":
+        return cls((piece,), (Run(0, 0, len(piece)),))
+
+    @classmethod
+    def unknown(cls, rows: int) -> "Column":
+        return cls((), (Run(UNKNOWN, 0, rows),))
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def __add__(self, other: "Column") -> "Column":
+        shift = len(self.pieces)
+        runs = (run if run.piece == UNKNOWN else run._replace(piece=run.piece + shift) for run in other.runs)
+        return Column(self.pieces + other.pieces, (*self.runs, *runs))
+
+    @cached_property
+    def run_table(self) -> np.ndarray:
+        """`runs` as an array."""
+        return np.array(self.runs, np.int64).reshape(-1, 3)
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Where each run starts, and at last where they all end."""
+        return np.append(0, self.run_table[:, 2].cumsum())
+
+    def divide(self, spans: Spans) -> Spans:
+        """The same rows in spans that each lie within one run."""
+        stops = spans.starts + spans.counts
+        first = self.bounds.searchsorted(spans.starts, "right") - 1
+        span, step, _ = expand(self.bounds.searchsorted(stops, "left") - first)
+        starts = np.maximum(spans.starts[span], self.bounds[first[span] + step])
+        return Spans(starts, np.minimum(stops[span], self.bounds[first[span] + step + 1]) - starts)
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's piece, and its row in that."""
+        run = self.bounds.searchsorted(rows, "right") - 1
+        return self.run_table[run, 0], rows + (self.run_table[run, 1] - self.bounds[run])
+
+    def select(self, spans: Spans) -> "Column":
+        """Some of its rows, in any order. Nothing is read or written."""
+        spans = self.divide(spans.joined())
+        pieces, firsts = self.locate(spans.starts)
+        used = np.unique(pieces[pieces != UNKNOWN])
+        numbers = np.where(pieces == UNKNOWN, UNKNOWN, used.searchsorted(pieces))
+        runs = map(Run, numbers.tolist(), firsts.tolist(), spans.counts.tolist())
+        return Column(tuple(self.pieces[number] for number in used.tolist()), tuple(runs))
+
+    def starts_with(self, other: "Column") -> bool:
+        return self.pieces[: len(other.pieces)] == other.pieces and self.runs[: len(other.runs)] == other.runs
+
+    def runs_by_piece(self) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+        """Each piece, and the rows of it at which runs start and stop."""
+        for number, at in zip(*groups(self.run_table[:, 0]), strict=True):
+            if number != UNKNOWN:
+                yield self.pieces[number], self.run_table[at, 1], self.run_table[at, 1:].sum(axis=1)
+
+    def chunks(self, table: TableReader) -> Iterator[tuple[TableArray, list[int]]]:
+        """The chunks that it uses. The others of its arrays may have been deleted."""
+        for piece, starts, stops in self.runs_by_piece():
+            yield from piece.chunks(table, starts, stops)
 
     @property
     def arrays(self) -> list[TableArray]:
-        return [self.values, self.offsets] if self.offsets else [self.values]
+        return [array for piece in self.pieces for array in piece.arrays]
 
-    def read(self, table: TableReader, rows: np.ndarray) -> np.ndarray | list[Any]:
-        if self.offsets is None:
-            return table.take(self.values, rows)
-        starts, ends = table.take(self.offsets, np.concatenate([rows, rows + 1])).reshape(2, -1)
-        spans = table.spans(self.values, starts, ends)
-        if self.kind == "text":
-            return [span.tobytes().decode(errors="surrogatepass") for span in spans]
-        if self.kind == "bytes":
-            return [span.tobytes() for span in spans]
-        if self.kind == "json":
-            return [json.loads(span.tobytes()) for span in spans]
-        if self.kind == "npy":
-            return [np.lib.format.read_array(io.BytesIO(span.tobytes()), allow_pickle=False) for span in spans]
-        return [span.copy() for span in spans]
-
-
-def flatten(kind: str, values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The `values` and `offsets` arrays for a ragged kind."""
-    if kind == "text":
-        values = [value.encode(errors="surrogatepass") for value in values]  # file names need not be valid Unicode
-    elif kind == "json":
-        values = [json.dumps(value).encode() for value in values]
-    elif kind == "npy":
-        values = [_npy(value) for value in values]
-    offsets = np.cumsum([0, *map(len, values)], dtype=np.int64)
-    if kind in ("ragged", "classes"):
-        return np.concatenate(values), offsets
-    return np.frombuffer(b"".join(values), np.uint8), offsets
-
-
-def _npy(array: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    np.save(file, array, allow_pickle=False)
-    return file.getvalue()
+    @cached_property
+    def nbytes(self) -> int:
+        """About what its rows take before compression."""
+        sizes = [sum(array.nbytes for array in piece.arrays) / max(len(piece), 1) for piece in self.pieces]
+        return round(sum(sizes[run.piece] * run.rows for run in self.runs if run.piece != UNKNOWN))

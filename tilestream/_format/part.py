@@ -99,21 +99,32 @@ def default_tile(codec: str) -> int:
     return 256 if codec == "jpeg" else 128
 
 
+Tiling = tuple[tuple[int, int], ...]
+"""The reduction and the tile size of each level."""
+
+
 @lru_cache(maxsize=256)
-def design_part(
-    prefix: str, codec: str, dtype: str, channels: int, side: int, tile: int | None, rows: int, overviews: bool
-) -> Part:
+def choose_tiling(codec: str, side: int, tile: int | None, overviews: bool) -> Tiling:
+    side = _extent(codec, side)
+    reductions = [1 << n for n in range(2, 20) if overviews and side >> n >= _SMALLEST_OVERVIEW]
+    return tuple((reduction, tile or min(default_tile(codec), side // reduction)) for reduction in (1, *reductions))
+
+
+def _extent(codec: str, side: int) -> int:
+    return max(side, default_tile(codec)) if codec == "jpeg" else side
+
+
+@lru_cache(maxsize=256)
+def design_part(prefix: str, codec: str, dtype: str, channels: int, side: int, tiling: Tiling, rows: int) -> Part:
     """The part for a size class. No shard gets more than `rows` rows, a power of two.
 
     A shard holds either whole images or a piece of one, so that a writer finishes it before it starts the next.
     Its path spells out its layout, so that writers who never talk to each other agree on it.
     """
-    side = max(side, default_tile(codec)) if codec == "jpeg" else side
-    pixel_size = channels * np.dtype(dtype).itemsize
+    side, pixel_size = _extent(codec, side), channels * np.dtype(dtype).itemsize
 
-    def level(reduction: int) -> Part:
-        extent = side // reduction
-        edge = tile or min(default_tile(codec), extent)
+    def level(reduction: int, edge: int) -> Part:
+        extent = -(-side // reduction)
         tiles = min(-(-extent // edge), int(_INDEX_ENTRIES**0.5))
         if codec == "jpeg":
             tiles = min(tiles, _JPEG_SHARD_SIDE // edge)
@@ -124,7 +135,6 @@ def design_part(
             most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
         return Part("", codec, dtype, channels, edge, min(rows, 1 << max(most.bit_length() - 1, 0)), tiles, reduction)
 
-    reductions = [1 << n for n in range(2, 20) if overviews and side >> n >= _SMALLEST_OVERVIEW]
-    base, *levels = map(level, [1, *reductions])
+    base, *levels = (level(*own) for own in tiling)
     path = f"{prefix}-{codec}-{dtype}x{channels}-side{side}-rows{max(p.shard_rows for p in (base, *levels))}"
     return replace(base, path=path, overviews=tuple(replace(p, path=f"{path}-by{p.reduction}") for p in levels))

@@ -11,11 +11,16 @@ from tilestream._arrays import groups
 from tilestream._format import chunks, zarr_metadata
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._storage import Store
+from tilestream._storage.base import advising_to_reopen
 from tilestream.errors import CorruptError
 
 _CHUNK_BYTES = 64 << 10
 _CHUNKS_AT_ONCE = 128
 _CACHE_BYTES = 64 << 20
+
+
+def rows_in_chunk(row_bytes: float) -> int:
+    return int(_CHUNK_BYTES // max(row_bytes, 1))
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,8 @@ class TableArray:
 
     @classmethod
     def design(cls, path: str, values: np.ndarray) -> "TableArray":
-        row_size = max(values.dtype.itemsize * math.prod(values.shape[1:]), 1)
-        return cls(path, values.dtype.name, values.shape, max(min(_CHUNK_BYTES // row_size, len(values)), 1))
+        rows = rows_in_chunk(values.dtype.itemsize * math.prod(values.shape[1:]))
+        return cls(path, values.dtype.name, values.shape, max(min(rows, len(values)), 1))
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
@@ -100,7 +105,9 @@ class TableReader:
             keys = [array.chunk_key(number) for number in numbers[start : start + _CHUNKS_AT_ONCE]]
             held = {key: chunk for key in keys if (chunk := self._cache.get(key)) is not None}
             if missing := [key for key in keys if key not in held]:
-                for key, data in zip(missing, self._store.read_objects(missing), strict=True):
+                with advising_to_reopen():
+                    found = self._store.read_objects(missing)
+                for key, data in zip(missing, found, strict=True):
                     held[key] = self._decode(array, key, data)
                     self._cache.put(key, held[key])
             yield from map(held.__getitem__, keys)

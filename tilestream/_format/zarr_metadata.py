@@ -23,6 +23,11 @@ def group(attributes: dict[str, Any]) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
 
 
+def folder(path: str) -> tuple[str, bytes]:
+    """The key and content of a folder's metadata."""
+    return f"{path}/{NAME}", group({})
+
+
 def sharded(chunk: Sequence[int], codec: str) -> list[dict[str, Any]]:
     configuration = {
         "chunk_shape": list(chunk),

@@ -1,158 +1,77 @@
-"""The driver's side: gather what jobs report, check that it makes one dataset, and write the table."""
+"""The driver's side of an ingest: check that its records make one dataset, and write their table."""
 
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tilestream._dataset.catalog import field_channels
-from tilestream._dataset.channels import NAMES, common_channels, common_dtype
-from tilestream._format import orientation
-from tilestream._format.column import Column, flatten
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Segment, is_mask
-from tilestream._format.part import Part
-from tilestream._format.table import TableArray
-from tilestream._ingest.columns import Classes, Encoded, encode_values
-from tilestream._ingest.jobs import Job
+from tilestream._dataset.masks import common_names
+from tilestream._format.manifest import Manifest, Role, StoredField
+from tilestream._format.piece import CLASS_KINDS, Encoded
+from tilestream._ingest.columns import Classes, encode_values
+from tilestream._ingest.images import ImageCollector
+from tilestream._ingest.jobs import Job, Target
 from tilestream._ingest.options import Options
-from tilestream._ingest.receipt import Receipt, Written
-from tilestream._ingest.records import Record
-from tilestream._storage import Store
+from tilestream._ingest.receipt import Receipt
+from tilestream._ingest.records import Record, Source
+from tilestream._ingest.table import TableWriter
 from tilestream.errors import SourceError
-
-_WRITES_AT_ONCE = 16
-
-
-class _ImageField:
-    def __init__(self, name: str, base: Manifest, channels: int | None) -> None:
-        self._name = name
-        self._mask = is_mask(name)
-        self._forced = None if self._mask else channels
-        self._parts: dict[Part, int] = {}
-        self._layouts: list[np.ndarray] = []
-        self._shards: dict[str, int] = {}
-        self._kinds: dict[tuple[str, int, bool, str], str] = {
-            (part.dtype, part.channels, images.bands, str(Fraction(*images.scale))): "an image in the store"
-            for images in (segment.images[name] for segment in base.segments)
-            for part in images.parts
-        }
-
-    def add(self, written: Written) -> None:
-        for dtype, channels, bands, scale, name in written.kinds:
-            for other, other_name in self._kinds.items():
-                self._check((dtype, channels, bands, scale), name, other, other_name)
-            self._kinds.setdefault((dtype, channels, bands, scale), name)
-        numbers = np.array([self._parts.setdefault(part, len(self._parts)) for part in written.parts], np.uint32)
-        layout = np.array(written.layout, np.uint32).reshape(-1, 5)
-        self._check_whole(written, layout)
-        layout[:, PART] = numbers[layout[:, PART]]
-        self._layouts.append(layout)
-        self._shards |= written.shards
-
-    def _check_whole(self, written: Written, layout: np.ndarray) -> None:
-        """Every tile that a reader will look for lies in a shard that no other job has written."""
-        needed = np.zeros(len(layout), np.int64)
-        for number, part in enumerate(written.parts):
-            own = layout[:, PART] == number
-            needed[own] = sum(level.tile_grid(layout[own][:, [HEIGHT, WIDTH]]).prod(axis=1) for level in part.levels)
-        if needed.tolist() != written.tile_counts or any(key in self._shards for key in written.shards):
-            raise RuntimeError(
-                f"the shards of {self._name!r} do not hold every tile, so nothing was committed. "
-                "This is a bug in tilestream"
-            )
-
-    def _check(self, kind: tuple[Any, ...], name: str, other: tuple[Any, ...], other_name: str) -> None:
-        if common_dtype(self._mask, (kind[0], other[0])) is None:
-            raise SourceError(
-                f"field {self._name!r} mixes dtypes: {other_name} is {other[0]}, but {name} is {kind[0]}. "
-                "Convert one kind, or ingest them into separate stores"
-            )
-        if common_channels((kind[1], other[1]), kind[2] or other[2], self._forced) is None:
-            raise SourceError(
-                f"field {self._name!r} mixes channel counts: {other_name} has {other[1]}, but {name} has {kind[1]}. "
-                "Bands are never dropped or made up; ingest them into separate stores"
-            )
-        if kind[3] != other[3]:
-            raise SourceError(
-                f"field {self._name!r} must have one size relative to its partners: {other_name} is {other[3]} times "
-                f"the size, but {name} is {kind[3]} times"
-            )
-
-    def finish(self, path: str, notes: Counter[str]) -> tuple[Images, np.ndarray]:
-        layout = np.concatenate(self._layouts)
-        dtypes, counts, bands, scales = zip(*self._kinds, strict=True)
-        channels, dtype = common_channels(counts, any(bands), self._forced), common_dtype(self._mask, dtypes)
-        if channels is None or dtype is None:
-            raise SourceError(f"field {self._name!r} has {counts[0]} bands, so channels={self._forced} cannot apply")
-        parts = []
-        for part, number in self._parts.items():
-            rows = layout[layout[:, PART] == number]
-            last, height, width = rows[:, [ROW, HEIGHT, WIDTH]].max(axis=0).tolist()
-            parts.append(part.with_shape(last + 1, height, width))
-            if part.channels != channels:
-                notes[f"{NAMES[part.channels]} read as {NAMES[channels]}"] += len(rows)
-        sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]).astype(np.int64)
-        images = Images(
-            TableArray.design(path, layout),
-            tuple(parts),
-            any(bands),
-            Fraction(scales[0]).as_integer_ratio(),
-            tuple(sizes.min(axis=0).tolist()),
-            tuple(sizes.max(axis=0).tolist()),
-            sum(self._shards.values()),
-            int(sizes.prod(axis=1).sum()) * channels * dtype.itemsize,
-        )
-        return images, layout
 
 
 class Collector:
-    """Builds one segment on top of `base`, which is empty unless this is an append."""
+    """Gathers samples to follow those of `base`, which is empty unless this is an append."""
 
-    def __init__(self, base: Manifest, options: Options, declared_classes: list[str] | None) -> None:
-        self._base = base
-        if base.segments and options.channels not in (None, base.channels):
-            self._check_forced_channels(options.channels)
-        self._channels = base.channels if base.segments else options.channels
-        self._classes = Classes(base.classes, options.classes, declared_classes)
-        self._images: dict[str, _ImageField] = {}
+    def __init__(self, base: Manifest, options: Options, source: Source, table: TableWriter) -> None:
+        self._base, self._channels, self._view, self._table = base, options.channels, source.view, table
+        pictures = [images for name, images in base.images.items() if base.fields[name].role is not Role.MASK]
+        if options.channels and any(images.channels != options.channels for images in pictures):
+            raise ValueError(f"channels={options.channels} is not what the store has, and an append cannot change that")
+        self._as_is = options.keeps_tiles and not base.fields
+        self._known_classes = known_classes(base)
+        self._classes = Classes(self._known_classes, options.classes, source.classes)
+        self._images: dict[str, ImageCollector] = {}
+        self._columns: list[str] = []
         self._values: dict[str, list[Any]] = {}
+        """The columns that come in records. A view's others are copied as they are."""
         self._first = "the store"
         self.count = 0
         self.skipped: list[list[str]] = []
         self.notes: Counter[str] = Counter()
-        if base.segments:
-            self._set_fields(list(base.segments[0].images), list(base.segments[0].columns))
+        if base.fields:
+            self._set_fields(list(base.images), [name for name in base.fields if name not in base.images])
 
-    def _check_forced_channels(self, channels: int | None) -> None:
-        pictures = [name for name in self._base.segments[0].images if not is_mask(name)]
-        if any(field_channels(name, [self._base]) != channels for name in pictures):
-            raise ValueError(f"channels={channels} is not what the store has, and an append cannot change that")
-
-    def _set_fields(self, images: list[str], values: list[str]) -> None:
-        self._images = {name: _ImageField(name, self._base, self._channels) for name in images}
-        self._values = {name: [] for name in values}
+    def _set_fields(self, images: list[str], columns: list[str]) -> None:
+        self._columns = columns
+        for name in images:
+            channels = self._channels
+            if self._view is not None and not self._base.fields and not channels:
+                own = [stored.images for stored in self._view.catalog.stored(name)]
+                channels = (
+                    self._view.catalog.images[name].channels if all(i and i.channels_chosen for i in own) else None
+                )
+            self._images[name] = ImageCollector(name, self._table, self._base.fields.get(name), channels)
 
     @property
-    def image_fields(self) -> list[str]:
-        return list(self._images)
+    def targets(self) -> list[Target]:
+        return [collector.target for collector in self._images.values()]
 
     def admit(self, record: Record) -> None:
         """Check a record before its job starts."""
         if record.problem:
             return
+        fields = self._view.catalog.fields if self._view is not None else record.values
+        columns = [name for name in fields if name not in record.images]
         if not self._images:
             if not record.images:
-                raise SourceError(f"{record.name} has no image; its fields are {list(record.values)}")
-            self._set_fields(list(record.images), list(record.values))
+                raise SourceError(f"{record.name} has no image; its fields are {columns}")
+            self._set_fields(list(record.images), columns)
             self._first = record.name
-        if record.images.keys() != self._images.keys() or record.values.keys() != self._values.keys():
-            raise SourceError(
-                f"{record.name} has the fields {[*record.images, *record.values]}, "
-                f"but {self._first} has {[*self._images, *self._values]}"
-            )
+        if record.images.keys() != self._images.keys() or set(columns) != set(self._columns):
+            own, wanted = [*record.images, *columns], [*self._images, *self._columns]
+            lacking = [name for name in self._base.fields if name not in own][:1]
+            way_out = "".join(f". Give it {n!r} too, or drop that with ds.update({{{n!r}: None}})" for n in lacking)
+            raise SourceError(f"{record.name} has the fields {own}, but {self._first} has {wanted}{way_out}")
         if "labels" in record.values:
             self._classes.observe(record.values["labels"], record.name)
 
@@ -164,52 +83,64 @@ class Collector:
         kept = [record for place, record in enumerate(job.records) if place not in reasons]
         for name, written in receipt.fields.items():
             self._images[name].add(written)
-        for name, values in self._values.items():
-            values += [record.values[name] for record in kept]
+        for name in kept[0].values if kept else ():
+            self._values.setdefault(name, []).extend(record.values[name] for record in kept)
         self.count += len(kept)
         self.notes.update(receipt.notes)
 
-    def finish(self, store: Store, folder: str, generation: int, fingerprint: str, mode: str) -> Manifest:
-        """Write the table and all Zarr metadata, and return the manifest that is to be committed."""
+    def finish(self) -> Manifest:
+        """Write the table. The result has the new samples' fields, and the class names that none of them took."""
         if not self.count:
             reason = f" The first fault: {self.skipped[0][1]}" if self.skipped else ""
             raise SourceError(f"there is nothing to ingest: the source has no readable image.{reason}")
-        arrays: list[tuple[TableArray, np.ndarray]] = []
+        fields = {name: collector.finish(self.notes) for name, collector in self._images.items()}
+        if self._view is not None and self._view.whole and self._as_is:
+            # The loader's order depends on this total, and a copy is to give the same batches.
+            for name, stored in fields.items():
+                total = self._view.catalog.stored_bytes(name)
+                fields[name] = replace(stored, images=stored.images and replace(stored.images, stored_bytes=total))
+        fields |= {name: self._column(name) for name in self._columns}
+        labelled = any(stored.has_class_labels for stored in fields.values())
+        names = () if labelled else tuple(self._classes.names)
+        masks = [name for name, stored in fields.items() if stored.role is Role.MASK]
+        for name in masks:
+            fields[name] = self._mask(name, fields[name], () if names == self._known_classes else names)
+        return Manifest(fields=fields, classes=self._base.classes if labelled or masks else names)
 
-        def column(path: str, kind: str, values: np.ndarray, offsets: np.ndarray | None) -> Column:
-            named = [
-                (f"{folder}/{path}", values),
-                *([] if offsets is None else [(f"{folder}/{path}-offsets", offsets)]),
-            ]
-            own = [(TableArray.design(name, content), content) for name, content in named]
-            arrays.extend(own)
-            return Column(kind, *(array for array, _ in own))
+    def _column(self, name: str) -> StoredField:
+        if name in self._values:
+            column = self._table.write(name, "values", self._encode(name))
+        else:
+            column = self._copied(name, "values")
+        kind, before = column.pieces[0].kind, self._class_kind(name)
+        if self._base.fields and before != (kind if kind in CLASS_KINDS else None):
+            raise SourceError(f"the store's labels are of the kind {before!r}, but the new ones are {kind!r}")
+        return StoredField(Role.COLUMN, {"values": column}, tuple(self._classes.names) if kind in CLASS_KINDS else ())
 
-        images = {}
-        for number, (name, field) in enumerate(self._images.items()):
-            images[name], layout = field.finish(f"{folder}/layout{number}", self.notes)
-            arrays.append((images[name].layout, layout))
-        columns = {name: column(f"column{n}", *self._encode(name)) for n, name in enumerate(self._values)}
-        skipped = column("skipped", "json", *flatten("json", self.skipped))
-        segment = Segment(self.count, fingerprint, mode, images, columns, skipped)
-
-        def objects() -> Iterator[tuple[str, bytes]]:
-            yield from segment.documents()
-            for array, values in arrays:
-                yield from array.encode(values)
-
-        with ThreadPoolExecutor(_WRITES_AT_ONCE if store.remote else 1) as pool:
-            list(pool.map(lambda item: store.write(*item), objects()))
-        fields, classes = (*images, *columns), tuple(self._classes.names)
-        return Manifest(generation, fields, classes, self._channels, (*self._base.segments, segment))
+    def _class_kind(self, name: str) -> str | None:
+        stored = self._base.fields.get(name)
+        return stored.columns["values"].pieces[0].kind if stored and stored.has_class_labels else None
 
     def _encode(self, name: str) -> Encoded:
-        if name != "labels":
+        if name != "labels" or (self._base.fields and not self._class_kind(name)):
             return encode_values(name, self._values[name])
-        before = self._base.segments[0].columns[name].kind if self._base.segments else None
-        if before is not None and not before.startswith("class"):
-            return encode_values(name, self._values[name])
-        encoded = self._classes.encode(self._values[name], several=before == "classes")
-        if before not in (None, encoded[0]):
-            raise SourceError(f"the store's labels are of the kind {before!r}, but the new ones are {encoded[0]!r}")
-        return encoded
+        return self._classes.encode(self._values[name], several=self._class_kind(name) == "classes")
+
+    def _copied(self, name: str, key: str) -> Any:
+        assert self._view is not None
+        samples = self._view.samples(np.arange(len(self._view)))
+        return self._table.copy(name, key, self._view.catalog.column(name, key), samples)
+
+    def _mask(self, name: str, stored: StoredField, given: tuple[str, ...]) -> StoredField:
+        """With its class names, and with the index of masks whose tiles were copied."""
+        sources = [self._base.fields[name]] if self._base.fields else []
+        sources += self._view.catalog.stored(name) if self._view is not None else []
+        lacking = [key for key in ("counts", "positions") if key not in stored.columns]
+        columns = stored.columns | {key: self._copied(name, key) for key in lacking}
+        return replace(stored, columns=columns, classes=given or common_names(name, sources))
+
+
+def known_classes(manifest: Manifest) -> tuple[str, ...]:
+    """The names that `classes=` has to agree with: the labels', else the masks', else those that no field has."""
+    labels = [stored for stored in manifest.fields.values() if stored.has_class_labels]
+    return next((stored.classes for stored in labels or manifest.fields.values() if stored.classes), manifest.classes)

@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilestream._arrays import fits
-from tilestream._format.column import flatten
 from tilestream._format.manifest import DTYPES
+from tilestream._format.piece import Encoded, flatten
 from tilestream.errors import SourceError
-
-Encoded = tuple[str, np.ndarray, np.ndarray | None]
-"""A column's kind, values and offsets."""
 
 _MOST_UNNAMED_CLASSES = 100_000  # larger whole numbers are more likely measurements or ids than classes
 
@@ -23,21 +20,21 @@ def encode_values(name: str, values: list[Any]) -> Encoded:
     """The most specific kind that gives every value back as it is."""
     types = set(map(type, values))
     if all(issubclass(t, str) for t in types):
-        return "text", *flatten("text", values)
+        return flatten("text", values)
     if all(issubclass(t, bytes) for t in types):
-        return "bytes", *flatten("bytes", values)
+        return flatten("bytes", values)
     if all(issubclass(t, int | float | complex | np.number | np.bool_) for t in types):
-        if (numbers := _exact_array(values)) is not None:
-            return "numbers", numbers, None
+        if (numbers := exact_array(values)) is not None:
+            return Encoded("numbers", numbers)
     elif all(issubclass(t, list | tuple | np.ndarray) for t in types) and (arrays := _arrays(values)):
         return _encode_arrays(arrays)
     try:
-        return "json", *flatten("json", [plain(value) for value in values])
+        return flatten("json", [plain(value) for value in values])
     except TypeError as error:
         raise SourceError(f"field {name!r} cannot be stored: {error}. Convert it to text, numbers or lists") from None
 
 
-def _exact_array(value: Any) -> np.ndarray | None:
+def exact_array(value: Any) -> np.ndarray | None:
     """Numbers or nested lists as an array that can be stored, unless that would change them."""
     try:
         array = np.asarray(value)
@@ -53,7 +50,7 @@ def _exact_array(value: Any) -> np.ndarray | None:
 
 
 def _arrays(values: list[Any]) -> list[np.ndarray] | None:
-    arrays = [array for array in map(_exact_array, values) if array is not None]
+    arrays = [array for array in map(exact_array, values) if array is not None]
     return arrays if len(arrays) == len(values) else None
 
 
@@ -62,13 +59,13 @@ def _encode_arrays(arrays: list[np.ndarray]) -> Encoded:
     telling = [array for array in arrays if array.size] or [max(arrays, key=np.ndim)]
     dtype, rows = np.result_type(*{array.dtype for array in telling}), {array.shape[1:] for array in telling}
     if not all(fits(array, dtype) for array in telling):
-        return "npy", *flatten("npy", arrays)
+        return flatten("npy", arrays)
     if len({array.shape for array in arrays}) == 1 and arrays[0].size:
-        return "numbers", np.stack(arrays, dtype=dtype), None
+        return Encoded("numbers", np.stack(arrays, dtype=dtype))
     row = rows.pop()
     if rows or 0 in row or any(not a.ndim or (a.shape[1:] != row and a.shape != (0,)) for a in arrays):
-        return "npy", *flatten("npy", arrays)
-    return "ragged", *flatten("ragged", [array.astype(dtype).reshape(len(array), *row) for array in arrays])
+        return flatten("npy", arrays)
+    return flatten("ragged", [array.astype(dtype).reshape(len(array), *row) for array in arrays])
 
 
 def plain(value: Any) -> Any:
@@ -104,13 +101,20 @@ class Classes:
     def observe(self, label: Any, record: str) -> None:
         """Check a label as soon as it arrives, and not after hours of writing."""
         if isinstance(label, int | np.integer) and not self._open_ended:
-            if not 0 <= label < len(self._numbered):
-                raise SourceError(f"{record} has the label {label}, but there are {len(self._numbered)} classes")
-            label = self._numbered[label]
-        for name in _names(label) or ():
+            label = self.name_of(int(label), record)
+        for name in class_names(label) or ():
             if self._fixed and name not in self._fixed:
                 raise SourceError(f"{record} has the label {name!r}, which is not in classes; add it there")
             self._seen.add(name)
+
+    def name_of(self, label: int, record: str) -> str:
+        """Classes that have no names but their numbers grow to take it."""
+        if self._open_ended and len(self._numbered) <= label < _MOST_UNNAMED_CLASSES:
+            self._numbered = [str(i) for i in range(label + 1)]
+            self.names = list(dict.fromkeys([*self.names, *self._numbered]))
+        if not 0 <= label < len(self._numbered):
+            raise SourceError(f"{record} has the label {label}, but there are {len(self._numbered)} classes")
+        return self._numbered[label]
 
     def encode(self, labels: list[Any], several: bool) -> Encoded:
         """`several` asks for multi-labels even if no sample here has more than one."""
@@ -118,26 +122,25 @@ class Classes:
             if self._open_ended:
                 if not 0 <= min(labels) <= max(labels) < _MOST_UNNAMED_CLASSES:
                     return encode_values("labels", labels)
-                self._numbered = [str(i) for i in range(int(max(labels)) + 1)]
-                self.names = list(dict.fromkeys([*self.names, *self._numbered]))
+                self.name_of(int(max(labels)), "a sample")
             labels = [self._numbered[label] for label in labels]
         elif not self._seen and not (several or self.names):
             return encode_values("labels", labels)
         self.names += sorted(self._seen - set(self.names))
         ids = {name: i for i, name in enumerate(self.names)}
         if not several and all(isinstance(label, str) for label in labels):
-            return "class", np.array([ids[label] for label in labels], np.int64), None
+            return Encoded("class", np.array([ids[label] for label in labels], np.int64))
         rows = []
         for place, label in enumerate(labels):
-            if (names := _names(label)) is None:
+            if (names := class_names(label)) is None:
                 if not self._seen:
                     return encode_values("labels", labels)
                 raise SourceError(f"sample {place} has the label {label!r}, while others have class names")
             rows.append(np.array([ids[name] for name in names], np.int64))
-        return "classes", *flatten("classes", rows)
+        return flatten("classes", rows)
 
 
-def _names(label: Any) -> Sequence[str] | None:
+def class_names(label: Any) -> Sequence[str] | None:
     if isinstance(label, np.ndarray) and label.dtype.kind in "OU":
         label = label.tolist()
     if isinstance(label, str):

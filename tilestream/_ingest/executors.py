@@ -10,10 +10,11 @@ from weakref import WeakSet
 
 from tilestream._common import cores
 from tilestream._ingest import worker
+from tilestream._ingest.jobs import Task
 from tilestream._ingest.receipt import Receipt
 from tilestream._storage.scope import Scope
 
-Submit = Callable[[worker.Task], "Future[Receipt]"]
+Submit = Callable[[Task], "Future[Receipt]"]
 
 
 def check_executor(executor: Any) -> None:
@@ -35,7 +36,7 @@ def running(executor: Any) -> Iterator[tuple[Submit, int]]:
         yield partial(_to_dask, on_cluster), max(sum(executor.nthreads().values()), cores())
 
 
-def _to_dask(on_cluster: Executor, task: worker.Task) -> "Future[Receipt]":
+def _to_dask(on_cluster: Executor, task: Task) -> "Future[Receipt]":
     with warnings.catch_warnings():
         # An iterable's pixels have to travel somehow, and data that is scattered is lost with its worker.
         warnings.filterwarnings("ignore", "Sending large graph")
@@ -46,7 +47,7 @@ def _to_dask(on_cluster: Executor, task: worker.Task) -> "Future[Receipt]":
 def _borrowed(executor: Executor) -> Iterator[Submit]:
     started: WeakSet[Future[Receipt]] = WeakSet()
 
-    def submit(task: worker.Task) -> "Future[Receipt]":
+    def submit(task: Task) -> "Future[Receipt]":
         started.add(future := executor.submit(worker.run, task))
         return future
 
@@ -62,7 +63,7 @@ def _own_threads() -> Iterator[Submit]:
     """Threads are enough, since the decoders and the JPEG kernels release the GIL."""
     scope = Scope()
 
-    def run(task: worker.Task) -> Receipt:
+    def run(task: Task) -> Receipt:
         with scope.entered():
             return worker.run(task)
 

@@ -4,9 +4,12 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tilestream._common import MB
+from tilestream._ingest.options import Options
 from tilestream._ingest.records import Record, digest
+from tilestream._storage import Store
 
 _MOST_ROWS = 4096
 
@@ -25,6 +28,28 @@ class Job:
         images = hashlib.blake2b(b"/".join(b"!" if record.problem else record.digest for record in self.records))
         fields = next((list(record.images) for record in self.records if not record.problem), [])
         return digest(self.rows, fields, images.digest(), [record.values.get("paths") for record in self.records])
+
+
+class Target(NamedTuple):
+    """An image field, and what its images are brought to."""
+
+    name: str
+    channels: int | None
+    mask_dtype: str | None = None
+
+
+@dataclass
+class Task:
+    """All that a worker needs for a job."""
+
+    job: Job
+    store: Store
+    folder: str
+    """Where the parts go."""
+    targets: list[Target]
+    options: Options
+    skip: bool = False
+    receipt_key: str | None = None
 
 
 def divide(records: Iterable[Record], total_weight: int | None) -> Iterator[Job]:

@@ -1,33 +1,22 @@
-"""The notes from which an unfinished ingest resumes, and the removal of what no commit refers to.
+"""The notes from which an unfinished ingest resumes."""
 
-Every top-level folder that tilestream writes carries the generation that it was written for. Once that generation is
-committed, no writer for it can commit any more, so the folders that the manifest does not name are garbage.
-"""
-
-import re
-import secrets
 from collections.abc import Iterable
 from functools import cache
 
-from tilestream._common import warn
 from tilestream._format import zarr_metadata
-from tilestream._format.manifest import Manifest, Root, read_root
+from tilestream._format.root import Root, read_root
 from tilestream._ingest.jobs import Job
 from tilestream._ingest.receipt import Receipt
 from tilestream._ingest.records import digest
+from tilestream._ingest.space import OWN_FOLDER, new_folder
 from tilestream._storage import Store
 from tilestream._storage.base import conflict
-from tilestream.errors import ConflictError, StorageError
+from tilestream.errors import ConflictError
 
-_NOTES_VERSION = 2  # notes of another version are never resumed from
-_OWN_FOLDER = re.compile(r"(?:tiles|table|pending)-(\d+)-[0-9a-f]{16}")
-
-
-def new_folder(kind: str, generation: int) -> str:
-    return f"{kind}-{generation}-{secrets.token_hex(8)}"
+_NOTES_VERSION = 3  # notes of another version are never resumed from
 
 
-class _Listings:
+class Listings:
     """Lists each folder once."""
 
     def __init__(self, store: Store) -> None:
@@ -48,9 +37,8 @@ class Journal:
         self._store, self._root, self._generation = store, root, generation
         self._notes = f"pending-{generation}-{digest(_NOTES_VERSION, call)}"
         self._earlier = set(store.children(self._notes))
-        self._at_start = _Listings(store)
-        self._foreseen = fingerprint is not None
-        self._folder = self._name_folder(f"folder-{digest(fingerprint)}")
+        self._at_start = Listings(store)
+        self._fingerprint, self._folder = fingerprint, ""
 
     def receipt_key(self, job: Job) -> str:
         return f"{self._notes}/receipt-{job.first_row}-{job.content}"
@@ -66,7 +54,8 @@ class Journal:
 
         Call it for every job in order: runs share a folder only while all their jobs agree, so rows never overlap.
         """
-        if self._foreseen:
+        self._folder = self._folder or self._name_folder(f"folder-{digest(self._fingerprint)}")
+        if self._fingerprint is not None:
             return self._folder
         while self._claim(f"{self._folder}-{job.first_row}", job.content) != job.content:
             self._folder = self._name_folder(f"folder-{digest(self._folder, job.first_row, job.content)}")
@@ -75,17 +64,9 @@ class Journal:
             raise conflict(self._store.url)
         return self._folder
 
-    def check_arrived(self, keys: Iterable[str]) -> None:
-        """Workers on other machines can succeed in writing to a disk that is not ours."""
-        if missing := _Listings(self._store).missing(keys):
-            raise StorageError(
-                f"what the workers wrote is not in {self._store.url} ({missing[0]}): it was deleted, or they see "
-                "another disk there. Run the ingest again, to a destination that they all share, such as s3://bucket/path"
-            )
-
     def _name_folder(self, note: str) -> str:
         folder = self._claim(note, new_folder("tiles", self._generation))
-        if not _OWN_FOLDER.fullmatch(folder):
+        if not OWN_FOLDER.fullmatch(folder):
             raise ConflictError(f"{self._store.describe(self._notes)} is damaged; delete it to start the ingest afresh")
         return folder
 
@@ -107,24 +88,11 @@ def check_destination(store: Store, root: Root) -> None:
     if root.manifest is not None:
         return
     names = store.children()
-    others = [n for n in names if n != zarr_metadata.NAME and not n.startswith(".") and not _OWN_FOLDER.fullmatch(n)]
+    others = [n for n in names if n != zarr_metadata.NAME and not n.startswith(".") and not OWN_FOLDER.fullmatch(n)]
     if root.document.get("node_type", "group") != "group":
         others.append(zarr_metadata.NAME)
-    if others and not any(map(_OWN_FOLDER.fullmatch, names)):
+    if others and not any(map(OWN_FOLDER.fullmatch, names)):
         raise ConflictError(
             f"{store.url} is not a tilestream store and is not empty (it holds {others[0]!r}); "
             "choose a new or empty destination"
         )
-
-
-def sweep(store: Store, manifest: Manifest) -> None:
-    """Delete the folders of overwritten datasets, of ingests that can no longer commit, and half-written files."""
-    kept = {folder for segment in manifest.segments for folder in segment.folders}
-    try:
-        for name in store.children():
-            match = _OWN_FOLDER.fullmatch(name)
-            if match and int(match[1]) <= manifest.generation and name not in kept:
-                store.delete_tree(name)
-        store.delete_unfinished(manifest.segments[-1].folders)
-    except OSError as error:
-        warn(f"{store.url} is whole, but files that it no longer needs remain until the next ingest: {error}")

@@ -22,6 +22,11 @@ class Options:
     colours: dict[tuple[int, ...], int] | None
     """The id of each colour in colour masks."""
 
+    @property
+    def keeps_tiles(self) -> bool:
+        """Whether it asks for nothing that the tiles of a store might lack."""
+        return (self.codec, self.tile, self.overviews, self.channels) == ("exact", None, True, None)
+
     @classmethod
     def check(cls, codec: Any, tile: Any, overviews: Any, channels: Any, classes: Any) -> "Options":
         match = re.fullmatch(r"exact|zstd|jpeg(?::(100|[1-9]\d?))?", str(codec))

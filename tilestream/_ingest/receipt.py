@@ -2,10 +2,23 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
-from tilestream._format import chunks
-from tilestream._format.manifest import decode_part
+import numpy as np
+
+from tilestream._format import chunks, parse
+from tilestream._format.class_index import ClassIndex
 from tilestream._format.part import Part
+
+
+class Kind(NamedTuple):
+    """What the images of one field have to agree on."""
+
+    dtype: str
+    channels: int
+    bands: bool
+    scale: str
+    """Its size over the first image field's."""
 
 
 @dataclass
@@ -19,8 +32,25 @@ class Written:
     """For each layout row, the tiles that the written shards hold of it, over all levels."""
     shards: dict[str, int] = field(default_factory=dict)
     """The bytes of each shard that was written, by key."""
-    kinds: list[tuple[str, int, bool, str, str]] = field(default_factory=list)
-    """Each distinct dtype, channel count, whether those are bands, and scale, with the name of an image that has it."""
+    kinds: list[tuple[Kind, str]] = field(default_factory=list)
+    """Each distinct one, with the name of an image that has it."""
+    classes: list[ClassIndex] = field(default_factory=list)
+    """For each layout row of masks that were not copied."""
+
+    def as_json(self) -> dict[str, Any]:
+        classes = [[array.ravel().tolist() for array in index] for index in self.classes]
+        return {**vars(self), "parts": list(map(asdict, self.parts)), "classes": classes}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Written":
+        written = cls(**content)
+        written.parts = list(map(parse.part, content["parts"]))
+        written.kinds = [(Kind(*kind), name) for kind, name in content["kinds"]]
+        written.classes = [
+            ClassIndex(np.array(counts, np.int64).reshape(-1, 3), np.array(positions, np.uint32).reshape(-1, 3))
+            for counts, positions in content["classes"]
+        ]
+        return written
 
 
 @dataclass
@@ -37,7 +67,7 @@ class Receipt:
         return [key for written in self.fields.values() for key in written.shards]
 
     def encode(self) -> bytes:
-        fields = {name: {**vars(w), "parts": list(map(asdict, w.parts))} for name, w in self.fields.items()}
+        fields = {name: written.as_json() for name, written in self.fields.items()}
         return chunks.seal(json.dumps({**vars(self), "fields": fields}).encode())
 
     @classmethod
@@ -47,6 +77,4 @@ class Receipt:
             return None
         content = json.loads(data[: -chunks.CHECKSUM_SIZE])
         fields = content.pop("fields").items()
-        return cls(
-            {name: Written(**{**w, "parts": list(map(decode_part, w["parts"]))}) for name, w in fields}, **content
-        )
+        return cls({name: Written.from_json(written) for name, written in fields}, **content)

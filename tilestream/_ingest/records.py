@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+from tilestream._dataset.view import View
 
 
 def digest(*things: object) -> str:
@@ -29,6 +31,15 @@ def describe_types(value: Any) -> str:
     return "" if type(value) in _JSON_SCALARS else type(value).__name__
 
 
+class Extent(NamedTuple):
+    """An image's upright size, as its partners are compared with it."""
+
+    name: str
+    height: int
+    width: int
+    orientation: int = 1
+
+
 @dataclass(slots=True)
 class Record:
     """One sample, before any pixel is decoded."""
@@ -45,6 +56,8 @@ class Record:
     """Identifies its images' content."""
     problem: str | None = None
     """Why it cannot be ingested, such as a missing file or partner. Raised or skipped as `on_error` says."""
+    partner: Extent | None = None
+    """The stored image that its images belong to, if that is not its own first one."""
 
 
 @dataclass
@@ -68,6 +81,8 @@ class Source:
     """Its records once more, if it has no fingerprint but lies in memory."""
     types: str = ""
     """With a fingerprint: changes with the dtype of any value."""
+    view: View | None = None
+    """If it is a dataset: where the columns come from that its records lack."""
 
 
 class Raster(Protocol):

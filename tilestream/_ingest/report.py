@@ -4,29 +4,36 @@ from collections import Counter
 
 from tilestream._common import counted, format_bytes, format_sizes
 from tilestream._format.manifest import Manifest
+from tilestream._ingest.collect import known_classes
 
 _SKIPS_SHOWN = 5
 
 
 def closing_report(
-    url: str, manifest: Manifest, source_bytes: int, remarks: list[str], notes: Counter[str], skipped: list[list[str]]
+    url: str,
+    new: Manifest,
+    total: int,
+    source_bytes: int,
+    remarks: list[str],
+    notes: Counter[str],
+    skipped: list[list[str]],
 ) -> str:
-    segment = manifest.segments[-1]
-    stored = sum(images.stored_bytes for images in segment.images.values())
+    """`new` holds the samples of this ingest, and `total` counts the store's."""
+    stored = sum(images.stored_bytes for images in new.images.values())
     ratio = stored / max(source_bytes, 1)
     lines = [
-        f"Ingested {counted(segment.count, 'sample')} into {url}"
-        + (f", which now has {manifest.count:,}" if manifest.count > segment.count else ""),
+        f"Ingested {counted(new.count, 'sample')} into {url}"
+        + (f", which now has {total:,}" if total > new.count else ""),
         f"size: {format_bytes(stored)}, {ratio:.2f} times the source's {format_bytes(source_bytes)}",
     ]
-    for name, images in segment.images.items():
+    for name, images in new.images.items():
         sizes = format_sizes(images.smallest, images.largest)
-        codecs = " and ".join(sorted({part.codec for part in images.parts}))
-        lines.append(f"{name}: {sizes}, {images.parts[0].dtype}, {codecs} tiles")
-    if segment.columns:
-        lines.append(f"columns: {', '.join(segment.columns)}")
-    if manifest.classes:
-        lines.append(counted(len(manifest.classes), "class", "classes"))
+        codecs = " and ".join(sorted({part.codec for part in images.used_parts}))
+        lines.append(f"{name}: {sizes}, {images.dtype}, {codecs} tiles")
+    if columns := [name for name in new.fields if name not in new.images]:
+        lines.append(f"columns: {', '.join(columns)}")
+    if classes := known_classes(new):
+        lines.append(counted(len(classes), "class", "classes"))
     lines += [f"{counted(count, 'image')}: {note}" for note, count in notes.most_common()]
     lines += remarks
     if skipped:

@@ -1,96 +1,136 @@
 """One call of `ingest`, from looking at the destination to the commit."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from tilestream._common import one_of, progress_bar
+from tilestream._common import counted, one_of, progress_bar
 from tilestream._dataset.catalog import Catalog, Member
 from tilestream._dataset.verify import verify, verify_shared_shards
 from tilestream._dataset.view import View
-from tilestream._format.manifest import Manifest, Root, commit, read_root, without_types
-from tilestream._format.table import TableReader
-from tilestream._ingest.collect import Collector
-from tilestream._ingest.executors import check_executor, running
-from tilestream._ingest.jobs import Job
-from tilestream._ingest.journal import Journal, check_destination, new_folder, sweep
+from tilestream._format.column import Column
+from tilestream._format.manifest import Ingested, Manifest, without_types
+from tilestream._format.piece import flatten
+from tilestream._ingest import edits, new_files, views
+from tilestream._ingest.collect import Collector, known_classes
+from tilestream._ingest.commit import Commit
+from tilestream._ingest.executors import check_executor
+from tilestream._ingest.jobs import Job, Task
+from tilestream._ingest.journal import Journal, check_destination
 from tilestream._ingest.options import Options
 from tilestream._ingest.receipt import Receipt
 from tilestream._ingest.records import Record, Source, digest
+from tilestream._ingest.repack import repack
 from tilestream._ingest.report import closing_report
+from tilestream._ingest.runner import run_jobs
+from tilestream._ingest.space import sweep
 from tilestream._ingest.walk import Walk
-from tilestream._ingest.worker import Task
 from tilestream._storage import Store
 from tilestream.errors import ConflictError, CorruptError
+
+MODES = ("create", "append", "append_new", "overwrite")
 
 
 class Ingest:
     def __init__(self, store: Store, options: Options, mode: str, on_error: str, executor: Any, progress: bool) -> None:
         check_executor(executor)
         self._store, self._options, self._executor, self._progress = store, options, executor, progress
-        self._mode = one_of("mode", mode, ("create", "append", "overwrite"))
+        self._mode = one_of("mode", mode, MODES)
         self._skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
 
-    def run(self, source: Source) -> str:
+    def run(self, given: Source | View) -> str:
         """Ingest the source, unless the store has it already, and return the report."""
-        root = read_root(self._store)
-        check_destination(self._store, root)
-        current = root.manifest or Manifest()
-        if root.manifest and self._is_repeat(current, self._foresee(source)) and self._is_sound(current):
+        commit = Commit(self._store)
+        check_destination(self._store, commit.root)
+        current = commit.current
+        base = current if self._mode.startswith("append") else Manifest()
+        only_new = new_files.NewFiles(self._catalog(base)) if self._mode == "append_new" and base.fields else None
+        own = isinstance(given, View) and self._mode == "overwrite" and views.check_own(given, commit)
+        if isinstance(given, View):
+            if own and views.can_stay(given, self._options, commit):
+                if given.whole and len(given) == current.count:
+                    return repack(given.catalog, commit, self._options, self._executor, self._progress)
+                return views.keep_in_place(given, commit)
+            source = views.as_source(only_new.of_view(given) if only_new else given, self._options, base)
+        else:
+            source = only_new.of_source(given) if only_new else given
+        if only_new and source.count == 0:
             sweep(self._store, current)
-            return f"{self._store.url} already holds this source; nothing was written."
-        if root.manifest and self._mode == "create":
+            return f"{self._store.url} has {only_new.summary()}; nothing was written."
+        if current.fields and not only_new and self._is_repeat(current, self._foresee(source)):
+            sweep(self._store, current)
+            changed = ", with the changes made since" if any(ingest.change for ingest in current.ingests) else ""
+            return f"{self._store.url} already holds this source{changed}; nothing was written."
+        if current.fields and self._mode == "create":
             raise ConflictError(
                 f"{self._store.url} holds another dataset, or this one with other options or before its files changed; "
                 "pass mode='overwrite' to replace it, or choose another destination"
             )
-        try:
-            manifest, report = self._build(source, root)
-            self._commit(root, manifest)
-        except OSError:
-            self._check_unchanged(root)  # the winner of a race deletes the folders that we were writing to
-            raise
-        sweep(self._store, manifest)
-        return report
+        with commit.writing():
+            return self._build(source, commit, base, only_new, keep_previous=own or base is current)
 
-    def _build(self, source: Source, root: Root) -> tuple[Manifest, str]:
-        """Write everything but the commit."""
-        current = root.manifest or Manifest()
-        base = current if self._mode == "append" else Manifest()
-        generation = current.generation + 1
-        options = replace(self._options, channels=self._options.channels or base.channels)
-        collector = Collector(base, self._options, source.classes)
-        journal = Journal(self._store, root, generation, digest(options, self._mode == "append"), source.fingerprint)
-        walk = Walk(source, self._options, _labelled(source, base, options))
-        receipts = self._write(walk, options, collector, journal)
+    def _build(
+        self, source: Source, commit: Commit, base: Manifest, only_new: new_files.NewFiles | None, keep_previous: bool
+    ) -> str:
+        collector = Collector(base, self._options, source, commit.writer)
+        walk = Walk(source, self._options, _labelled(source, base, self._options))
+        self._write(walk, source, commit, collector, digest(self._options, bool(base.fields)))
+        if self._mode == "append" and self._is_repeat(base, walk.fingerprint):
+            # Another writer may be using the same notes. Only a new generation makes it safe to delete them.
+            commit.finish_unchanged()
+            return f"{self._store.url} already holds this source; nothing was added."
+        commit.check_unchanged()
+        skipped = self._skipped(commit, base, collector, only_new)
+        if only_new and not collector.count:
+            commit.finish(replace(base, skipped=skipped)) if skipped != base.skipped else None
+            unreadable = f", and cannot read {counted(len(collector.skipped), 'other')}" if collector.skipped else ""
+            return f"{self._store.url} has {only_new.summary()}{unreadable}; nothing was added."
+        new = replace(collector.finish(), ingests=(Ingested(walk.fingerprint, self._mode, collector.count),))
+        fields = {name: edits.joined(stored, new.fields[name]) for name, stored in base.fields.items()} or new.fields
+        manifest = replace(new, fields=fields, ingests=base.ingests + new.ingests, skipped=skipped)
+        commit.finish(manifest, keep_previous)
+        remarks = [*source.notes, *([f"The store had {only_new.summary()} already."] if only_new else [])]
+        return closing_report(
+            self._store.url, new, manifest.count, walk.weight, remarks, collector.notes, collector.skipped
+        )
+
+    def _write(self, walk: Walk, source: Source, commit: Commit, collector: Collector, call: str) -> None:
+        """Run the jobs that no earlier run finished."""
+        journal = Journal(self._store, commit.root, commit.generation, call, source.fingerprint)
+        skip = self._skip and source.view is None  # what a store holds is never unreadable, only unfit
+
+        def prepare(job: Job) -> Task | Receipt:
+            for record in job.records:
+                collector.admit(record)
+            folder, receipt = journal.folder(job), journal.finished(job)
+            if receipt and (skip or not receipt.skipped):
+                return receipt
+            return Task(job, self._store, folder, collector.targets, self._options, skip, journal.receipt_key(job))
+
+        receipts = run_jobs(walk, prepare, self._store, self._executor)
         with progress_bar("ingest", source.count, self._progress) as bar, closing(receipts):
             for job, receipt in receipts:
                 collector.add(job, receipt)
                 bar.update(len(job.records))
-        if self._mode == "append" and self._is_repeat(current, walk.fingerprint) and self._is_sound(current):
-            # Another writer may be using the same notes. Only a new generation makes it safe to delete them.
-            report = f"{self._store.url} already holds this source; nothing was added."
-            return replace(current, generation=generation), report
-        self._check_unchanged(root)
-        manifest = collector.finish(
-            self._store, new_folder("table", generation), generation, walk.fingerprint, self._mode
-        )
-        return manifest, closing_report(
-            self._store.url, manifest, walk.weight, source.notes, collector.notes, collector.skipped
-        )
 
-    def _commit(self, root: Root, manifest: Manifest) -> None:
-        try:
-            commit(self._store, root, manifest)
-        except OSError:
-            # The write may have landed with its reply lost, and another writer may have appended to it since.
-            now = read_root(self._store).manifest or Manifest()
-            ours = manifest.segments[-1].folders
-            if now.generation < manifest.generation or all(segment.folders != ours for segment in now.segments):
-                raise
+    def _skipped(
+        self, commit: Commit, base: Manifest, collector: Collector, only_new: new_files.NewFiles | None
+    ) -> Column:
+        """A file that was skipped before and is tried again is listed once at most."""
+        kept, entries = base.skipped, collector.skipped
+        if only_new:
+            earlier = [[str(name), name.reason] for name in self._catalog(base).skipped()]
+            standing = [entry for entry in earlier if not only_new.was_tried(entry[0])]
+            if sorted(standing + entries) == sorted(earlier):
+                return kept
+            if standing != earlier:
+                kept, entries = Column(), standing + entries
+        return kept + commit.writer.write("", "skipped", flatten("json", entries)) if entries else kept
+
+    def _catalog(self, manifest: Manifest) -> Catalog:
+        return Catalog([Member.uncached(self._store, manifest)])
 
     def _foresee(self, source: Source) -> str | None:
         """The fingerprint, if it can be had without using up records that are still to be written."""
@@ -105,14 +145,21 @@ class Ingest:
         if fingerprint is None:
             return False
         if self._mode == "overwrite":  # over a store of another mode or release, this is a request to rebuild it
-            return [(segment.fingerprint, segment.mode) for segment in current.segments] == [(fingerprint, "overwrite")]
-        same = [segment.fingerprint in (fingerprint, without_types(fingerprint)) for segment in current.segments]
-        return any(same if self._mode == "append" else same[:1])
+            same = [(i.fingerprint, i.mode, i.change) for i in current.ingests] == [(fingerprint, "overwrite", None)]
+            return same and self._is_sound(current)
+        candidates = current.ingests if self._mode == "append" else current.ingests[:1]
+        earlier = [i for i in candidates if i.fingerprint in (fingerprint, without_types(fingerprint))]
+        if earlier and all(ingest.change == "dropped" for ingest in earlier):
+            raise ConflictError(
+                f"{self._store.url} was given this source before, and samples have been dropped from it since. "
+                "Use ts.open for the store as it is, mode='append_new' to bring them back, or mode='overwrite' to "
+                "start afresh"
+            )
+        return bool(earlier) and self._is_sound(current)
 
     def _is_sound(self, current: Manifest) -> bool:
         """Overwriting repairs a damaged store. The other modes cannot, so they raise."""
-        catalog = Catalog([Member(self._store, self._store, current, TableReader(self._store))])
-        view = View(catalog, range(len(catalog)))
+        view = View(self._catalog(current), range(current.count))
         if self._mode != "overwrite":
             verify_shared_shards(view)
             return True
@@ -122,59 +169,13 @@ class Ingest:
             return False
         return True
 
-    def _check_unchanged(self, root: Root) -> None:
-        try:
-            now = read_root(self._store)
-        except OSError:
-            return  # the commit is conditional anyway, and an earlier error says more
-        if now.manifest and now.version != root.version:
-            sweep(self._store, now.manifest)
-            raise ConflictError(
-                f"another writer committed to {self._store.url} during this ingest, so nothing of this one was kept; "
-                "run it again"
-            ) from None
-
-    def _write(
-        self, jobs: Iterable[Job], options: Options, collector: Collector, journal: Journal
-    ) -> Generator[tuple[Job, Receipt]]:
-        """Run the jobs that no earlier run finished, a bounded number at a time, and yield all receipts in order."""
-        pending: deque[tuple[Job, Future[Receipt]]] = deque()
-        keys: list[str] = []
-
-        def oldest() -> tuple[Job, Receipt]:
-            receipt = pending[0][1].result()
-            keys.extend(receipt.shard_keys)
-            return pending.popleft()[0], receipt
-
-        with running(self._executor) as (submit, width):
-            try:
-                for job in jobs:
-                    for record in job.records:
-                        collector.admit(record)
-                    keys.append(key := journal.receipt_key(job))
-                    folder, receipt = journal.folder(job), journal.finished(job)
-                    future: Future[Receipt] = Future()
-                    if receipt and (self._skip or not receipt.skipped):
-                        future.set_result(receipt)
-                    else:
-                        task = Task(job, self._store, folder, collector.image_fields, options, self._skip, key)
-                        future = submit(task)
-                    pending.append((job, future))
-                    while pending and (len(pending) > width + width // 2 or pending[0][1].done()):
-                        yield oldest()
-                while pending:
-                    yield oldest()
-            finally:
-                for _, future in pending:
-                    future.cancel()
-        journal.check_arrived(keys)
-
 
 def _labelled(source: Source, base: Manifest, options: Options) -> Iterable[Record]:
     """A lone folder is a class, and no mere wrapper, if `classes` names it or the store needs a label."""
-    known = [name for name in source.wrappers if name in (*base.classes, *(options.classes or ()))]
-    if base.segments:
-        known = (known or list(source.wrappers)) if "labels" in base.fields and base.classes else []
+    known = [name for name in source.wrappers if name in (*known_classes(base), *(options.classes or ()))]
+    if base.fields:
+        labels = base.fields.get("labels")
+        known = (known or list(source.wrappers)) if labels and labels.classes else []
     if not known:
         return source.records
     return (replace(record, values={"labels": known[-1], **record.values}) for record in source.records)

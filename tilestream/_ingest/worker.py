@@ -1,50 +1,34 @@
 """Running one job, in a thread or on another machine: decode its records, write their shards, and leave a receipt."""
 
 from collections import Counter
-from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
-from tilestream._format.manifest import ROW, is_mask
-from tilestream._format.part import Part, design_part, size_class
-from tilestream._ingest import encode
+from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
+from tilestream._format.manifest import HEIGHT, ROW, Role, is_mask
+from tilestream._format.part import Part, choose_tiling, design_part, size_class
+from tilestream._ingest import encode, stored
 from tilestream._ingest.decoding import decode
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.jobs import Job
-from tilestream._ingest.options import Options
-from tilestream._ingest.receipt import Receipt, Written
-from tilestream._ingest.records import Picture, Record
+from tilestream._ingest.jobs import Target, Task
+from tilestream._ingest.receipt import Kind, Receipt, Written
+from tilestream._ingest.records import Extent, Picture, Record
 from tilestream._ingest.shards import ShardWriter
-from tilestream._storage import Store
 from tilestream._storage.scope import current_scope
 from tilestream.errors import SourceError
 
-
-@dataclass
-class Task:
-    job: Job
-    store: Store
-    folder: str
-    """Where the parts go."""
-    fields: list[str]
-    options: Options
-    skip: bool
-    receipt_key: str
+_UNLISTED_PIXELS = 128 * 128  # one tile, which is as quick to read as its index
 
 
 def run(task: Task) -> Receipt:
     writer = _Writer(task)
-    scope = current_scope()
-    for place, record in enumerate(task.job.records):
-        scope.check()
-        try:
-            writer.add(record, task.job.first_row + place)
-        except SourceError as error:
-            if not task.skip:
-                raise
-            writer.receipt.skipped.append((place, str(error)))
+    first = next(iter(task.job.records[0].images.values()), None)
+    if isinstance(first, stored.StoredImage) and first.as_is:
+        writer.copy_all()
+    else:
+        writer.encode_all()
     writer.flush()
-    task.store.write(task.receipt_key, writer.receipt.encode())
+    if task.receipt_key:
+        task.store.write(task.receipt_key, writer.receipt.encode())
     return writer.receipt
 
 
@@ -52,58 +36,92 @@ class _Writer:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._notes: Counter[str] = Counter()
-        self.receipt = Receipt({name: Written() for name in task.fields}, notes=self._notes)
+        self.receipt = Receipt({target.name: Written() for target in task.targets}, notes=self._notes)
         self._part_numbers: dict[str, int] = {}
-        self._kinds: set[tuple[Any, ...]] = set()
-        self._shards = {name: ShardWriter(task.store) for name in task.fields}
+        self._kinds: set[tuple[str, Kind]] = set()
+        self._shards = {target.name: ShardWriter(task.store) for target in task.targets}
 
-    def add(self, record: Record, row: int) -> None:
+    def copy_all(self) -> None:
+        job = self._task.job
+        for number, name in enumerate(self._shards):
+            images = [record.images[name] for record in job.records]
+            parts = [stored.part_for(image, f"{self._task.folder}/field{number}", job.rows) for image in images]
+            for place, (level, y_shard, x_shard, tiles) in stored.copied_blocks(images, parts):
+                self._shards[name].add(level, job.first_row + place, y_shard, x_shard, tiles)
+            # The kind is the whole field's, so that a copy of its grey images alone is still read in colour.
+            field, scale = images[0].catalog.images[name], images[0].catalog.scale(name)
+            kind = Kind(field.dtype.name, field.channels, field.role is Role.BANDS, str(scale))
+            for place, (image, part) in enumerate(zip(images, parts, strict=True)):
+                self._enter(name, part, (job.first_row + place, *image.layout[HEIGHT:]), kind, "the dataset")
+
+    def encode_all(self) -> None:
+        scope = current_scope()
+        for place, record in enumerate(self._task.job.records):
+            scope.check()
+            try:
+                self._add(record, self._task.job.first_row + place)
+            except SourceError as error:
+                if not self._task.skip:
+                    raise
+                self.receipt.skipped.append((place, str(error)))
+
+    def _add(self, record: Record, row: int) -> None:
         if record.problem:
             raise SourceError(record.problem)
-        options = self._task.options
-        images = []
-        for name in self._task.fields:
-            mask = is_mask(name)
-            channels = None if mask else options.channels
-            picture = decode(
-                record.images[name], name=record.name, mask=mask, channels=channels, colours=options.colours
-            )
-            images.append((name, picture, encode.prepare(picture, options, mask)))
-        scales = ["1", *(str(_scale(*images[0][1:], *other[1:])) for other in images[1:])]
-        parts = [self._write(number, name, image, row) for number, (name, _, image) in enumerate(images)]
+        names = list(self._shards)
+        pictures, images = zip(*(self._open(record, target) for target in self._task.targets), strict=True)
+        extents = list(map(_extent, pictures, images)) if record.partner or len(names) > 1 else []
+        partner = record.partner or (extents[0] if extents else None)
+        scales = [str(_scale(partner, extent)) for extent in extents] if partner else ["1"]
+        parts = [self._write(number, name, images[number], row) for number, name in enumerate(names)]
+        indexes = {name: _index(image) for name, image in zip(names, images, strict=True) if is_mask(name)}
         for item in record.images.values():
             if isinstance(item, File):
                 item.check_unchanged()
 
-        for (name, picture, image), part, scale in zip(images, parts, scales, strict=True):
-            written = self.receipt.fields[name]
-            if part.path not in self._part_numbers:
-                self._part_numbers[part.path] = len(written.parts)
-                written.parts.append(part)
-            written.layout.append((self._part_numbers[part.path], row, *image.shape[:2], picture.orientation))
-            kind = (part.dtype, part.channels, picture.bands, scale)
-            if (name, *kind) not in self._kinds:
-                self._kinds.add((name, *kind))
-                written.kinds.append((*kind, picture.name + ("" if scale == "1" else f" (with {images[0][1].name})")))
+        for name, picture, image, part, scale in zip(names, pictures, images, parts, scales, strict=True):
+            shown = picture.name + (f" (with {partner.name})" if partner and scale != "1" else "")
+            kind = Kind(part.dtype, part.channels, picture.bands, scale)
+            self._enter(name, part, (row, *image.shape[:2], picture.orientation), kind, shown)
             for note in picture.notes:
                 self._notes[note] += 1
+        for name, index in indexes.items():
+            self.receipt.fields[name].classes.append(index)
+
+    def _open(self, record: Record, target: Target) -> tuple[Picture, encode.Prepared]:
+        options, mask, item = self._task.options, is_mask(target.name), record.images[target.name]
+        name = f"{target.name!r} of {record.name}" if record.partner else record.name
+        picture = decode(
+            item.open(name) if isinstance(item, stored.StoredImage) else item,
+            name=name,
+            mask=mask,
+            channels=target.channels,
+            colours=options.colours,
+            mask_dtype=target.mask_dtype,
+        )
+        return picture, encode.prepare(picture, options, mask)
 
     def _write(self, number: int, name: str, image: encode.Prepared, row: int) -> Part:
         task = self._task
         height, width, channels = image.shape
-        part = design_part(
-            f"{task.folder}/field{number}",
-            image.codec,
-            image.dtype,
-            channels,
-            size_class(height, width),
-            task.options.tile,
-            task.job.rows,
-            task.options.overviews,
-        )
+        side = size_class(height, width)
+        tiling = choose_tiling(image.codec, side, task.options.tile, task.options.overviews)
+        prefix = f"{task.folder}/field{number}"
+        part = design_part(prefix, image.codec, image.dtype, channels, side, tiling, task.job.rows)
         for level, y_shard, x_shard, tiles in encode.blocks(image, part, is_mask(name)):
             self._shards[name].add(level, row, y_shard, x_shard, tiles)
         return part
+
+    def _enter(self, name: str, part: Part, place: tuple[int, ...], kind: Kind, shown: str) -> None:
+        """Put an image in the receipt. `place` is its layout row after the part."""
+        written = self.receipt.fields[name]
+        if part.path not in self._part_numbers:
+            self._part_numbers[part.path] = len(written.parts)
+            written.parts.append(part)
+        written.layout.append((self._part_numbers[part.path], *place))
+        if (name, kind) not in self._kinds:
+            self._kinds.add((name, kind))
+            written.kinds.append((kind, shown))
 
     def flush(self) -> None:
         for name, shards in self._shards.items():
@@ -113,18 +131,30 @@ class _Writer:
             written.tile_counts = [shards.tile_counts[entry[ROW]] for entry in written.layout]
 
 
-def _scale(first: Picture, first_image: encode.Prepared, other: Picture, other_image: encode.Prepared) -> Fraction:
+def _index(mask: encode.Prepared) -> ClassIndex:
+    raster = mask.content
+    assert not isinstance(raster, list)  # masks never get JPEG tiles
+    if mask.shape[0] * mask.shape[1] <= _UNLISTED_PIXELS:
+        return UNLISTED
+    return index_classes(lambda y0, x0, y1, x1: raster[y0:y1, x0:x1], *mask.shape[:2])
+
+
+def _extent(picture: Picture, image: encode.Prepared) -> Extent:
+    height, width = image.shape[1::-1] if picture.orientation > 4 else image.shape[:2]
+    return Extent(picture.name, height, width, picture.orientation)
+
+
+def _scale(first: Extent, other: Extent) -> Fraction:
     """The other image's upright size over the first one's, which must be a whole number or one over that."""
-    (h0, w0), (h1, w1) = (
-        image.shape[1::-1] if picture.orientation > 4 else image.shape[:2]
-        for picture, image in ((first, first_image), (other, other_image))
-    )
-    scale = Fraction(h1, h0)
-    if scale == Fraction(w1, w0) and 1 in (scale.numerator, scale.denominator):
+    scale = Fraction(other.height, first.height)
+    if scale == Fraction(other.width, first.width) and 1 in (scale.numerator, scale.denominator):
         return scale
-    message = f"{other.name} is {h1}x{w1} (height x width), but its partner {first.name} is {h0}x{w0}"
+    message = (
+        f"{other.name} is {other.height}x{other.width} (height x width), "
+        f"but its partner {first.name} is {first.height}x{first.width}"
+    )
     for turned in (first, other):
-        if turned.orientation > 4 and (h1, w1) == (w0, h0):
+        if turned.orientation > 4 and (other.height, other.width) == (first.width, first.height):
             raise SourceError(
                 f"{message}: {turned.name} has EXIF orientation {turned.orientation}, which was not applied to its "
                 "partner. Turn the partner to match the upright picture"

@@ -104,11 +104,11 @@ class Planner:
     def _estimate(self) -> SampleBytes:
         catalog = self.view.catalog
         values = sum(map(catalog.stored_bytes, self.columns)) / len(catalog)
-        multi_hot = sum(8 * len(catalog.classes) for name in self.columns if catalog.kind(name) == "classes")
+        multi_hot = sum(8 * len(catalog.classes[name]) for name in self.columns if catalog.kind(name) == "classes")
         fetched, delivered = 0.0, values + multi_hot
         for name in self.image_fields:
             field, scale = catalog.images[name], float(catalog.scale(name)) ** 2
-            whole = sum(segment.images[name].decoded_bytes for _, segment in catalog.segments) / len(catalog)
+            whole = catalog.decoded_bytes(name) / len(catalog)
             for size in self.sizes:
                 own = size[0] * size[1] * scale * field.channels * field.dtype.itemsize if size else whole
                 delivered += own
@@ -151,6 +151,6 @@ class Planner:
         """The columns as a batch has them. Several labels a sample become multi-hot only now, as that can be large."""
         catalog = self.view.catalog
         return {
-            batch_key(name): catalog.multi_hot(values) if catalog.kind(name) == "classes" else values
+            batch_key(name): catalog.multi_hot(name, values) if catalog.kind(name) == "classes" else values
             for name, values in planned.values.items()
         }

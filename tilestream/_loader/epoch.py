@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from tilestream._common import whole_number
-from tilestream._dataset.subsets import strata
+from tilestream._dataset.splits import strata
 from tilestream._dataset.view import View
 from tilestream._loader.transforms import seeding
 from tilestream._sampling import hashing, order

@@ -45,5 +45,8 @@ class Field:
         self.indexes = BoundedCache(_INDEX_CACHE_BYTES)
         self.cache: PixelCache | None = None
 
+    def part(self, number: int) -> Part:
+        return self.levels[self.first_level[number]][1]
+
     def describe(self, shard: Shard) -> str:
         return self.stores[shard.store].describe(shard.key)

@@ -149,10 +149,10 @@ def on_reduced_pixels(boxes: np.ndarray, sizes: np.ndarray, layout: np.ndarray) 
     return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), boxes)
 
 
-def locate(field: Field, windows: np.ndarray) -> ReadPlan:
+def locate(field: Field, windows: np.ndarray, margins: bool = True) -> ReadPlan:
     """Find the tiles under each window's `decoded` box. It makes one request for each index that is not cached."""
     facts, near, far = field.facts[windows["level"]], windows["decoded"][:, :2], windows["decoded"][:, 2:]
-    tile, margin = facts["tile"][:, None], facts["margin"][:, None]
+    tile, margin = facts["tile"][:, None], facts["margin"][:, None] * margins
     corner = np.maximum(near - margin, 0) // tile
     grid = ((np.minimum(far + margin, windows["image_size"]) - 1) // tile - corner + 1) * (far > near)
     windows["tile_count"] = grid[:, 0] * grid[:, 1]

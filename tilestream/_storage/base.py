@@ -2,12 +2,15 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tilestream.errors import ConflictError, CorruptError, MissingError
 
 Range = tuple[str, int, int]
 """Key, first byte and length."""
+
+REOPEN = "if the store has been changed or overwritten since it was opened, open it again"
 
 
 class Store(ABC):
@@ -25,6 +28,10 @@ class Store(ABC):
 
     def describe(self, key: str) -> str:
         return f"{self.url}/{key}"
+
+    def is_at(self, other: "Store") -> bool:
+        """Whether another store has the same address."""
+        return self.url.rstrip("/") == other.url.rstrip("/")
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         """Read ranges of objects that never change, many at once. An object that ends early is a `CorruptError`."""
@@ -66,6 +73,10 @@ class Store(ABC):
     def delete_tree(self, prefix: str) -> None:
         """Delete everything below a prefix. What is already gone is no error."""
 
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Delete objects. What is already gone is no error."""
+
     def delete_unfinished(self, folders: Iterable[str]) -> None:  # noqa: B027 - most stores keep no such thing
         """Delete what killed writers left at the top and below some folders, to which nobody may write any more."""
 
@@ -90,11 +101,22 @@ def conflict(name: str) -> ConflictError:
     return ConflictError(f"{name} was changed by another writer in the meantime")
 
 
+@contextmanager
+def advising_to_reopen() -> Iterator[None]:
+    """For reads of what a manifest names."""
+    try:
+        yield
+    except MissingError as error:
+        raise MissingError(f"{error}; {REOPEN}") from None
+
+
 def read_from(stores: Sequence[Store], ranges: Sequence[tuple[int, str, int, int]]) -> list[bytes]:
     """`read_ranges` for several stores. Each range starts with its store's number."""
     data = [b""] * len(ranges)
     for number in {wanted[0] for wanted in ranges}:
         at = [i for i, wanted in enumerate(ranges) if wanted[0] == number]
-        for i, content in zip(at, stores[number].read_ranges([ranges[i][1:] for i in at]), strict=True):
+        with advising_to_reopen():
+            found = stores[number].read_ranges([ranges[i][1:] for i in at])
+        for i, content in zip(at, found, strict=True):
             data[i] = content
     return data

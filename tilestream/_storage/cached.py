@@ -135,6 +135,9 @@ class CachedStore(Store):
     def delete_tree(self, prefix: str) -> None:
         self._store.delete_tree(prefix)
 
+    def delete(self, keys: Sequence[str]) -> None:
+        self._store.delete(keys)
+
     def _held_range(self, key: str, start: int, length: int) -> bytes | None:
         pieces = []
         for number in numbers(start, length):

@@ -1,6 +1,7 @@
 """A read-only store on a web server. `storage_options` are those of fsspec's HTTP file system."""
 
 import asyncio
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NoReturn
 from urllib.parse import quote, urlsplit
@@ -57,6 +58,9 @@ class HttpStore(NetworkStore[_HttpClient]):
         self._refuse()
 
     def delete_tree(self, prefix: str) -> None:
+        self._refuse()
+
+    def delete(self, keys: Sequence[str]) -> None:
         self._refuse()
 
     def _refuse(self) -> NoReturn:

@@ -34,6 +34,9 @@ class LocalStore(Store):
     def __repr__(self) -> str:
         return f"LocalStore({self.url!r})"
 
+    def is_at(self, other: Store) -> bool:
+        return isinstance(other, LocalStore) and os.path.realpath(self.url) == os.path.realpath(other.url)
+
     def read_up_to(self, ranges: Sequence[Range]) -> list[bytes]:
         found = [b""] * len(ranges)
         by_key: dict[str, list[int]] = {}
@@ -113,6 +116,10 @@ class LocalStore(Store):
                     continue
 
         self._guarded(prefix, attempt)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._guarded(key, partial(Path(self.describe(key)).unlink, missing_ok=True))
 
     def delete_unfinished(self, folders: Iterable[str]) -> None:
         root, pattern = Path(self.url), f"{files.HIDDEN}*.tmp"

@@ -7,6 +7,7 @@ import asyncio
 import posixpath
 import re
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -80,6 +81,11 @@ class PlainStore(NetworkStore[_PlainClient]):
         with suppress(MissingError):
             if self.children(prefix):
                 self._do("rm", prefix, recursive=True)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with suppress(MissingError):
+                self._do("rm", key)
 
     def _new_client(self) -> _PlainClient:
         return _PlainClient(self._location, self._options, self._asynchronous)

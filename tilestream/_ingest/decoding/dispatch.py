@@ -20,7 +20,13 @@ _READ_AT_ONCE = 32 << 20
 
 
 def decode(
-    item: Any, *, name: str, mask: bool = False, channels: int | None = None, colours: Colours | None = None
+    item: Any,
+    *,
+    name: str,
+    mask: bool = False,
+    channels: int | None = None,
+    colours: Colours | None = None,
+    mask_dtype: str | None = None,
 ) -> Picture:
     """Open one value of `Record.images`. Safe in any thread or process.
 
@@ -42,7 +48,7 @@ def decode(
     # Not within `decoding`, which would blame the file if the program turns warnings into errors.
     if isinstance(picture, DoubtfulPicture) and not mask:
         warn(picture.doubt)
-    return as_mask(picture, colours) if mask else fit_channels(picture, channels)
+    return as_mask(picture, colours, mask_dtype) if mask else fit_channels(picture, channels)
 
 
 def _from_array(array: Any, name: str, wanted: Wanted) -> Picture:

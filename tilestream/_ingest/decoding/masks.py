@@ -15,11 +15,13 @@ _ONE_CHANNEL = (
 )
 
 
-def as_mask(picture: Picture, colours: Colours | None) -> Picture:
+def as_mask(picture: Picture, colours: Colours | None, dtype: str | None = None) -> Picture:
     def ids(pixels: np.ndarray) -> np.ndarray:
         if colours and pixels.shape[2] in (3, 4):
-            return _by_colour(pixels, colours, picture.name)
-        return _integers(_one_channel(pixels, picture.name, picture.bands), picture.name)
+            found = _by_colour(pixels, colours, picture.name)
+        else:
+            found = _integers(_one_channel(pixels, picture.name, picture.bands), picture.name)
+        return found if dtype is None else _cast(found, np.dtype(dtype), picture.name)
 
     notes = picture.notes if picture.jpeg is None else [*picture.notes, "mask read from a JPEG, whose ids may be off"]
     return replace(picture, pixels=lambda: converted(picture.pixels(), ids), jpeg=None, bands=False, notes=notes)
@@ -78,6 +80,17 @@ def _integers(pixels: np.ndarray, name: str) -> np.ndarray:
             "that does not end in 'masks'"
         )
     return ids
+
+
+def _cast(ids: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    limits = np.iinfo(dtype)
+    for extreme in () if np.can_cast(ids.dtype, dtype) else (int(ids.min()), int(ids.max())):
+        if not limits.min <= extreme <= limits.max:
+            raise SourceError(
+                f"mask {name} holds the id {extreme}, but the field's dtype is {dtype}; "
+                "replace the whole field to widen it"
+            )
+    return ids.astype(dtype, copy=False)
 
 
 def _by_colour(pixels: np.ndarray, colours: Colours, name: str) -> np.ndarray:

@@ -40,14 +40,14 @@ def parts(item: Any) -> Mapping[Any, Any]:
 
 def decide(item: Mapping[Any, Any]) -> Fields:
     names = _names(item)
-    found = [key for key, value in item.items() if names[key] == "images" or _is_image(names[key], value)]
+    found = [key for key, value in item.items() if names[key] == "images" or is_image(names[key], value)]
     if all(is_mask(names[key]) for key in found):
         found += _best_arrays({key: value for key, value in item.items() if key not in found})
     if not found:
         raise SourceError(f"the first item has no image among its keys {list(item)}; put it under the key 'images'")
     found.sort(key=lambda key: (names[key] != "images", is_mask(names[key])))
     size = _main_size(item[found[0]])
-    found += [key for key, value in item.items() if key not in found and _is_layer(value, size)]
+    found += [key for key, value in item.items() if key not in found and is_layer(value, size)]
     for key in found:
         if names[key] == "labels" and "masks" not in names.values():
             names[key] = "masks"  # As segmentation datasets on Hugging Face have it.
@@ -87,7 +87,7 @@ def _is_picture(value: Any) -> bool:
     return isinstance(value, Image.Image) or (isinstance(value, bytes) and bool(formats.sniff(value[: formats.HEAD])))
 
 
-def _is_image(field: str, value: Any) -> bool:
+def is_image(field: str, value: Any) -> bool:
     if _is_picture(value):
         return True
     if named_as_images(field):  # But "num_images" is a number.
@@ -95,7 +95,7 @@ def _is_image(field: str, value: Any) -> bool:
     return is_array(value) and len(value.shape) == 3 and str(value.dtype).endswith(("uint8", "uint16"))
 
 
-def _is_layer(value: Any, size: tuple[int, ...] | None) -> bool:
+def is_layer(value: Any, size: tuple[int, ...] | None) -> bool:
     """An array that covers the main image, such as a depth map."""
     return size is not None and min(size) > _NARROW and _size(value) == size
 

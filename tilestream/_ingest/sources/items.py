@@ -58,6 +58,8 @@ def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
     """`reused` says whether the iterable might write to the value again."""
     if type(value) is np.ndarray and value.nbytes <= LARGE:
         return _small(value.copy())
+    if isinstance(value, File):
+        return value, value.size, b""
     if is_encoded(value):
         value = value.get("bytes") or value.get("path")
     if is_path(value):

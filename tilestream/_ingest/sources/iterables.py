@@ -50,7 +50,7 @@ def from_columns(columns: Mapping[Any, Any], places: Places) -> Source:
 
 def _column(key: Any, column: Any) -> tuple[Iterator[Any], int | None]:
     if items.is_array(column) and len(column.shape) > 2:
-        return _stack(column), column.shape[0]
+        return rows_of(column), column.shape[0]
     if not isinstance(column, Iterable) or not isinstance(column, Sized):
         raise TypeError(f"source[{key!r}] must be a folder or a sequence, not {type(column).__name__}")
     return iter(column), len(column)
@@ -66,7 +66,7 @@ def _items(source: Any) -> tuple[Iterator[Any], int | None]:
                 f"source has the shape {shape}, and several images are (N, height, width[, channels]). "
                 "Pass one image as [image]; give very narrow ones a last axis with source[..., None]"
             )
-        return _stack(source), shape[0]
+        return rows_of(source), shape[0]
     try:
         count = len(source)
     except TypeError:
@@ -82,10 +82,11 @@ def _items(source: Any) -> tuple[Iterator[Any], int | None]:
     )
 
 
-def _stack(stack: Any) -> Iterator[Any]:
+def rows_of(stack: Any) -> Iterator[Any]:
+    """Along the first axis of any array, which need not fit in memory."""
     stack = detached(stack)
     if isinstance(stack, np.ndarray) or items.is_tensor(stack):
-        yield from stack
+        yield from (stack[index] for index in range(len(stack)))
         return
     each = math.prod(stack.shape[1:]) * np.dtype(stack.dtype).itemsize
     if each > items.LARGE:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilestream._common import counted
 from tilestream._format.manifest import is_mask
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.decoding.files import File, Root
 from tilestream._ingest.decoding.formats import extension, named_as_array
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources.classes import ClassFolders
@@ -63,6 +63,18 @@ def from_folders(fields: Mapping[Any, Any], places: Places) -> Source:
 
     source = replace(file_source(records, notes), wrappers=classes.wrappers if classes else ())
     return replace(source, records=overlapped(_read_texts, source.records, images[0].remote)) if texts else source
+
+
+def for_paths(field: str, location: str, paths: list[str], places: Places) -> list[Any]:
+    """For each path of a store, its partner in a folder: an image file, or a text file's content."""
+    images, found = [File(Root(), path) for path in paths], expand(location, places.find(location), places, repr(field))
+    partners = _by_stem(field, found, images, [])
+    records = [Record("", {}, {field: own}, 0, problem=own if isinstance(own, str) else None) for own in partners]
+    if _is_text(field, partners):
+        records = list(overlapped(_read_texts, records, any(own.remote for own in found.files[:1])))
+    if problem := next((record.problem for record in records if record.problem), None):
+        raise SourceError(problem)
+    return [record.values[field] for record in records]
 
 
 def _expand(field: str, location: Any, places: Places) -> Found:

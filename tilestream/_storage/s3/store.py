@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -86,18 +86,17 @@ class S3Store(NetworkStore[S3Client]):
         return sorted({name.removeprefix(folder).rstrip("/") for name in names} - {""})
 
     def delete_tree(self, prefix: str) -> None:
+        for page in self._pages(prefix):
+            self.delete([entry["Key"].removeprefix(self._prefix) for entry in page.get("Contents", ())])
+
+    def delete(self, keys: Sequence[str]) -> None:
         # One request for each object: servers disagree on the checksum that deleting in bulk needs.
-        async def delete(client: S3Client, scope: Scope, full_key: str) -> None:
-            key = full_key.removeprefix(self._prefix)
+        async def delete(client: S3Client, scope: Scope, key: str) -> None:
             with suppress(MissingError):
-                attempt = partial(self._call, "delete_object", key, {"Key": full_key}, client, scope)
+                attempt = partial(self._call, "delete_object", key, {"Key": self._prefix + key}, client, scope)
                 await self._retrying(key, scope, attempt)
 
-        async def delete_all(keys: list[str], client: S3Client, scope: Scope) -> None:
-            await loop.map_bounded(partial(delete, client, scope), keys, 32)
-
-        for page in self._pages(prefix):
-            self._run(partial(delete_all, [entry["Key"] for entry in page.get("Contents", ())]))
+        self._run(lambda client, scope: loop.map_bounded(partial(delete, client, scope), keys, 32))
 
     def _folder(self, prefix: str) -> str:
         return self._prefix + (f"{prefix.strip('/')}/" if prefix.strip("/") else "")

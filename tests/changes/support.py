@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import fsspec
+import numpy as np
+
+from tests.support.pictures import noise
+from tilestream._dataset.catalog import Catalog
+from tilestream._read.plan import whole_images
+
+
+def update(dataset, values, **options):
+    return dataset.update(values, progress=False, **options)
+
+
+def mask(height, width, seed):
+    return noise(height, width, seed=seed) // 86
+
+
+def items(count, start=0):
+    return [
+        {
+            "images": noise(12 + i % 3, 20, 3, seed=i),
+            "masks": mask(12 + i % 3, 20, i),
+            "labels": "abc"[i % 3],
+            "weight": np.float32(i / 2),
+            "paths": f"photos/{i}.png",
+        }
+        for i in range(start, start + count)
+    ]
+
+
+def label_names(dataset):
+    return [dataset.labels.classes[i] for i in dataset.labels[:]]
+
+
+def objects(where):
+    """The size of each object in a folder or a `Place`, by key."""
+    url, options = (where.url, where.options) if hasattr(where, "options") else (str(where), None)
+    system, root = fsspec.url_to_fs(url, skip_instance_cache=True, **(options or {}))
+    return {str(Path(key).relative_to(root)): info["size"] for key, info in system.find(root, detail=True).items()}
+
+
+def shards(where):
+    return {key: size for key, size in objects(where).items() if key.startswith("tiles-") and "/c." in key}
+
+
+def needed(dataset):
+    """The key of every object that its store's samples are read from, and of their metadata."""
+    catalog = Catalog(dataset._view.catalog.members)
+    (member,) = catalog.members
+    keys = {"zarr.json", *(key for key, _ in member.manifest.documents())}
+    for _, column in member.manifest.columns:
+        keys |= {array.chunk_key(n) for array, numbers in column.chunks(member.table) for n in numbers}
+    for name, field in catalog.images.items():
+        layout = catalog.layout(name, np.arange(len(catalog)))
+        keys |= {shard.key for shard in whole_images(field, layout, overviews=True).shards}
+    return keys

@@ -1,0 +1,24 @@
+"""An image's JPEG tiles as one file again, with the same coefficients."""
+
+import struct
+
+import numpy as np
+
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
+from tilestream._read.fetch import checked, fetch
+from tilestream._read.field import Field
+from tilestream._read.plan import whole_images
+
+
+def jpeg_file(field: Field, layout: np.ndarray) -> bytes:
+    """For a layout of one row."""
+    from tilestream._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
+
+    part, height, width, orientation = layout[0, [PART, HEIGHT, WIDTH, ORIENTATION]].tolist()
+    plan = whole_images(field, layout, overviews=False)
+    data = cut.join(list(checked(field, plan, fetch(field, plan)).each()), field.part(part).tile, height, width)
+    if orientation == 1:
+        return data
+    # A TIFF header and one directory whose only entry is Orientation, a single SHORT.
+    exif = b"Exif\0\0MM" + struct.pack(">HIHHHIHHI", 42, 8, 1, 0x0112, 3, 1, orientation, 0, 0)
+    return data[:2] + struct.pack(">HH", 0xFFE1, len(exif) + 2) + exif + data[2:]

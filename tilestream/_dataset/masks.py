@@ -1,0 +1,89 @@
+"""The classes of a mask field, and their pixel counts."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tilestream._common import warn
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.pixels import map_blocks
+from tilestream._dataset.view import View
+from tilestream._format.manifest import StoredField
+
+MOST_CLASSES = 100_000
+_MOST_CELLS = 1 << 29  # 4 GB
+_IGNORE_IDS = (255, 65535)
+_AT_ONCE = 4096
+
+
+def common_names(field: str, stored: Sequence[StoredField]) -> tuple[str, ...]:
+    """Ids lie in the pixels, so stores can be joined only if they name them alike."""
+    longest = max((own.classes for own in stored), key=len, default=())
+    for own in stored:
+        if own.classes != longest[: len(own.classes)]:
+            raise ValueError(
+                f"the ids in {field!r} stand for {list(longest)} in one store, and {list(own.classes)} in another"
+            )
+    return longest
+
+
+def class_names(catalog: Catalog, field: str) -> list[str]:
+    """Those that were given. Else the ids as text, up to the greatest in the store, so that all views agree."""
+    if names := common_names(field, catalog.stored(field)):
+        return list(names)
+    if field not in catalog.greatest_ids:
+        found = _pixel_counts(View(catalog, range(len(catalog))), field, progress=False)
+        catalog.greatest_ids[field] = max(int(ids.max(initial=0)) for _, ids, _ in found)
+    if catalog.greatest_ids[field] >= MOST_CLASSES:
+        raise ValueError(
+            f"field {field!r} holds the id {catalog.greatest_ids[field]:,}, and classes end at {MOST_CLASSES:,}"
+        )
+    return list(map(str, range(catalog.greatest_ids[field] + 1)))
+
+
+def class_counts(view: View, field: str, progress: bool) -> np.ndarray:
+    classes = len(class_names(view.catalog, field))
+    if len(view) * classes > _MOST_CELLS:
+        raise ValueError(
+            f"{len(view):,} samples by {classes:,} classes are too many counts; take a slice of the dataset"
+        )
+    counts, unnamed = np.zeros((len(view), classes), np.int64), set()
+    for positions, ids, pixels in _pixel_counts(view, field, progress):
+        named = (ids >= 0) & (ids < classes)
+        np.add.at(counts, (positions[named], ids[named]), pixels[named])
+        unnamed.update(np.unique(ids[ids >= classes]).tolist())
+    if unnamed := unnamed.difference(_IGNORE_IDS):
+        shown = f"{sorted(unnamed)!r:.80}"
+        warn(f"{field!r} has {classes} classes, so its ids {shown} are not counted; name them in classes=")
+    return counts
+
+
+def _pixel_counts(view: View, field: str, progress: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Positions, ids and pixels, which add up where a pair repeats. Masks with no index are read."""
+    listable = len(view) if view.windows is None else 0
+    unlisted = list(range(listable, len(view)))
+    for start in range(0, listable, _AT_ONCE):
+        positions = np.arange(start, min(start + _AT_ONCE, len(view)))
+        listed = view.catalog.column(field, "counts").read(view.samples(positions))
+        lengths = np.array([0 if rows is None else len(rows) for rows in listed])
+        unlisted += positions[lengths == 0].tolist()
+        if lengths.any():
+            ids, pixels, _ = np.concatenate([rows for rows in listed if rows is not None]).T
+            yield positions.repeat(lengths), ids, pixels
+    if unlisted:
+        rest = np.array(unlisted)
+        for blocks, found in map_blocks(view.select(rest), field, _count_ids, "count classes", progress):
+            ids, pixels = np.hstack(found)
+            yield rest[blocks].repeat([own.shape[1] for own in found]), ids, pixels
+
+
+def _count_ids(blocks: list[np.ndarray]) -> list[np.ndarray]:
+    """For each block, a row of ids and a row of their pixels."""
+    found = []
+    for block in map(np.ravel, blocks):
+        starts = np.flatnonzero(np.append(True, block[1:] != block[:-1]))  # a mask has few runs
+        ids, own = np.unique(block[starts], return_inverse=True)
+        found.append(
+            np.array([ids.astype(np.int64), np.bincount(own, np.diff(starts, append=len(block))).astype(np.int64)])
+        )
+    return found

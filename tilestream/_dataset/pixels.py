@@ -1,0 +1,97 @@
+"""Passes over every full-size pixel of a view, in bounded memory and on all cores."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tilestream._arrays import expand, runs
+from tilestream._common import MB, cores, progress_bar
+from tilestream._dataset.view import View
+
+T = TypeVar("T")
+
+_BLOCK_BYTES = 8 * MB
+_POSITIONS_AT_ONCE = 4096
+_VALUES_AT_ONCE = 1 << 16  # as float64 they stay in the processor's cache
+
+
+def map_blocks(
+    view: View, field: str, function: Callable[[list[np.ndarray]], T], description: str, progress: bool
+) -> Iterator[tuple[np.ndarray, T]]:
+    """`function` of some blocks at a time, with each block's position. A small image is one block."""
+    images = view.catalog.images[field]
+    pixels = _BLOCK_BYTES // (images.channels * images.dtype.itemsize)
+    side = max(1 << pixels.bit_length() // 2, 16)
+
+    def work(positions: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, T]:
+        return positions, function(view.read(field, positions, corners))
+
+    pending: deque[Future[tuple[np.ndarray, T]]] = deque()
+    with (
+        ThreadPoolExecutor(cores(), "tilestream-pixels") as pool,
+        progress_bar(description, len(view), progress) as bar,
+    ):
+        for start in range(0, len(view), _POSITIONS_AT_ONCE):
+            positions = np.arange(start, min(start + _POSITIONS_AT_ONCE, len(view)))
+            sizes = view.frames(field, positions)[:, 2:]
+            grids = -(-sizes // side)
+            own, number, _ = expand(grids.prod(axis=1))
+            near = np.column_stack(np.divmod(number, grids[own, 1])) * side
+            far = np.minimum(near + side, sizes[own])
+            for some in runs((far - near).prod(axis=1), pixels):
+                pending.append(pool.submit(work, positions[own[some]], np.hstack([near[some], far[some]])))
+                if len(pending) > 2 * cores():
+                    done, result = pending.popleft().result()
+                    bar.update(int(done[-1]) - bar.n)
+                    yield done, result
+        yield from (future.result() for future in pending)
+        bar.update(len(view) - bar.n)
+
+
+class _Moments(NamedTuple):
+    """By channel."""
+
+    pixels: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
+    """The sum of squared distances from the mean."""
+
+    def merged(self, other: "_Moments") -> "_Moments":
+        """Chan, Golub and LeVeque's update, which a large mean does not make inexact."""
+        pixels, step = self.pixels + other.pixels, other.mean - self.mean
+        share = other.pixels / np.maximum(pixels, 1)
+        return _Moments(pixels, self.mean + step * share, self.squares + other.squares + step**2 * self.pixels * share)
+
+
+def mean_std(view: View, field: str, progress: bool) -> tuple[np.ndarray, np.ndarray]:
+    images = view.catalog.images[field]
+    if not len(view) or images.dtype.kind == "c":
+        raise ValueError(
+            f"field {field!r} has no mean and standard deviation: it is {'complex' if len(view) else 'empty'}"
+        )
+    total = _Moments(*np.zeros((3, images.channels)))
+    for _, moments in map_blocks(view, field, _moments, "mean and std", progress):
+        total = total.merged(moments)
+    with np.errstate(invalid="ignore"):
+        return np.where(total.pixels > 0, total.mean, np.nan), np.sqrt(total.squares / total.pixels)
+
+
+def _moments(blocks: list[np.ndarray]) -> _Moments:
+    channels = blocks[0].shape[2]
+    pixels = np.concatenate([block.reshape(-1, channels) for block in blocks])
+    total, step = _Moments(*np.zeros((3, channels))), max(_VALUES_AT_ONCE // channels, 1)
+    for start in range(0, len(pixels), step):
+        values = pixels[start : start + step].T.astype(np.float64, order="C")
+        count = np.full(channels, values.shape[1])
+        missing = ~np.isfinite(values) if pixels.dtype.kind == "f" else None  # how rasters mark that they have no data
+        if missing is not None:
+            values[missing], count = 0, count - missing.sum(axis=1)
+        mean = values.sum(axis=1) / np.maximum(count, 1)
+        values -= mean[:, None]
+        if missing is not None:
+            values[missing] = 0
+        total = total.merged(_Moments(count, mean, np.einsum("ij,ij->i", values, values)))
+    return total

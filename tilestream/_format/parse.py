@@ -1,0 +1,151 @@
+"""From a manifest's JSON to its records. Every number is checked against its limit before anything is allocated."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from tilestream._format import zarr_metadata
+from tilestream._format.column import UNKNOWN, Column, Run
+from tilestream._format.manifest import (
+    DTYPES,
+    MAX_CHANNELS,
+    MAX_SAMPLES,
+    MAX_SIDE,
+    Images,
+    Ingested,
+    Manifest,
+    Retired,
+    Role,
+    StoredField,
+)
+from tilestream._format.part import MAX_TILE, MIN_TILE, Part
+from tilestream._format.piece import DENSE_KINDS, RAGGED_KINDS, Piece
+from tilestream._format.table import TableArray
+
+MAX_CHUNK_BYTES = 1 << 30
+MAX_INDEX_ENTRIES = 1 << 16
+
+
+def manifest(content: dict[str, Any]) -> Manifest:
+    retired = content["retired"]
+    return Manifest(
+        number("generation", content["generation"], 1, MAX_SAMPLES),
+        {stored["name"]: _field(stored) for stored in content["fields"]},
+        tuple(map(ingested, content["ingests"])),
+        _column(content["skipped"]),
+        tuple(content["classes"]),
+        tuple(content["commits"]),
+        Retired(tuple(retired["folders"]), retired["keys"] and piece(retired["keys"])),
+        tuple(map(piece, content["expired"])),
+    )
+
+
+def check_rows(parsed: Manifest) -> None:
+    if not parsed.images or not parsed.count:
+        raise ValueError("it has no images")
+    for name, stored in parsed.fields.items():
+        main = stored.columns["layout" if stored.images else "values"]
+        shaped = not stored.images or all(own.values.shape[1:] == (5,) and not own.offsets for own in main.pieces)
+        known = all(run.piece != UNKNOWN for run in main.runs)
+        if not (shaped and known) or any(len(column) != parsed.count for column in stored.columns.values()):
+            raise ValueError(f"the arrays of {name!r} do not have its {parsed.count} rows")
+
+
+def ingested(content: dict[str, Any]) -> Ingested:
+    count = number("sample count", content["count"], 0, MAX_SAMPLES)
+    return Ingested(content["fingerprint"], content["mode"], count, content.get("change"))
+
+
+def _field(content: dict[str, Any]) -> StoredField:
+    if content["role"] not in tuple(Role):
+        raise ValueError(f"a field has the unknown role {content['role']!r}; upgrade tilestream")
+    role, columns = Role(content["role"]), {name: _column(column) for name, column in content["columns"].items()}
+    return StoredField(
+        role, columns, tuple(content["classes"]), None if role is Role.COLUMN else images(content["images"])
+    )
+
+
+def images(content: dict[str, Any]) -> Images:
+    def pair(key: str) -> tuple[int, int]:
+        first, second = (number("side", value, 1, MAX_SIDE) for value in content[key])
+        return first, second
+
+    return Images(
+        tuple(None if own is None else part(own) for own in content["parts"]),
+        _choice("dtype", content["dtype"], DTYPES),
+        number("channel count", content["channels"], 1, MAX_CHANNELS),
+        bool(content["channels_chosen"]),
+        pair("scale"),
+        pair("smallest"),
+        pair("largest"),
+        *(number("byte count", content[key], 1, 2**63) for key in ("stored_bytes", "decoded_bytes")),
+    )
+
+
+def part(content: dict[str, Any]) -> Part:
+    rows, height, width = content["shape"]
+    parsed = Part(
+        _path(content["path"]),
+        _choice("codec", content["codec"], tuple(zarr_metadata.CODECS)),
+        _choice("dtype", content["dtype"], DTYPES),
+        number("channel count", content["channels"], 1, MAX_CHANNELS),
+        number("tile size", content["tile"], MIN_TILE, MAX_TILE),
+        number("shard size", content["shard_rows"], 1, MAX_INDEX_ENTRIES),
+        number("shard size", content["shard_tiles"], 1, MAX_INDEX_ENTRIES),
+        number("reduction", content["reduction"], 1, MAX_SIDE),
+        tuple(map(part, content["overviews"])),
+        (
+            number("row count", rows, 0, MAX_SAMPLES),
+            number("side", height, 0, MAX_SIDE),
+            number("side", width, 0, MAX_SIDE),
+        ),
+    )
+    number("shard's tile count", parsed.index_entries, 1, MAX_INDEX_ENTRIES)
+    number("tile's byte count", parsed.tile**2 * parsed.channels * np.dtype(parsed.dtype).itemsize, 1, MAX_CHUNK_BYTES)
+    return parsed
+
+
+def _column(content: dict[str, Any]) -> Column:
+    pieces, runs = tuple(map(piece, content["pieces"])), []
+    for own, first, rows in content["runs"]:
+        length = MAX_SAMPLES if number("piece", own, UNKNOWN, len(pieces) - 1) == UNKNOWN else len(pieces[own])
+        runs.append(Run(own, number("first row", first, 0, length), number("row count", rows, 1, length - first)))
+    return Column(pieces, tuple(runs))
+
+
+def piece(content: dict[str, Any]) -> Piece:
+    kind = _choice("column kind", content["kind"], DENSE_KINDS + RAGGED_KINDS)
+    offsets = _array(content["offsets"], 1) if kind in RAGGED_KINDS else None
+    return Piece(kind, _array(content["values"], 0), offsets, number("part", content.get("first_part", 0), 0, 2**31))
+
+
+def _array(content: dict[str, Any], least: int) -> TableArray:
+    rows, *others = (number("array length", size, least, 2**48) for size in content["shape"])
+    array = TableArray(
+        _path(content["path"]),
+        _choice("dtype", content["dtype"], DTYPES),
+        (rows, *others),
+        number("chunk length", content["chunk_rows"], 1, MAX_CHUNK_BYTES),
+    )
+    number("chunk's byte count", math.prod(array.chunk_shape) * np.dtype(array.dtype).itemsize, 1, MAX_CHUNK_BYTES)
+    return array
+
+
+def number(what: str, value: object, least: int, most: int) -> int:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise ValueError(f"a {what} of {value!r} is outside the limits of {least:,} to {most:,}")
+    return value
+
+
+def _choice(what: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"unknown {what} {value!r}")
+    return value
+
+
+def _path(value: str) -> str:
+    if not re.fullmatch(r"[\w-]+/[\w-]+", value, re.ASCII):
+        raise ValueError(f"the path {value!r} is not one that tilestream writes")
+    return value

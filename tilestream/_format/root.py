@@ -1,0 +1,62 @@
+"""The root `zarr.json`, whose `tilestream` attribute is the manifest. Replacing it is what commits a change."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import google_crc32c
+
+from tilestream._format import parse, version_1, zarr_metadata
+from tilestream._format.manifest import Manifest
+from tilestream._storage import Store
+from tilestream.errors import CorruptError
+
+VERSION = 2
+ATTRIBUTE = "tilestream"
+
+
+@dataclass(frozen=True)
+class Root:
+    """The root as it was read."""
+
+    manifest: Manifest | None = None
+    version: str | None = None
+    """The store's token for a conditional write."""
+    document: dict[str, Any] = field(default_factory=dict)
+
+
+def read_root(store: Store) -> Root:
+    """One request. A root with no manifest is no dataset: `zarr.open` makes one wherever it is pointed."""
+    found = store.read_versioned(zarr_metadata.NAME)
+    if found is None:
+        return Root()
+    try:
+        document = json.loads(found[0])
+        content = document.get("attributes", {}).get(ATTRIBUTE)
+        return Root(None if content is None else _decode(content), found[1], document)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reason = error if isinstance(error, ValueError) else f"malformed manifest ({type(error).__name__}: {error})"
+        repair = "If it is damaged, restore it from a copy, or delete the store and ingest its source again"
+        raise CorruptError(f"{store.describe(zarr_metadata.NAME)} cannot be read: {reason}. {repair}") from error
+
+
+def write_root(store: Store, root: Root, manifest: Manifest) -> None:
+    """Replace the manifest, keeping the root's other attributes. `ConflictError` if it changed since it was read."""
+    content = {"version": VERSION, **asdict(manifest)}
+    content["fields"] = [{"name": name, **stored} for name, stored in content["fields"].items()]
+    attributes = {**root.document.get("attributes", {}), ATTRIBUTE: {**content, "crc32c": _checksum(content)}}
+    store.swap(zarr_metadata.NAME, zarr_metadata.group(attributes), root.version)
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return google_crc32c.value(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _decode(content: dict[str, Any]) -> Manifest:
+    if content["version"] not in (1, VERSION):
+        raise ValueError(f"its format is version {content['version']!r}, not 1 or {VERSION}; upgrade tilestream")
+    manifest = version_1.manifest(content) if content["version"] == 1 else parse.manifest(content)
+    if content["crc32c"] != _checksum({key: value for key, value in content.items() if key != "crc32c"}):
+        raise ValueError("it is corrupt (checksum mismatch)")
+    parse.check_rows(manifest)
+    return manifest

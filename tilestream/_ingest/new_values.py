@@ -1,0 +1,120 @@
+"""The values that `update` writes into a column. Those for some samples have to fit the ones that stay."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilestream._dataset.columns import Form
+from tilestream._format.manifest import Role, StoredField
+from tilestream._format.piece import CLASS_KINDS
+from tilestream._ingest.columns import Classes, class_names, encode_values, exact_array, plain
+from tilestream._ingest.table import ColumnWriter, TableWriter, encode_as
+from tilestream.errors import SourceError
+
+
+class NewValues:
+    """With a `form`, values are brought to it or refused. Without, they are stored as `ingest` would store them."""
+
+    def __init__(self, name: str, table: TableWriter, form: Form | None) -> None:
+        self._name, self._form = name, form
+        encode = partial(encode_as, form) if form else partial(encode_values, name)
+        self._writer = ColumnWriter(table, name, "values", encode)
+
+    def add(self, value: Any, position: int) -> None:
+        if self._form:
+            try:
+                value = _conform(value, self._form)
+            except TypeError:
+                raise _unfit(self._name, self._form, value, position) from None
+        self._writer.add(value)
+
+    def finish(self) -> StoredField:
+        return StoredField(Role.COLUMN, {"values": self._writer.finish()})
+
+
+class NewLabels:
+    """Known classes keep their ids. It holds all labels until the end, since new names get theirs in sorted order."""
+
+    def __init__(self, table: TableWriter, form: Form | None, classes: Classes) -> None:
+        self._table, self._form, self._classes = table, form, classes
+        self._several = form is not None and form.kind == "classes"
+        self._labels: list[Any] = []
+
+    def add(self, label: Any, position: int) -> None:
+        names, where = self._classes.names, f"in 'labels', sample {position}"
+        if isinstance(label, list | tuple | np.ndarray) and (row := exact_array(label)) is not None:
+            soft = row.dtype.kind == "f" and not self._form  # targets for a loss, which stay numbers
+            if names and row.shape == (len(names),) and not soft and np.isin(row, (0, 1)).all():
+                label = [names[i] for i in np.flatnonzero(row)]
+        if self._form and isinstance(label, int | np.integer) and not isinstance(label, bool):
+            label = self._classes.name_of(int(label), where)
+        if self._form and not isinstance(label, str) and not (self._several and class_names(label) is not None):
+            raise _unfit("labels", self._form, label, position)
+        self._classes.observe(label, where)
+        self._labels.append(label)
+
+    def finish(self) -> StoredField:
+        encoded = self._classes.encode(self._labels, self._several)
+        classes = tuple(self._classes.names) if encoded.kind in CLASS_KINDS else ()
+        return StoredField(Role.COLUMN, {"values": self._table.write("labels", "values", encoded)}, classes)
+
+
+def _conform(value: Any, form: Form) -> Any:
+    """The value as the column would give it back. `TypeError` if it would be another value."""
+    if form.kind in ("text", "bytes"):
+        if not isinstance(value, str if form.kind == "text" else bytes):
+            raise TypeError
+        return value
+    if form.kind == "mixed" and isinstance(value, bytes):
+        return value
+    array = exact_array(value)
+    if form.kind == "mixed" and array is not None and isinstance(value, np.ndarray | np.generic):
+        return value
+    if form.kind in ("json", "mixed"):
+        return plain(value)
+    if array is None:
+        raise TypeError
+    if form.kind == "npy":
+        return array
+    if form.kind == "ragged" and array.shape == (0,):
+        array = array.reshape(0, *form.shape)
+    if array.shape != ((len(np.atleast_1d(array)), *form.shape) if form.kind == "ragged" else form.shape):
+        raise TypeError
+    return _cast(array, form.dtype)
+
+
+def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Only a float may be rounded, to a narrower one."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(dtype)
+    if array.dtype.kind in "fc" and dtype.kind in "fc":
+        same = (np.isfinite(cast) == np.isfinite(array)).all()
+    else:
+        same = cast.tolist() == array.tolist()
+    if not same:
+        raise TypeError
+    return cast
+
+
+def _unfit(name: str, form: Form, value: Any, position: int) -> SourceError:
+    holds = {
+        "numbers": f"{form.dtype} values" + (f" of the shape {form.shape}" if form.shape else ""),
+        "ragged": f"{form.dtype} arrays of the shape {('n', *form.shape)}".replace("'", ""),
+        "class": "one class for each sample, by name or id",
+        "classes": "lists of class names, or multi-hot rows with a 0 or 1 for every class",
+        "npy": "arrays",
+        "json": "what JSON can",
+        "mixed": "text, bytes, arrays and what JSON can",
+    }.get(form.kind, form.kind)
+    shown = (
+        f"{value.dtype} of the shape {value.shape}" if isinstance(value, np.ndarray) and value.size > 4 else repr(value)
+    )
+    return SourceError(
+        f"field {name!r} holds {holds}, but the value for sample {position} is {shown:.80}. "
+        "Convert it, or replace the field by updating all samples at once"
+    )

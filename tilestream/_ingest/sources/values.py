@@ -1,0 +1,89 @@
+"""What `update` is given for one field, as a stream with a value for each sample."""
+
+import os
+from collections.abc import Iterable, Mapping, Sized
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tilestream._common import counted
+from tilestream._dataset.fields import ValueField
+from tilestream._dataset.view import View
+from tilestream._ingest.decoding.files import File
+from tilestream._ingest.sources import fields, items, iterables, matched
+from tilestream._ingest.sources.places import Places
+from tilestream.errors import SourceError
+
+_END = object()
+
+
+class Values:
+    def __init__(self, name: str, given: Any, view: View, places: Places) -> None:
+        self._name, self._wanted, self._drawn = name, len(view), 0
+        if items.is_path(given):
+            given = _from_folder(name, os.fspath(given), view, places)
+        elif hasattr(given, "iloc"):
+            given = _from_pandas(name, given, view)
+        elif isinstance(given, ValueField) and name == "labels":
+            given = given._with_class_names()  # its ids may be another store's
+        if not isinstance(given, Iterable) and not items.is_array(given):
+            raise TypeError(_one_for_each(name, given))
+        if isinstance(given, bytes | Mapping | set | frozenset) or getattr(given, "ndim", 1) == 0:
+            raise TypeError(_one_for_each(name, given))
+        count = given.shape[0] if items.is_array(given) else len(given) if isinstance(given, Sized) else None
+        if count not in (None, self._wanted):
+            raise self._wrong_length(counted(count or 0, "value"))
+        self.reused = not isinstance(given, list | tuple | np.ndarray)
+        """Whether drawing a value may overwrite the one before."""
+        self._stream = iterables.rows_of(given) if items.is_array(given) else iter(given)
+
+    def are_images(self, size: tuple[int, ...]) -> bool:
+        """As `ingest` would judge the first value beside an image of this size."""
+        first = next(self._stream, _END)
+        self._stream = chain([first], self._stream)
+        return isinstance(first, File) or fields.is_image(self._name, first) or fields.is_layer(first, size)
+
+    def draw(self) -> Any:
+        if (value := next(self._stream, _END)) is _END:
+            raise self._wrong_length(f"only {counted(self._drawn, 'value')}")
+        self._drawn += 1
+        return value
+
+    def check_spent(self) -> None:
+        if next(self._stream, _END) is not _END:
+            raise self._wrong_length(f"more than {counted(self._drawn, 'value')}")
+
+    def _wrong_length(self, found: str) -> SourceError:
+        return SourceError(
+            f"{self._name!r} is given {found} for {counted(self._wanted, 'sample')}; give one for each sample, in order"
+        )
+
+
+def _one_for_each(name: str, given: Any) -> str:
+    return (
+        f"{name!r} takes a list, array or generator with a value for each sample, or a folder that exists, not "
+        f"{given!r:.60}. To give all samples one value, pass [value] * len(dataset)"
+    )
+
+
+def _from_folder(name: str, location: str, view: View, places: Places) -> list[Any]:
+    if not location or (places.find(location) is None and "*" not in location):
+        raise TypeError(_one_for_each(name, location))
+    catalog = view.catalog
+    if "paths" not in catalog.fields or catalog.kind("paths") != "text":
+        raise ValueError(f"a folder is matched with the field 'paths', which the dataset lacks; give {name!r} a list")
+    return matched.for_paths(name, location, list(catalog.values("paths", view.samples(np.arange(len(view))))), places)
+
+
+def _from_pandas(name: str, column: Any, view: View) -> Any:
+    """Values go by position. An index that has been sorted or shuffled suggests that they were meant to go by that."""
+    index, positions = np.asarray(column.index), np.arange(len(view))
+    reordered = index.dtype.kind in "iu" and np.array_equal(np.sort(index), positions) and (index != positions).any()
+    if reordered and (index != view.samples(positions)).any():
+        raise ValueError(
+            f"the index of {name!r} is not in order, so it is unclear which sample each value is for. "
+            "Pass .sort_index() to go by the index, or .to_numpy() to go by position"
+        )
+    plain = isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind in "biufc"
+    return column.to_numpy() if plain or column.ndim == 2 else column.to_numpy(object, na_value=None).tolist()

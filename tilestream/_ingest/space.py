@@ -1,0 +1,110 @@
+"""Finding and deleting what no sample uses.
+
+Every top-level folder that tilestream writes carries the generation that it was written for. Once that generation is
+committed, no writer for it can commit any more, so the folders that the manifest does not name are garbage. What falls
+out of use inside a folder is listed by the commit that drops it, and deleted by the next.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tilestream._common import warn
+from tilestream._dataset.columns import ColumnReader
+from tilestream._format.column import Column
+from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH, Manifest, StoredField, folder_of
+from tilestream._format.piece import Piece
+from tilestream._format.table import TableReader
+from tilestream._storage import Store
+from tilestream.errors import CorruptError, MissingError
+
+OWN_FOLDER = re.compile(r"(?:tiles|table|pending)-(\d+)-[0-9a-f]{16}")
+_OWN_KEY = re.compile(OWN_FOLDER.pattern + r"/[\w-]+(/c(?:\.\d+)+)?", re.ASCII)
+
+
+def new_folder(kind: str, generation: int) -> str:
+    return f"{kind}-{generation}-{secrets.token_hex(8)}"
+
+
+def unused(table: TableReader, before: Manifest, after: Manifest, drafts: Sequence[Piece]) -> list[str]:
+    """The arrays, chunks and shards that `before` or the drafts have and `after` lacks, in the folders that stay."""
+    paths = after.paths
+    keys = {*before.paths, *(array.path for piece in drafts for array in piece.arrays)} - paths
+    old, new = [column for _, column in before.columns], [column for _, column in after.columns]
+    changed = [column for column in (*old, *map(Column.of, drafts)) if not any(n.starts_with(column) for n in new)]
+    shared = {array.path for column in changed for array in column.arrays} & paths
+    keys |= _chunk_keys(table, changed, shared) - _chunk_keys(table, new, shared)
+    for name, stored in before.fields.items():
+        kept = after.fields.get(name)
+        if stored.images and kept and not paths.isdisjoint(stored.paths) and stored.columns["layout"] in changed:
+            lost = set(_shard_keys(table, stored)).difference(_shard_keys(table, kept))
+            keys |= {key for key in lost if key.rpartition("/")[0] in paths}
+    folders = after.folders
+    return sorted(key for key in keys if folder_of(key) in folders)
+
+
+def _chunk_keys(table: TableReader, columns: list[Column], paths: set[str]) -> set[str]:
+    return {
+        array.chunk_key(number)
+        for column in columns
+        for piece, starts, stops in column.runs_by_piece()
+        if piece.values.path in paths
+        for array, numbers in piece.chunks(table, starts, stops)
+        for number in numbers
+    }
+
+
+def _shard_keys(table: TableReader, stored: StoredField) -> Iterator[str]:
+    for layout in ColumnReader([(table, stored.columns["layout"])]).blocks() if stored.images else ():
+        for number in np.unique(layout[:, PART]).tolist():
+            part, own = stored.images and stored.images.parts[number], layout[layout[:, PART] == number]
+            for level in part.levels if part else ():
+                grids = -(-level.tile_grid(own[:, [HEIGHT, WIDTH]]) // level.shard_tiles)
+                shards = np.column_stack([own[:, ROW] // level.shard_rows, grids])
+                distinct = shards[np.append(True, (shards[1:] != shards[:-1]).any(axis=1))]
+                for row, down, across in distinct.tolist():
+                    yield from (level.shard_key(row, y, x) for y in range(down) for x in range(across))
+
+
+def still_listed(store: Store, lists: Sequence[Piece]) -> tuple[Piece, ...]:
+    """The lists of expired keys whose deletion has not finished, which would have deleted them too."""
+    names = set(store.children()) if lists else set()
+    return tuple(piece for piece in lists if folder_of(piece.values.path) in names)
+
+
+def sweep(store: Store, manifest: Manifest) -> None:
+    """Delete what has expired, the folders of writers that can no longer commit, and half-written files."""
+    used = manifest.folders
+    kept = {*used, *manifest.retired.folders}
+    try:
+        for piece in still_listed(store, manifest.expired):
+            _delete_listed(store, piece)
+        for name in store.children():
+            match = OWN_FOLDER.fullmatch(name)
+            if match and int(match[1]) <= manifest.generation and name not in kept:
+                store.delete_tree(name)
+        generations = {name: int(match[1]) for name in used if (match := OWN_FOLDER.fullmatch(name))}
+        newest = max(generations.values(), default=0)
+        store.delete_unfinished([name for name, generation in generations.items() if generation == newest])
+    except OSError as error:
+        warn(f"{store.url} is whole, but files that it no longer needs remain until the next change: {error}")
+
+
+def _delete_listed(store: Store, piece: Piece) -> None:
+    try:
+        keys = list(piece.read(TableReader(store), np.arange(len(piece))))
+    except (MissingError, CorruptError):
+        return  # a list is deleted only after all that it names, and a damaged one costs only space
+    delete(store, keys)
+
+
+def delete(store: Store, keys: Sequence[str]) -> None:
+    """Chunks, shards and whole arrays. Nothing else, whatever a list in a store says."""
+    matches = [match for key in keys if (match := _OWN_KEY.fullmatch(str(key)))]
+    if objects := [match[0] for match in matches if match[2]]:
+        store.delete(objects)
+    for match in matches:
+        if not match[2]:
+            store.delete_tree(match[0])

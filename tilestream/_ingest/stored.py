@@ -1,0 +1,100 @@
+"""Images that lie in a store already. Their tiles are copied as they are, or else they are read like any picture."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from tilestream._arrays import expand, runs
+from tilestream._common import MB
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.jpeg_files import jpeg_file
+from tilestream._format import chunks
+from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH, Role
+from tilestream._format.part import Part, design_part, size_class
+from tilestream._ingest.decoding.rasters import bounds
+from tilestream._ingest.encode import Block
+from tilestream._ingest.records import Picture, digest
+from tilestream._read.fetch import checked, fetch
+from tilestream._read.plan import WINDOW, Windows, locate, plan
+from tilestream._read.read import read_into
+
+_BYTES_AT_ONCE = 16 * MB
+
+
+class StoredImage(NamedTuple):
+    catalog: Catalog
+    field: str
+    sample: int
+    layout: list[int]
+    frame: list[int]
+    """The top, left, height and width that are wanted, upright."""
+    as_is: bool
+    """Whether its tiles are copied."""
+
+    def open(self, name: str) -> Picture | bytes:
+        """What `decode` takes. A whole JPEG comes as its file, so that it can be cut anew without loss."""
+        field, layout = self.catalog.images[self.field], np.array([self.layout])
+        part = field.part(self.layout[PART])
+        whole = self.frame[2] * self.frame[3] == self.layout[HEIGHT] * self.layout[WIDTH]
+        if part.codec == "jpeg" and whole and part.channels == field.channels:
+            return jpeg_file(field, layout)
+        return Picture(name, lambda: _Raster(self), bands=field.role is Role.BANDS)
+
+
+@dataclass
+class _Raster:
+    image: StoredImage
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.image.frame[2:], self.image.catalog.images[self.image.field].channels)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.image.catalog.images[self.image.field].dtype
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        image, (top, bottom, left, right) = self.image, bounds(window, self.shape)
+        field, box = image.catalog.images[image.field], np.add([[top, left, bottom, right]], image.frame[:2] * 2)
+        planned = plan(field, Windows(np.array([image.sample]), np.array([image.layout]), box))
+        out = np.empty((1, bottom - top, right - left, field.channels), field.dtype)
+        read_into(field, planned, fetch(field, planned), out)
+        return out[0]
+
+
+def part_for(image: StoredImage, prefix: str, rows: int) -> Part:
+    """A part with the image's own tiles and overviews, in shards for a job of `rows`."""
+    source = image.catalog.images[image.field].part(image.layout[PART])
+    tiles = tuple((level.reduction, level.tile) for level in source.levels)
+    side = size_class(image.layout[HEIGHT], image.layout[WIDTH])
+    return design_part(f"{prefix}-{digest(tiles)[:8]}", source.codec, source.dtype, source.channels, side, tiles, rows)
+
+
+def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Iterator[tuple[int, Block]]:
+    """Every tile of some images of one field, shard by shard of their new parts, with each image's place."""
+    field, layout = images[0].catalog.images[images[0].field], np.array([image.layout for image in images])
+    levels = [level for part in parts for level in part.levels]
+    image, rung, _ = expand(field.level_counts[layout[:, PART]])
+    source_level = field.first_level[layout[image, PART]] + rung
+    sizes = -(-layout[image, HEIGHT : WIDTH + 1] // field.facts["reduction"][source_level, None])
+    sides = np.array([level.shard_side for level in levels])[:, None]
+    grids = -(-sizes // sides)
+    own, number, _ = expand(grids.prod(axis=1))
+    cells = np.column_stack(np.divmod(number, grids[own, 1]))
+
+    windows = np.zeros(len(own), WINDOW)
+    windows["level"], windows["row"], windows["image_size"] = source_level[own], layout[image[own], ROW], sizes[own]
+    windows["decoded"] = np.hstack([cells * sides[own], np.minimum((cells + 1) * sides[own], sizes[own])])
+    located = locate(field, windows, margins=False)
+    weights = np.add.reduceat(located.tiles["end"] - located.tiles["start"], located.first_tile[:-1])
+    widths = windows["decoded"][:, 3] - windows["decoded"][:, 1]
+    blocks = np.column_stack([image[own], own, cells, widths, windows["tile_count"]]).tolist()
+    for some in runs(weights, _BYTES_AT_ONCE):
+        tiles = checked(field, located[some], fetch(field, located[some])).each(chunks.CHECKSUM_SIZE)
+        for place, level, y_shard, x_shard, width, count in blocks[some]:
+            across = -(-width // levels[level].tile)
+            inside = {divmod(n, across): data for n, data in enumerate(islice(tiles, count))}
+            yield place, (levels[level], y_shard, x_shard, inside)

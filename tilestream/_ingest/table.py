@@ -1,0 +1,94 @@
+"""Writing the pieces of one commit's columns."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tilestream._common import MB
+from tilestream._dataset.columns import ColumnReader, Form
+from tilestream._format import zarr_metadata
+from tilestream._format.column import Column
+from tilestream._format.piece import DENSE_KINDS, Encoded, Piece, flatten
+from tilestream._format.table import TableArray
+from tilestream._storage import Store
+
+_WRITES_AT_ONCE = 16
+_PIECE_BYTES = 16 * MB
+_OBJECT_BYTES = 64  # what Python adds to a value
+
+
+class TableWriter:
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self.folder = store, folder
+        self._numbers: Counter[str] = Counter()
+        self.written: list[Piece] = []
+
+    def write(self, field: str, name: str, encoded: Encoded) -> Column:
+        """One piece of the field's column `name`."""
+        stem = "column" if name == "values" else name
+        path = f"{self.folder}/{stem}{self._numbers[stem]}"
+        self._numbers[stem] += 1
+        contents = {path: encoded.values, f"{path}-offsets": encoded.offsets}
+        arrays = {TableArray.design(key, values): values for key, values in contents.items() if values is not None}
+        documents = [array.document({"field": field}) for array in arrays]
+        documents += [] if self.written else [zarr_metadata.folder(self.folder)]
+        self.write_objects(chain(documents, *(array.encode(values) for array, values in arrays.items())))
+        self.written.append(Piece(encoded.kind, *arrays))  # type: ignore[arg-type]
+        return Column.of(self.written[-1])
+
+    def write_objects(self, objects: Any) -> None:
+        with ThreadPoolExecutor(_WRITES_AT_ONCE if self._store.remote else 1) as pool:
+            list(pool.map(lambda item: self._store.write(*item), objects))
+
+    def copy(self, field: str, name: str, reader: ColumnReader, rows: np.ndarray) -> Column:
+        """Some rows of another column, as they are."""
+        column, form = reader.column, reader.form
+        if not column.pieces:
+            return Column.unknown(len(rows))
+        row_bytes = column.nbytes / len(column) + (0 if form.kind in DENSE_KINDS else _OBJECT_BYTES)
+        step = max(int(_PIECE_BYTES / max(row_bytes, 8)), 1)
+        blocks = (reader.read(rows[start : start + step]) for start in range(0, len(rows), step))
+        return sum((self.write(field, name, encode_as(form, values)) for values in blocks), Column())
+
+
+class ColumnWriter:
+    """Takes a column value by value, and holds one piece of it at a time."""
+
+    def __init__(self, table: TableWriter, field: str, name: str, encode: Callable[[list[Any]], Encoded]) -> None:
+        self._table, self._field, self._name, self._encode = table, field, name, encode
+        self._held: list[Any] = []
+        self._bytes = 0
+        self._column = Column()
+
+    def add(self, value: Any) -> None:
+        self._held.append(value)
+        self._bytes += _weight(value)
+        if self._bytes > _PIECE_BYTES:
+            self.finish()
+
+    def finish(self) -> Column:
+        if self._held:
+            self._column += self._table.write(self._field, self._name, self._encode(self._held))
+            self._held, self._bytes = [], 0
+        return self._column
+
+
+def encode_as(form: Form, values: Any) -> Encoded:
+    """Values that have this form already."""
+    if form.kind in DENSE_KINDS:
+        return Encoded(form.kind, np.asarray(values, form.dtype))
+    if form.kind == "ragged":  # in a class index, no rows means what None does: not known
+        values = [np.empty((0, *form.shape), form.dtype) if value is None else value for value in values]
+    return flatten(form.kind, values)
+
+
+def _weight(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes + 2 * _OBJECT_BYTES
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return sys.getsizeof(value) + sum(map(_weight, inner))

@@ -1,0 +1,211 @@
+"""One call of `Dataset.update`: new values for some samples, and fields that are added, replaced or dropped."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from tilestream._common import counted, progress_bar
+from tilestream._dataset.view import View
+from tilestream._format.column import Spans
+from tilestream._format.manifest import ORIENTATION, Manifest, Role, StoredField, is_mask
+from tilestream._ingest import edits
+from tilestream._ingest.columns import Classes
+from tilestream._ingest.commit import Commit
+from tilestream._ingest.executors import check_executor
+from tilestream._ingest.images import ImageCollector
+from tilestream._ingest.jobs import Task, divide
+from tilestream._ingest.new_values import NewLabels, NewValues
+from tilestream._ingest.options import Options
+from tilestream._ingest.records import Extent, Record
+from tilestream._ingest.runner import run_jobs
+from tilestream._ingest.sources import items
+from tilestream._ingest.sources.places import Places
+from tilestream._ingest.sources.values import Values
+from tilestream.errors import SourceError
+
+_AT_ONCE = 4096
+
+
+class Update:
+    def __init__(self, view: View, given: Any, options: Options, executor: Any, progress: bool) -> None:
+        check_executor(executor)
+        if not hasattr(given, "items") or not all(isinstance(name, str) and name for name, _ in given.items()):
+            raise TypeError(f"update takes a dict from field names to their values, not {given!r:.80}")
+        self._view, self._options, self._executor, self._progress = view, options, executor, progress
+        self._samples = _distinct_samples(view)
+        (member,) = view.catalog.members
+        self._old, self._store = member.manifest, member.origin
+        self._whole = len(view) == self._old.count
+        self._dropped = [name for name, values in given.items() if values is None]
+        self._check_names([name for name, _ in given.items()])
+        self._places = Places(member.storage_options, self._store.url)
+        self._values = {name: Values(name, own, view, self._places) for name, own in given.items() if own is not None}
+        self._notes: Counter[str] = Counter()
+
+    def _check_names(self, names: list[str]) -> None:
+        for name in names:
+            known, drop = name in self._old.fields, name in self._dropped
+            if drop and not known:
+                raise KeyError(f"there is no field {name!r} to drop; the dataset has {list(self._old.fields)}")
+            if (drop or not known) and not self._whole:
+                raise ValueError(
+                    f"{'dropping' if drop else 'adding'} the field {name!r} changes all {self._old.count:,} samples, "
+                    f"but this view has {len(self._view):,}; call update on the whole dataset. "
+                    f"Its fields are {list(self._old.fields)}"
+                )
+
+    def run(self) -> str:
+        """Commit the change, and return the report."""
+        commit = Commit(self._store)
+        commit.require(self._old)
+        if not len(self._view) or not (self._values or self._dropped):
+            for values in self._values.values():
+                values.check_spent()
+            return f"There was nothing to update in {self._store.url}."
+        with commit.writing():
+            manifest = self._changed({name: self._placed(name, new, commit) for name, new in self._write(commit)})
+            commit.check_unchanged()
+            commit.finish(manifest)
+        return self._report(manifest)
+
+    def _write(self, commit: Commit) -> Iterator[tuple[str, StoredField]]:
+        """Each field's new values, in the view's order. All are drawn in step, since they may share a source."""
+        catalog = self._view.catalog
+        size = tuple(self._view.frames(catalog.first_field, np.zeros(1, np.int64))[0, 2:].tolist())
+        order = [name for name in dict.fromkeys([*catalog.images, *self._values]) if name in self._values]
+        names = [n for n in order if n in catalog.images or (self._whole and self._values[n].are_images(size))]
+        self._check_options(names)
+        images = {name: self._image_collector(name, commit) for name in names}
+        columns = {name: self._column_collector(name, commit) for name in order if name not in images}
+        targets, folder = [collector.target for collector in images.values()], commit.own_folder("tiles")
+        with progress_bar("update", len(self._view), self._progress, "sample") as bar:
+            jobs = divide(self._records(names, columns, bar), None)
+            receipts = run_jobs(
+                jobs, lambda job: Task(job, self._store, folder, targets, self._options), self._store, self._executor
+            )
+            with closing(receipts):
+                for job, receipt in receipts:
+                    for name, written in receipt.fields.items():
+                        images[name].add(written)
+                    self._notes.update(receipt.notes)
+                    bar.update(len(job.records))
+        for name, collector in images.items():
+            yield name, replace(collector.finish(self._notes), classes=self._mask_classes(name))
+        yield from ((name, collector.finish()) for name, collector in columns.items())
+
+    def _check_options(self, images: list[str]) -> None:
+        options = self._options
+        if not images and not options.keeps_tiles:
+            raise ValueError("codec, tile and overviews are for images, but this update has none")
+        masks = any(map(is_mask, images))
+        if (options.classes and not masks and "labels" not in self._values) or (options.colours and not masks):
+            raise ValueError("classes= is for 'labels' or masks, but this update has neither")
+        if not images and all(name in self._dropped for name in self._old.images):
+            raise ValueError(f"a dataset needs an image field, so {list(self._old.images)} cannot all be dropped")
+
+    def _image_collector(self, name: str, commit: Commit) -> ImageCollector:
+        old = self._old.fields.get(name)
+        if not self._whole:
+            return ImageCollector(name, commit.writer, old, None, settled=True)
+        chosen = old.images.channels if old and old.images and old.images.channels_chosen else None
+        return ImageCollector(name, commit.writer, None, chosen)
+
+    def _column_collector(self, name: str, commit: Commit) -> NewValues | NewLabels:
+        old, form = self._old.fields.get(name), None if self._whole else self._view.catalog.column(name).form
+        if name != "labels" or (form and old and not old.has_class_labels):
+            return NewValues(name, commit.writer, form)
+        fixed = self._options.classes
+        known = () if self._whole and fixed else (old and old.classes) or self._old.classes
+        return NewLabels(commit.writer, form, Classes(known, fixed, None))
+
+    def _mask_classes(self, name: str) -> tuple[str, ...]:
+        """Those that are given, else its own. A new field, such as predictions, gets those of the other masks."""
+        if not is_mask(name):
+            return ()
+        if self._options.classes and "labels" not in self._values:
+            return self._options.classes
+        masks = [stored for stored in self._old.fields.values() if stored.role is Role.MASK]
+        return self._old.fields.get(name, masks[0]).classes if masks else self._old.classes
+
+    def _records(self, images: list[str], columns: dict[str, NewValues | NewLabels], bar: Any) -> Iterator[Record]:
+        """Draws every field's values. Those of columns go straight to their collectors."""
+        for start in range(0, len(self._view), _AT_ONCE):
+            positions = np.arange(start, min(start + _AT_ONCE, len(self._view)))
+            for position, partner in zip(positions.tolist(), self._partners(images, positions), strict=True):
+                for name, collector in columns.items():
+                    collector.add(items.hold_value(self._values[name].draw()), position)
+                record = Record(f"sample {position}", {}, {}, 0, partner=partner)
+                for name in images:
+                    values, shown = self._values[name], f"{name!r} of {record.name}"
+                    record.images[name], weight, _ = items.hold_image(values.draw(), shown, self._places, values.reused)
+                    record.weight += weight
+                if images:
+                    yield record
+            bar.update(0 if images else len(positions))
+        for values in self._values.values():
+            values.check_spent()
+
+    def _partners(self, images: list[str], positions: np.ndarray) -> list[Extent | None]:
+        """The sizes that new images have to match, if any stored one stays beside them."""
+        view, first = self._view, self._view.catalog.first_field
+        if not images or set(self._old.images) <= {*images, *self._dropped}:
+            return [None] * len(positions)
+        layout = view.catalog.layout(first, view.samples(positions))
+        rows = np.column_stack([positions, view.frames(first, positions, layout)[:, 2:], layout[:, ORIENTATION]])
+        return [Extent(f"{first!r} of sample {position}", *extent) for position, *extent in rows.tolist()]
+
+    def _placed(self, name: str, new: StoredField, commit: Commit) -> StoredField:
+        """The field with the new values at their samples."""
+        if self._whole:
+            spans = Spans.of(self._samples.argsort())
+            return new if len(spans.starts) == 1 else edits.selected(name, new, spans, commit.reader, commit.writer)
+        both, spans = edits.joined(self._old.fields[name], new), edits.replacing(self._samples, self._old.count)
+        return edits.selected(name, both, spans, commit.reader, commit.writer)
+
+    def _changed(self, new: dict[str, StoredField]) -> Manifest:
+        fields = {name: stored for name, stored in (self._old.fields | new).items() if name not in self._dropped}
+        fields = dict(sorted(fields.items(), key=lambda item: item[1].images is None))
+        ingests = tuple(replace(ingest, change=ingest.change or "updated") for ingest in self._old.ingests)
+        spare = () if any(stored.classes for stored in new.values()) else self._old.classes
+        return replace(self._old, fields=_rescaled(fields), ingests=ingests, classes=spare)
+
+    def _report(self, manifest: Manifest) -> str:
+        lines = [f"Updated {counted(len(self._view), 'sample')} in {self._store.url}"]
+        for name in self._values:
+            old, new = self._old.fields.get(name), manifest.fields[name]
+            kind = "images" if new.images else new.columns["values"].pieces[0].kind
+            what = "new values" if not self._whole else f"{'replaced' if old else 'added'}, as {kind}"
+            added = [own for own in new.classes if own not in old.classes] if old else []
+            lines.append(f"{name}: {what}" + (f", with the new classes {added!r:.200}" if added else ""))
+        lines += [f"{name}: dropped" for name in self._dropped]
+        lines += [f"{counted(count, 'image')}: {note}" for note, count in self._notes.most_common()]
+        return "\n  ".join(lines).encode(errors="backslashreplace").decode()
+
+
+def _distinct_samples(view: View) -> np.ndarray:
+    if view.windows is not None:
+        raise ValueError("a view of windows cannot be updated, since values belong to whole images; update its dataset")
+    if len(view.catalog.members) > 1:
+        raise ValueError("this dataset joins several stores, and an update changes one; update each by itself")
+    samples = view.samples(np.arange(len(view)))
+    ordered = np.sort(samples)
+    if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise ValueError(f"this view has sample {twice[0]} twice, so it is unclear which value counts; choose it once")
+    return samples
+
+
+def _rescaled(fields: dict[str, StoredField]) -> dict[str, StoredField]:
+    """Scales refer to the first image field, which may be another one now, or have another size."""
+    images = {name: stored.images for name, stored in fields.items() if stored.images}
+    first, result = next(iter(images)), dict(fields)
+    for name, own in images.items():
+        scale = Fraction(*own.scale) / Fraction(*images[first].scale)
+        if 1 not in scale.as_integer_ratio():
+            raise SourceError(f"{name!r} would be {scale} times the size of {first!r}, which is no whole factor")
+        result[name] = replace(fields[name], images=replace(own, scale=scale.as_integer_ratio()))
+    return result

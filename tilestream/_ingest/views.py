@@ -1,0 +1,120 @@
+"""A dataset as the source of an ingest: a copy into another store, or the samples that its own store is to keep."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tilestream._common import counted
+from tilestream._dataset.frames import named_values
+from tilestream._dataset.view import View
+from tilestream._format.column import Spans
+from tilestream._format.manifest import Ingested, Manifest
+from tilestream._format.piece import CLASS_KINDS
+from tilestream._ingest import edits
+from tilestream._ingest.commit import Commit
+from tilestream._ingest.options import Options
+from tilestream._ingest.records import Record, Source, digest
+from tilestream._ingest.stored import StoredImage
+from tilestream.errors import SourceError
+
+_AT_ONCE = 4096
+
+
+def as_source(view: View, options: Options, base: Manifest) -> Source:
+    """Its records hold images and class labels. The collector copies the other columns."""
+    catalog = view.catalog.uncached()
+    view = replace(view, catalog=catalog)
+    chosen = {name: images.channels for name, images in base.images.items() if images.channels_chosen}
+    converted = any(chosen.get(name, field.channels) != field.channels for name, field in catalog.images.items())
+    as_is = view.windows is None and options.keeps_tiles and not converted
+    labelled = "labels" in catalog.fields and catalog.kind("labels") in CLASS_KINDS
+    # Arrays have random names and never change, so the manifests stand for the content.
+    fingerprint = digest(view.identity, [member.manifest.fields for member in catalog.members])
+
+    def records() -> Iterator[Record]:
+        labels = named_values(view, "labels", np.arange(len(view))) if labelled else []
+        for position, record in enumerate(image_records(view, list(catalog.images), as_is)):
+            record.digest = f"{fingerprint}{position}".encode()
+            if labelled:
+                record.values["labels"] = labels[position]
+            yield record
+
+    weight = sum(catalog.stored_bytes(n) if as_is else catalog.decoded_bytes(n) for n in catalog.images)
+    classes = catalog.classes["labels"] if labelled else None
+    return Source(records(), fingerprint, len(view), weight * len(view) // len(catalog), classes, view=view)
+
+
+def image_records(view: View, names: list[str], as_is: bool) -> Iterator[Record]:
+    catalog = view.catalog
+    for start in range(0, len(view), _AT_ONCE):
+        positions = np.arange(start, min(start + _AT_ONCE, len(view)))
+        records, samples = [Record(f"sample {p}", {}, {}, 0) for p in positions.tolist()], view.samples(positions)
+        for name in names:
+            field, layout = catalog.images[name], catalog.layout(name, samples)
+            frames = view.frames(name, positions, layout)
+            share = catalog.stored_bytes(name) / catalog.decoded_bytes(name) if as_is else 1
+            weights = frames[:, 2:].prod(axis=1) * field.channels * field.dtype.itemsize * share
+            rows = zip(records, samples.tolist(), layout.tolist(), frames.tolist(), weights.tolist(), strict=True)
+            for record, sample, row, frame, weight in rows:
+                record.images[name] = StoredImage(catalog, name, sample, row, frame, as_is)
+                record.weight += int(weight)
+        yield from records
+
+
+def check_own(view: View, commit: Commit) -> bool:
+    """Whether the view reads the store that is to be overwritten, in which case it must be up to date."""
+    own = [member for member in view.catalog.members if member.origin.is_at(commit.store)]
+    # One URL can name several servers, and then only shared folders show that this is the same store.
+    own = [
+        m
+        for m in own
+        if not m.origin.remote or m.manifest.folders & {*commit.current.folders, *commit.current.retired.folders}
+    ]
+    for member in own:
+        commit.require(member.manifest)
+    return bool(own)
+
+
+def can_stay(view: View, options: Options, commit: Commit) -> bool:
+    """Whether the store has every tile and value already."""
+    inside = all(commit.is_based_on(member.manifest) for member in view.catalog.members)
+    return inside and view.windows is None and options.keeps_tiles and not options.classes
+
+
+def keep_in_place(view: View, commit: Commit) -> str:
+    if not len(view):
+        raise SourceError("there is nothing to ingest: the dataset is empty, and a store needs at least one sample")
+    current = commit.current
+    samples = view.samples(np.arange(len(view))) % current.count  # `concat` may hold the store more than once
+    spans = Spans.of(samples)
+    with commit.writing():
+        if len(spans.starts) == 1 and len(samples) == current.count:
+            commit.finish(current)
+            return f"{commit.store.url} keeps all its {counted(current.count, 'sample')}."
+        fields = {
+            name: edits.selected(name, stored, spans, commit.reader, commit.writer)
+            for name, stored in current.fields.items()
+        }
+        kept = np.unique(samples)
+        # The new record has no source, but tells saved loader states that these are other samples.
+        ingests = (*_thinned(current, kept), Ingested(digest(view.identity), "overwrite", len(samples), "updated"))
+        commit.finish(replace(current, fields=fields, ingests=ingests))
+    return (
+        f"{commit.store.url} now has {counted(len(samples), 'sample')}: {current.count - len(kept):,} dropped, "
+        "and no tile written. Shards that no sample uses are deleted at the next change."
+    )
+
+
+def _thinned(manifest: Manifest, kept: np.ndarray) -> Iterator[Ingested]:
+    """The ingests that may still have samples here. Which samples those are is not known from now on."""
+    survivors = np.diff(kept.searchsorted(np.cumsum([0, *(ingest.count for ingest in manifest.ingests)])))
+    # Records of no samples are those of the next record that has some.
+    owner = len(manifest.ingests) - 1
+    thinned = []
+    for number, ingest in reversed(list(enumerate(manifest.ingests))):
+        owner = number if ingest.count else owner
+        if survivors[owner]:
+            whole = survivors[owner] == manifest.ingests[owner].count and ingest.change != "dropped"
+            thinned.append(replace(ingest, count=0, change="updated" if whole else "dropped"))
+    return reversed(thinned)
