@@ -15,16 +15,19 @@ SIGNATURES = {
     ts.open: "url, *, storage_options=None, memory_cache_mb=0, disk_cache=None, disk_cache_mb=None",
     ts.concat: "datasets",
     ts.show: "batch, *, classes=None",
-    ts.RandomCrop: "size, *, pad=False, fill=0, mask_fill=0",
+    ts.RandomCrop: "size, *, pad=False, fill=0, mask_fill=0, on=None, classes=None, p=1.0",
     ts.CenterCrop: "size, *, pad=False, fill=0, mask_fill=0",
-    ts.RandomResizedCrop: f"size, scale=(0.08, 1.0), ratio=(0.75, {4 / 3}), interpolation='bilinear'",
+    ts.RandomResizedCrop: f"size, scale=(0.08, 1.0), ratio=(0.75, {4 / 3}), interpolation='bilinear', "
+    "*, on=None, classes=None, p=1.0",
+    ts.Weighted: "weights, samples=None",
     ts.Resize: "size, interpolation='bilinear', max_size=None",
     ts.Dataset.split: "self, *fractions, seed=0, stratify=None, group=None",
     ts.Dataset.update: "self, values, *, classes=None, codec='exact', tile=None, overviews=True, executor=None, "
     "progress=True",
     ts.Dataset.to_pandas: "self",
     ts.Dataset.windows: "self, rows",
-    ts.Dataset.grid: "self, size, stride=None",
+    ts.Dataset.grid: "self, size, stride=None, *, on=None, classes=None",
+    ts.Dataset.stitch: "self, outputs, *, argmax=False",
     ts.Dataset.pytorch: "self, batch_size=32, *, crop=None, crops_per_image=1, shuffle=True, shuffle_buffer_mb=256, "
     "sampler=None, seed=0, drop_last=False, fields=None, as_tuple=False, transform=None, image_type='tensor', "
     "batch_transform=None, collate_fn=None, num_workers=None, device=None, rank=None, world_size=None, **unknown",
@@ -56,12 +59,12 @@ def test_nothing_else_is_public(tmp_path):
     assert public(ts) == set(ts.__all__) == {name for name in functions if "." not in name} | {"Dataset", "errors"}
     ds = ts.ingest([{"images": np.zeros((8, 8, 3), np.uint8), "labels": "a"}], tmp_path / "store", progress=False)
     loader = ds.pytorch()
-    assert public(ds) == methods | {"fields", "indices", "skipped", "images", "labels"}
+    assert public(ds) == methods | {"fields", "indices", "box", "skipped", "images", "labels"}
     assert public(ds.images) == {"dtype", "shapes", "mean_std"}
     assert public(ds.labels) == {"classes", "isin"}
     assert public(ds.show()) == {"save", "to_pil"}
     assert public(ds.torch_dataset()) == set()
-    assert public(ts.RandomCrop(8)) == {"size", "pad", "fill", "mask_fill"}
+    assert public(ts.RandomCrop(8)) == {"size", "pad", "fill", "mask_fill", "on", "classes", "p"}
     assert public(loader.stats) == {"as_dict", "bottleneck", "verdict", "get", "items", "keys", "values"}
     for_trainers = {"batch_sampler", "batch_size", "sampler"}
     assert public(loader) == {"close", "load_state_dict", "set_epoch", "state_dict", "stats"} | for_trainers

@@ -4,6 +4,7 @@ from tilestream import errors
 from tilestream._api import Dataset, concat, ingest, open, show
 from tilestream._ingest.sources import Manifest
 from tilestream._sampling.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
+from tilestream._sampling.weighted import Weighted
 
 __version__ = "0.1.0"
 
@@ -14,6 +15,7 @@ __all__ = [
     "RandomCrop",
     "RandomResizedCrop",
     "Resize",
+    "Weighted",
     "concat",
     "errors",
     "ingest",

@@ -12,11 +12,15 @@ from tilestream._dataset.catalog import Caches, Catalog, Member, Skipped, open_m
 from tilestream._dataset.fields import ImageField, MaskField, ValueField, is_single
 from tilestream._dataset.verify import verify
 from tilestream._dataset.view import View, concatenate
+from tilestream._sampling.aim import as_aim
+from tilestream._sampling.weighted import Weighted
+from tilestream._stitch.stitch import Reading, Stitched
 from tilestream._storage import open_store
 
 if TYPE_CHECKING:
     from tilestream._loader.loader import Loader
     from tilestream._loader.torch_dataset import TorchDataset
+    from tilestream._loader.transforms.samples import SampleBuilder
 
 Path = str | os.PathLike[str]
 
@@ -30,7 +34,7 @@ _OTHER_LOADERS_NAMES = {
     "distributed": "rank and world_size, which it finds by itself under torch.distributed",
     "persistent_workers": "num_workers; workers are always kept",
 }
-_GIVE_WAY_TO_FIELDS = {"update", "to_pandas"}
+_GIVE_WAY_TO_FIELDS = {"update", "to_pandas", "box", "stitch"}
 """Attributes that the first release lacked, so that programs may reach a field by them."""
 
 
@@ -42,6 +46,8 @@ class Dataset:
 
     def __init__(self, view: View) -> None:
         self._view = view
+        self._readings: list[Reading] = []
+        """Of its latest loaders, for `stitch`."""
 
     def __len__(self) -> int:
         return len(self._view)
@@ -54,6 +60,11 @@ class Dataset:
     def indices(self) -> np.ndarray:
         """Each sample's index in the store. After `concat`, in the stores laid end to end."""
         return self._view.samples(np.arange(len(self)))
+
+    @property
+    def box(self) -> np.ndarray:
+        """(N, 4): each window's top, left, height and width in its image, as in a batch."""
+        return self._view.frames(self._view.catalog.first_field, np.arange(len(self)))
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -162,9 +173,29 @@ class Dataset:
         """A view whose samples are windows, from rows of (index, top, left, height, width)."""
         return Dataset(subsets.windows(self._view, rows))
 
-    def grid(self, size: int | tuple[int, int], stride: int | tuple[int, int] | None = None) -> "Dataset":
-        """A view of windows that cover every pixel, image by image. The last ones move in to end at the edge."""
-        return Dataset(subsets.grid(self._view, size, stride))
+    def grid(
+        self,
+        size: int | tuple[int, int],
+        stride: int | tuple[int, int] | None = None,
+        *,
+        on: str | None = None,
+        classes: Sequence[int | str] | None = None,
+    ) -> "Dataset":
+        """A view of windows that cover every pixel, image by image. The last ones move in to end at the edge.
+
+        With ``on="masks"``, it has only the windows that hold one of `classes`: ids or names, by default all but 0.
+        """
+        return Dataset(subsets.grid(self._view, size, stride, as_aim(on, classes)))
+
+    def stitch(self, outputs: Any, *, argmax: bool = False) -> Iterator[np.ndarray]:
+        """Whole images from a model's outputs for these windows, with overlaps blended.
+
+        Args:
+            outputs: Batches of (windows, channels, height, width), in the order of ``pytorch(shuffle=False)``. They
+                may lie on any device, and have a lower resolution.
+            argmax: Yield each image as (height, width) ids, and not as (height, width, channels) float32.
+        """
+        return Stitched(self._view, outputs, argmax, self._readings)
 
     def pytorch(
         self,
@@ -199,7 +230,7 @@ class Dataset:
             shuffle: Whether each epoch has a random order of its own. A `sampler` decides the order in its place.
             shuffle_buffer_mb: The memory for all that is read ahead. More saves requests and rides out a slow
                 network; it changes neither the order nor the time to the first batch.
-            sampler: A torch sampler, a sequence of indices, or "balanced" for equally many samples of each class.
+            sampler: `Weighted`, a torch sampler, a sequence of indices, or "balanced" for equally many of each class.
             seed: With the epoch, fixes the order, the crops and the randomness in transforms.
             drop_last: Leave out the samples that do not fill a batch on every rank.
             fields: The fields to load. By default all.
@@ -227,6 +258,7 @@ class Dataset:
         view = self._view
         schedule = Schedule(view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size)
         builder = SampleBuilder(view, crop, fields, transform, image_type, collate_fn)
+        self._note_reading(not shuffle if sampler is None else not isinstance(sampler, str | Weighted), builder)
         tuple_keys = [key for key in builder.keys if fields is not None or key != "paths"] if as_tuple else None
         return Loader(builder, schedule, shuffle_buffer_mb, tuple_keys, batch_transform, num_workers, device)
 
@@ -242,7 +274,13 @@ class Dataset:
         from tilestream._loader.torch_dataset import TorchDataset
         from tilestream._loader.transforms.samples import SampleBuilder
 
-        return TorchDataset(SampleBuilder(self._view, crop, fields, transform, image_type))
+        builder = SampleBuilder(self._view, crop, fields, transform, image_type)
+        self._note_reading(True, builder)
+        return TorchDataset(builder)
+
+    def _note_reading(self, in_order: bool, builder: "SampleBuilder") -> None:
+        others = [reading for reading in self._readings if reading.in_order != in_order]
+        self._readings[:] = [*others, Reading(in_order, builder.planner.crops[0])]
 
     def verify(self, *, progress: bool = True) -> None:
         """Read every stored byte of these samples, past the caches. Raises `CorruptError` naming those damaged."""

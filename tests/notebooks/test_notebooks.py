@@ -45,9 +45,9 @@ assert not set(right_tags) & set(csv.read_text().splitlines()[8].partition(",")[
 
 def test_segmentation(tmp_path):
     claims = """
-assert np.mean(losses[-5:]) < losses[0] / 4
-assert predicted.shape == truth.shape
-assert iou.min() > 0.85
+assert rare == "car" and ts.open(WORK / "scenes.zarr").aimed_masks.shapes.tolist() == ds.masks.shapes.tolist()
+assert min(iou["aimed"][name] for name in CLASSES[:3]) > 0.85
+assert iou["aimed"]["car"] > max(0.6, iou["uniform"]["car"] + 0.2)
 """
     execute([*cells_of("3_segmentation"), claims], tmp_path)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._dataset.columns import ColumnReader
+from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.channels import common_channels, common_dtype
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Role, StoredField
 from tilestream._format.part import Part
@@ -19,6 +20,8 @@ from tilestream._read.pixel_cache import PixelCache
 from tilestream._storage import Store
 from tilestream._storage.cached import with_caches
 from tilestream.errors import CorruptError, MissingError
+
+_CLASS_INDEX_BYTES = 64 << 20
 
 
 class Skipped(str):
@@ -111,8 +114,9 @@ class Catalog:
             for name in self.fields
         }
         """Each field's class names, if it has any."""
-        self.greatest_ids: dict[str, int] = {}
-        """Of the mask fields for which that has been found out."""
+        self.mask_ids: dict[str, tuple[int, ...]] = {}
+        self.class_indexes = BoundedCache(_CLASS_INDEX_BYTES)
+        """These two keep what has been worked out from masks."""
         self._readers: dict[tuple[str, str], ColumnReader] = {}
         self._part_numbers = {name: _PartNumbers.of(self._images(name)) for name in self.images}
         self._class_ids = {name: self._class_ids_of(name) for name in self.fields if name not in self.images}

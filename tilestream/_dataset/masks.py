@@ -8,7 +8,7 @@ from tilestream._common import warn
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.pixels import map_blocks
 from tilestream._dataset.view import View
-from tilestream._format.manifest import StoredField
+from tilestream._format.manifest import StoredField, united_ids
 
 MOST_CLASSES = 100_000
 _MOST_CELLS = 1 << 29  # 4 GB
@@ -27,18 +27,29 @@ def common_names(field: str, stored: Sequence[StoredField]) -> tuple[str, ...]:
     return longest
 
 
+def listed_ids(catalog: Catalog, field: str) -> tuple[int, ...] | None:
+    return united_ids(stored.images.ids for stored in catalog.stored(field) if stored.images)
+
+
+def stored_ids(catalog: Catalog, field: str) -> tuple[int, ...]:
+    """Those in the whole store, so that all views agree. Masks are read if the manifest does not list them."""
+    if field not in catalog.mask_ids:
+        if (ids := listed_ids(catalog, field)) is None:
+            found: set[int] = set()
+            for _, own, _ in _pixel_counts(View(catalog, range(len(catalog))), field, progress=False):
+                found.update(np.unique(own).tolist())
+            ids = tuple(sorted(found))
+        catalog.mask_ids[field] = ids
+    return catalog.mask_ids[field]
+
+
 def class_names(catalog: Catalog, field: str) -> list[str]:
-    """Those that were given. Else the ids as text, up to the greatest in the store, so that all views agree."""
+    """Those that were given. Else the ids as text, up to the greatest."""
     if names := common_names(field, catalog.stored(field)):
         return list(names)
-    if field not in catalog.greatest_ids:
-        found = _pixel_counts(View(catalog, range(len(catalog))), field, progress=False)
-        catalog.greatest_ids[field] = max(int(ids.max(initial=0)) for _, ids, _ in found)
-    if catalog.greatest_ids[field] >= MOST_CLASSES:
-        raise ValueError(
-            f"field {field!r} holds the id {catalog.greatest_ids[field]:,}, and classes end at {MOST_CLASSES:,}"
-        )
-    return list(map(str, range(catalog.greatest_ids[field] + 1)))
+    if (greatest := stored_ids(catalog, field)[-1]) >= MOST_CLASSES:
+        raise ValueError(f"field {field!r} holds the id {greatest:,}, and classes end at {MOST_CLASSES:,}")
+    return list(map(str, range(max(greatest, 0) + 1)))
 
 
 def class_counts(view: View, field: str, progress: bool) -> np.ndarray:

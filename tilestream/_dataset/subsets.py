@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from tilestream._arrays import expand
-from tilestream._dataset.view import View
+from tilestream._dataset.targets import targets_on
+from tilestream._dataset.view import Tiling, View
+from tilestream._sampling.aim import Aim
 from tilestream._sampling.boxes import as_size
 
 
@@ -28,10 +30,13 @@ def windows(view: View, rows: Any) -> View:
         )
     step = _checked_snap(view, boxes[:, 2:])
     corners = (frames[:, :2] + boxes[:, :2]) // step * step
-    return View(view.catalog, view.samples(positions), np.hstack([corners, boxes[:, 2:]]))
+    height, width = boxes[:, 2:].max(axis=0, initial=1).tolist()
+    tiling = Tiling(view, positions.astype(np.uint32), (height, width), every_image=False)
+    return View(view.catalog, view.samples(positions), np.hstack([corners, boxes[:, 2:]]), tiling)
 
 
-def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] | None) -> View:
+def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] | None, aim: Aim | None) -> View:
+    targets = aim and targets_on(view.catalog, aim.on, aim.classes)
     window = np.array(as_size("size", size))
     steps = window if stride is None else np.array(as_size("stride", stride))
     if (steps > window).any():
@@ -46,7 +51,11 @@ def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] 
     for axis in range(2):  # one at a time, since a grid can have many millions of windows
         start = np.minimum(boxes[:, axis] * steps[axis], spare[owner, axis])  # the last moves in to end at the edge
         boxes[:, axis], boxes[:, 2 + axis] = (frames[owner, axis] + start) // step * step, extents[owner, axis]
-    return View(view.catalog, view.samples(owner), boxes)
+    samples, owner = view.samples(owner), owner.astype(np.uint32)
+    if targets:
+        held = targets.held_by(View(view.catalog, samples, boxes))
+        samples, boxes, owner = samples[held], boxes[held], owner[held]
+    return View(view.catalog, samples, boxes, Tiling(view, owner, as_size("size", size), every_image=True))
 
 
 def _checked_snap(view: View, sizes: np.ndarray) -> int:

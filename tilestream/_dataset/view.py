@@ -4,16 +4,27 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilestream._dataset.catalog import Catalog
 from tilestream._format import orientation
 from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, without_types
-from tilestream._read.fetch import fetch
 from tilestream._read.plan import ReadPlan, Windows, plan
-from tilestream._read.read import read_into
+from tilestream._read.read import read_now
+
+
+class Tiling(NamedTuple):
+    """What windows were cut from, so that they can be stitched."""
+
+    images: "View"
+    owners: np.ndarray
+    """Each window's position in `images`."""
+    size: tuple[int, int]
+    """Of a window in an image that is large enough."""
+    every_image: bool
+    """Whether stitching gives the images that have no window too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +34,7 @@ class View:
     """The sample at each position."""
     windows: np.ndarray | None = None
     """If positions stand for windows: top, left, height and width in the first image field, upright."""
+    tiling: Tiling | None = None
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -51,7 +63,8 @@ class View:
     def select(self, key: Any) -> "View":
         key = key if isinstance(key, slice) else self.positions(key)
         chosen = self.chosen[key] if isinstance(key, slice) else self.samples(key)
-        return View(self.catalog, chosen, None if self.windows is None else self.windows[key])
+        tiling = self.tiling and self.tiling._replace(owners=self.tiling.owners[key], every_image=False)
+        return View(self.catalog, chosen, None if self.windows is None else self.windows[key], tiling)
 
     def frames(self, field: str, positions: np.ndarray, layout: np.ndarray | None = None) -> np.ndarray:
         """What each position shows of a field: top, left, height and width in its upright image."""
@@ -77,22 +90,21 @@ class View:
         """Whether this is every image of the catalog, in order."""
         return self.windows is None and isinstance(self.chosen, range) and self.chosen == range(len(self.catalog))
 
-    def plan(self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None = None) -> ReadPlan:
-        """Plan boxes (y0, x0, y1, x1) that are relative to each position's frame."""
+    def _wanted(self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None) -> Windows:
         samples = self.samples(positions)
         if self.windows is not None:
             corners = corners + np.tile(self.frames(field, positions)[:, :2], 2)
-        return plan(self.catalog.images[field], Windows(samples, self.catalog.layout(field, samples), corners, sizes))
+        return Windows(samples, self.catalog.layout(field, samples), corners, sizes)
+
+    def plan(self, field: str, positions: np.ndarray, corners: np.ndarray) -> ReadPlan:
+        """Plan boxes (y0, x0, y1, x1) that are relative to each position's frame."""
+        return plan(self.catalog.images[field], self._wanted(field, positions, corners, None))
 
     def read(
         self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None = None
     ) -> list[np.ndarray]:
-        """Read boxes now, all at once. The arrays are the caller's own."""
-        images, planned = self.catalog.images[field], self.plan(field, positions, corners, sizes)
-        sizes = corners[:, 2:] - corners[:, :2] if sizes is None else sizes
-        out = [np.empty((*size, images.channels), images.dtype) for size in sizes.tolist()]
-        read_into(images, planned, fetch(images, planned), out, "nearest" if images.mask else "bilinear")
-        return out
+        """Read such boxes now, all at once. The arrays are the caller's own."""
+        return read_now(self.catalog.images[field], self._wanted(field, positions, corners, sizes))
 
     def describe(self, position: int) -> str:
         """A sample's name for messages."""

@@ -1,6 +1,6 @@
 """The manifest: what a store holds after one commit. `root.py` reads and writes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -12,6 +12,7 @@ from tilestream._format.piece import CLASS_KINDS, Piece
 MAX_SIDE = 1_000_000
 MAX_CHANNELS = 4096
 MAX_SAMPLES = 2**32 - 1
+MAX_LISTED_IDS = 4096
 
 DTYPES = (
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64",
@@ -41,6 +42,14 @@ def without_types(fingerprint: str) -> str:
     return fingerprint.partition("-")[0]
 
 
+def united_ids(lists: Iterable[Iterable[int] | None]) -> tuple[int, ...] | None:
+    ids: set[int] = set()
+    for own in lists:
+        if own is None or len(ids := ids.union(own)) > MAX_LISTED_IDS:
+            return None
+    return tuple(sorted(ids))
+
+
 def folder_of(path: str) -> str:
     return path.partition("/")[0]
 
@@ -63,6 +72,8 @@ class Images:
     """The least and the greatest upright height and width."""
     stored_bytes: int
     decoded_bytes: int
+    ids: tuple[int, ...] | None = None
+    """Every id that its masks have held, if that is known and they are few."""
 
     @property
     def used_parts(self) -> list[Part]:

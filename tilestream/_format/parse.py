@@ -72,6 +72,7 @@ def images(content: dict[str, Any]) -> Images:
         first, second = (number("side", value, 1, MAX_SIDE) for value in content[key])
         return first, second
 
+    ids = content.get("ids")
     return Images(
         tuple(None if own is None else part(own) for own in content["parts"]),
         _choice("dtype", content["dtype"], DTYPES),
@@ -80,7 +81,9 @@ def images(content: dict[str, Any]) -> Images:
         pair("scale"),
         pair("smallest"),
         pair("largest"),
-        *(number("byte count", content[key], 1, 2**63) for key in ("stored_bytes", "decoded_bytes")),
+        number("byte count", content["stored_bytes"], 1, 2**63),
+        number("byte count", content["decoded_bytes"], 1, 2**63),
+        ids=None if ids is None else tuple(number("class id", own, -(2**63), 2**63 - 1) for own in ids),
     )
 
 

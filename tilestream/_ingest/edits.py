@@ -8,7 +8,7 @@ from tilestream._arrays import expand
 from tilestream._dataset.columns import ColumnReader, Form
 from tilestream._format import orientation
 from tilestream._format.column import UNKNOWN, Column, Spans
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH, Images, StoredField
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH, Images, StoredField, united_ids
 from tilestream._format.table import TableReader, rows_in_chunk
 from tilestream._ingest.table import TableWriter
 
@@ -28,6 +28,7 @@ def joined(old: StoredField, new: StoredField) -> StoredField:
             largest=tuple(np.maximum(old.images.largest, new.images.largest).tolist()),
             stored_bytes=old.images.stored_bytes + new.images.stored_bytes,
             decoded_bytes=_pixels(old.images) * _pixel_size(new.images) + new.images.decoded_bytes,
+            ids=united_ids([old.images.ids, new.images.ids]),
         )
     nothing = Column.unknown(len(columns["layout" if images else "values"]))
     columns = {name: column + columns.get(name, nothing) for name, column in old.columns.items()}

@@ -20,6 +20,7 @@ from tilestream._format.manifest import (
     StoredField,
     folder_of,
     is_mask,
+    united_ids,
 )
 from tilestream._format.part import Part
 from tilestream._format.piece import Encoded, flatten
@@ -42,6 +43,7 @@ class ImageCollector:
         self._layouts: list[np.ndarray] = []
         self._shards: dict[str, int] = {}
         self._kinds: dict[Kind, str] = {}
+        self._ids: tuple[int, ...] | None = () if self._mask else None
         self._settled = None
         self._chosen = None if self._mask else channels
         if base and (images := base.images):
@@ -64,6 +66,7 @@ class ImageCollector:
         layout[:, PART] = numbers[layout[:, PART]]
         self._layouts.append(layout)
         self._shards |= written.shards
+        self._ids = united_ids([self._ids, written.ids])
         for index in written.classes:
             self._index["counts"].add(index.counts)
             self._index["positions"].add(index.positions)
@@ -128,6 +131,7 @@ class ImageCollector:
             tuple(sizes.max(axis=0).tolist()),
             sum(self._shards.values()),
             int(sizes.prod(axis=1).sum()) * channels * dtype.itemsize,
+            self._ids,
         )
         columns = {"layout": self._table.write(self._name, "layout", Encoded("numbers", layout))}
         columns |= {key: column for key, writer in self._index.items() if len(column := writer.finish())}

@@ -1,6 +1,7 @@
 """What a finished job reports."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +37,8 @@ class Written:
     """Each distinct one, with the name of an image that has it."""
     classes: list[ClassIndex] = field(default_factory=list)
     """For each layout row of masks that were not copied."""
+    ids: Sequence[int] | None = ()
+    """Those in all these masks, as in `Images`."""
 
     def as_json(self) -> dict[str, Any]:
         classes = [[array.ravel().tolist() for array in index] for index in self.classes]

@@ -18,8 +18,8 @@ from tilestream._ingest.decoding.rasters import bounds
 from tilestream._ingest.encode import Block
 from tilestream._ingest.records import Picture, digest
 from tilestream._read.fetch import checked, fetch
-from tilestream._read.plan import WINDOW, Windows, locate, plan
-from tilestream._read.read import read_into
+from tilestream._read.plan import WINDOW, Windows, locate
+from tilestream._read.read import read_now
 
 _BYTES_AT_ONCE = 16 * MB
 
@@ -59,10 +59,7 @@ class _Raster:
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         image, (top, bottom, left, right) = self.image, bounds(window, self.shape)
         field, box = image.catalog.images[image.field], np.add([[top, left, bottom, right]], image.frame[:2] * 2)
-        planned = plan(field, Windows(np.array([image.sample]), np.array([image.layout]), box))
-        out = np.empty((1, bottom - top, right - left, field.channels), field.dtype)
-        read_into(field, planned, fetch(field, planned), out)
-        return out[0]
+        return read_now(field, Windows(np.array([image.sample]), np.array([image.layout]), box))[0]
 
 
 def part_for(image: StoredImage, prefix: str, rows: int) -> Part:

@@ -3,8 +3,11 @@
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
+
+from tilestream._dataset.masks import listed_ids
 from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
-from tilestream._format.manifest import HEIGHT, ROW, Role, is_mask
+from tilestream._format.manifest import HEIGHT, ROW, Role, is_mask, united_ids
 from tilestream._format.part import Part, choose_tiling, design_part, size_class
 from tilestream._ingest import encode, stored
 from tilestream._ingest.decoding import decode
@@ -51,6 +54,7 @@ class _Writer:
             # The kind is the whole field's, so that a copy of its grey images alone is still read in colour.
             field, scale = images[0].catalog.images[name], images[0].catalog.scale(name)
             kind = Kind(field.dtype.name, field.channels, field.role is Role.BANDS, str(scale))
+            self.receipt.fields[name].ids = listed_ids(images[0].catalog, name)
             for place, (image, part) in enumerate(zip(images, parts, strict=True)):
                 self._enter(name, part, (job.first_row + place, *image.layout[HEIGHT:]), kind, "the dataset")
 
@@ -85,8 +89,10 @@ class _Writer:
             self._enter(name, part, (row, *image.shape[:2], picture.orientation), kind, shown)
             for note in picture.notes:
                 self._notes[note] += 1
-        for name, index in indexes.items():
-            self.receipt.fields[name].classes.append(index)
+        for name, (index, ids) in indexes.items():
+            written = self.receipt.fields[name]
+            written.classes.append(index)
+            written.ids = united_ids([written.ids, ids])
 
     def _open(self, record: Record, target: Target) -> tuple[Picture, encode.Prepared]:
         options, mask, item = self._task.options, is_mask(target.name), record.images[target.name]
@@ -131,12 +137,14 @@ class _Writer:
             written.tile_counts = [shards.tile_counts[entry[ROW]] for entry in written.layout]
 
 
-def _index(mask: encode.Prepared) -> ClassIndex:
-    raster = mask.content
+def _index(mask: encode.Prepared) -> tuple[ClassIndex, list[int] | None]:
+    """Also its ids, unless they are too many."""
+    raster, (height, width, _) = mask.content, mask.shape
     assert not isinstance(raster, list)  # masks never get JPEG tiles
-    if mask.shape[0] * mask.shape[1] <= _UNLISTED_PIXELS:
-        return UNLISTED
-    return index_classes(lambda y0, x0, y1, x1: raster[y0:y1, x0:x1], *mask.shape[:2])
+    if height * width <= _UNLISTED_PIXELS:
+        return UNLISTED, np.unique(raster[:height, :width]).astype(np.int64).tolist()
+    index = index_classes(lambda y0, x0, y1, x1: raster[y0:y1, x0:x1], height, width)
+    return index, index.counts[:, 0].tolist() or None
 
 
 def _extent(picture: Picture, image: encode.Prepared) -> Extent:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._dataset.subsets import snap
+from tilestream._dataset.targets import targets_on
 from tilestream._dataset.view import View
 from tilestream._loader.crop_checks import CropChecks
 from tilestream._loader.epoch import Items
 from tilestream._loader.transforms.adapters import as_crop
 from tilestream._read.plan import ReadPlan, Windows, on_reduced_pixels, plan
 from tilestream._sampling import hashing
+from tilestream._sampling.aim import Aim
 from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw, RandomResizedCrop
 from tilestream._storage.scope import timed
@@ -95,6 +97,7 @@ class Planner:
             raise ValueError("crop=[] gives no view of an image; pass at least one crop, or None")
         checks = CropChecks(view, self.image_fields)
         self.crops = [checks.checked(as_crop(one)) for one in (crop if self.several else [crop])]
+        self._targets = {aim: targets_on(catalog, aim.on, aim.classes) for chain in self.crops for aim in chain.aims}
         self.sizes = list(map(checks.common_size, self.crops))
         self.lazy = list(lazy_fields) if crop is None and view.size_range()[1].max() > _EAGER_SIDE else []
         self.remote = any(store.remote for store in catalog.stores)
@@ -123,10 +126,14 @@ class Planner:
         samples = view.samples(items.indices)
         layouts = {name: catalog.layout(name, samples) for name in dict.fromkeys([first, *self.image_fields])}
         frames = view.frames(first, items.indices, layouts[first])
-        drawn = [
-            self._draw(chain, Draw(hashing.mix(items.keys, number), items.indices, self._snap), frames, layouts[first])
-            for number, chain in enumerate(self.crops)
-        ]
+
+        def find(aim: Aim, rows: np.ndarray, regions: np.ndarray, random: np.ndarray) -> np.ndarray:
+            corner = frames[rows, :2]
+            found = self._targets[aim].choose(samples[rows], regions + np.tile(corner, 2), random)
+            return np.where(found < 0, -1, found - corner)
+
+        draws = (Draw(hashing.mix(items.keys, n), items.indices, self._snap, find) for n in range(len(self.crops)))
+        drawn = [self._draw(chain, draw, frames, layouts[first]) for chain, draw in zip(self.crops, draws, strict=True)]
         reads = []
         for name in self.image_fields:
             for number, boxes in enumerate(() if name in self.lazy else drawn):
@@ -144,8 +151,12 @@ class Planner:
         if len(chain.steps) == 1 and isinstance(chain.steps[0], RandomResizedCrop) and self._snap == 1:
             # A random box may give up a few pixels, and whole pixels are resized five times as fast.
             corners = on_reduced_pixels(boxes.corners, boxes.sizes, layout)
-            return replace(boxes, corners=corners, limits=corners, resized_limits=None)
-        return boxes
+            if boxes.targets is not None:  # but not the one that it was aimed at
+                targets = boxes.targets + frames[:, :2]
+                lost = (boxes.targets >= 0) & ((targets < corners[:, :2]) | (targets >= corners[:, 2:]))
+                corners = np.where(lost.any(axis=1, keepdims=True), boxes.corners, corners)
+            boxes = replace(boxes, corners=corners, limits=corners, resized_limits=None)
+        return replace(boxes, targets=None)
 
     def values(self, planned: BatchPlan) -> dict[str, Any]:
         """The columns as a batch has them. Several labels a sample become multi-hot only now, as that can be large."""

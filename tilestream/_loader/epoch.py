@@ -2,6 +2,7 @@
 
 import copy
 import os
+import zlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from tilestream._common import whole_number
 from tilestream._dataset.splits import strata
 from tilestream._dataset.view import View
 from tilestream._loader.transforms import seeding
-from tilestream._sampling import hashing, order
+from tilestream._sampling import hashing, order, weighted
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,8 @@ class Schedule:
             if self.sampler != "balanced":
                 raise ValueError(f"the only sampler with a name is 'balanced', not {self.sampler!r}")
             self._strata = strata(self.view, "labels")
+        elif isinstance(self.sampler, weighted.Weighted):
+            self._weights = _weights(self.view, self.sampler.weights)
         elif self.sampler is not None and not hasattr(self.sampler, "__len__"):
             raise TypeError(f"sampler must have a length, so that ranks agree on it; pass list({self.sampler!r})")
         elif isinstance(self.sampler, list | tuple | range | np.ndarray | torch.Tensor):
@@ -132,6 +135,8 @@ class Schedule:
         return 0, 1
 
     def total(self) -> int:
+        if isinstance(self.sampler, weighted.Weighted):
+            return (self.sampler.samples or len(self.view)) * self.crops_per_image
         drawn = self.view if self.sampler is None or isinstance(self.sampler, str) else self.sampler
         return len(drawn) * self.crops_per_image
 
@@ -159,6 +164,8 @@ class Schedule:
         key = hashing.key("sampler", self.seed, epoch)
         if isinstance(sampler, str):
             return order.balanced(self._strata, key)
+        if isinstance(sampler, weighted.Weighted):
+            return weighted.draw(self._weights, sampler.samples or len(self.view), key)
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
         if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
@@ -178,6 +185,8 @@ class Schedule:
     def _identity(self) -> dict[str, Any]:
         """What a saved state and this loader must share for the cursor to mean the same."""
         sampler = self.sampler
+        if isinstance(sampler, weighted.Weighted):
+            sampler = f"Weighted({zlib.crc32(self._weights.tobytes()):08x})"
         return {
             "version": order.VERSION,
             "dataset": self.view.identity,
@@ -207,3 +216,20 @@ class Schedule:
             raise ValueError(f"this state has consumed {consumed} samples of an epoch that has {self.total()}")
         self.seed = seed
         return Cursor(epoch, consumed, layout)
+
+
+def _weights(view: View, given: str | np.ndarray) -> np.ndarray:
+    catalog = view.catalog
+    if not isinstance(given, str):
+        if len(given) != len(view):
+            raise ValueError(f"Weighted has {len(given):,} weights, but the dataset has {len(view):,} samples")
+        return given
+    if given == "area":
+        return weighted.checked_weights("the area", view.sizes(catalog.first_field).prod(axis=1))
+    numeric = [name for name in catalog.fields if catalog.kind(name) == "numbers"]
+    if given not in numeric:
+        raise ValueError(
+            f"Weighted takes 'area', a numeric field ({numeric or 'there is none'}) or one number for each sample, "
+            f"not {given!r}. For equally many of each label, pass sampler='balanced'"
+        )
+    return weighted.checked_weights(f"field {given!r}", catalog.values(given, view.samples(np.arange(len(view)))))

@@ -10,11 +10,21 @@ from tilestream._read.decode import Out, copy_pixels, decode_into
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._read.field import Field
 from tilestream._read.pixel_cache import PixelCache
-from tilestream._read.plan import ReadPlan, locate
+from tilestream._read.plan import ReadPlan, Windows, locate
+from tilestream._read.plan import plan as plan_windows
 from tilestream._read.resize import Resampler, resample
 from tilestream._storage.scope import timed
 
 _PIXELS_AT_ONCE = 1 << 20  # that wait to be resized
+
+
+def read_now(field: Field, wanted: Windows) -> list[np.ndarray]:
+    """Plan, fetch and decode some windows, all at once. The arrays are the caller's own."""
+    plan = plan_windows(field, wanted)
+    sizes = wanted.boxes[:, 2:] - wanted.boxes[:, :2] if wanted.sizes is None else wanted.sizes
+    out = [np.empty((*size, field.channels), field.dtype) for size in sizes.tolist()]
+    read_into(field, plan, fetch(field, plan), out, "nearest" if field.mask else "bilinear")
+    return out
 
 
 def read_into(

@@ -41,6 +41,8 @@ class Boxes:
     """The limits at the time of the resize, whose filter reaches past a later crop."""
     earlier: "Boxes | None" = None
     """The stage whose result these are boxes of."""
+    targets: np.ndarray | None = None
+    """Right after an aimed crop: the delivered pixel (y, x) of the boxes before it that each has to hold, or -1."""
 
     @classmethod
     def whole(cls, sizes: np.ndarray) -> "Boxes":
@@ -112,8 +114,22 @@ class Boxes:
 
     def reported(self) -> np.ndarray:
         """Rows of (top, left, height, width) in whole pixels of the images."""
-        corners = self.corners
+        corners = np.rint(self._in_images(self.corners)).astype(np.int64)
+        return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+    def _in_images(self, corners: np.ndarray) -> np.ndarray:
         for stage in reversed(self.stages[:-1]):
             corners = np.tile(stage.corners[:, :2], 2) + corners * np.tile(stage.pitch, 2)
-        corners = np.rint(corners).astype(np.int64)
-        return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+        return corners
+
+    def shown(self) -> np.ndarray:
+        """The corners of the images' whole pixels that would be delivered."""
+        each = np.array([stage._in_images(stage.limits) for stage in self.stages]).round(6)
+        return np.hstack([np.ceil(each[..., :2].max(axis=0)), np.floor(each[..., 2:].min(axis=0))]).astype(np.int64)
+
+    def delivered(self, pixels: np.ndarray) -> np.ndarray:
+        """The delivered pixels (y, x) in which these pixels of the images would lie."""
+        points = pixels + 0.5
+        for stage in self.stages:
+            points = (points - stage.corners[:, :2]) / stage.pitch
+        return points.astype(np.int64).clip(0, self.sizes - 1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilestream._common import one_of, whole_number
 from tilestream._sampling import hashing
+from tilestream._sampling.aim import Aim, as_aim
 from tilestream._sampling.boxes import Boxes, as_size
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
@@ -22,6 +23,8 @@ class Draw:
     indices: np.ndarray
     snap: int = 1
     """Boxes start and end at multiples of this, so that a smaller image field has whole pixels too."""
+    find: Callable[[Aim, np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None = None
+    """Takes some rows, their regions and two random numbers each, and gives a pixel to hold in each region, or -1."""
 
 
 class DoesNotFit(ValueError):
@@ -43,6 +46,33 @@ class Crop(ABC):
 
 
 @dataclass(frozen=True)
+class Aiming:
+    """With `on`, a share `p` of the crops hold a pixel of one of `classes`, if their image has any."""
+
+    _: KW_ONLY
+    on: str | None = None
+    classes: Sequence[int | str] | None = None
+    p: float = 1.0
+
+    def _check_aim(self) -> None:
+        aim = as_aim(self.on, self.classes, self.p)
+        object.__setattr__(self, "classes", aim and aim.classes)
+
+    @property
+    def _aim(self) -> Aim | None:
+        return as_aim(self.on, self.classes, self.p)
+
+    def _targets(self, boxes: Boxes, draw: Draw) -> np.ndarray | None:
+        """The pixel of `boxes` that each crop has to hold, or -1."""
+        if not (aim := self._aim) or not draw.find:
+            return None
+        random, found = hashing.uniform(~draw.keys, 3), np.full((len(draw.keys), 2), -1)
+        if len(rows := np.flatnonzero(random[:, 0] < aim.p)):
+            found[rows] = draw.find(aim, rows, boxes.shown()[rows], random[rows, 1:])
+        return np.where(found < 0, -1, boxes.delivered(found))
+
+
+@dataclass(frozen=True)
 class _FixedCrop(Crop):
     size: int | tuple[int, int]
     _: KW_ONLY
@@ -60,7 +90,7 @@ class _FixedCrop(Crop):
         return as_size("size", self.size)
 
     @abstractmethod
-    def _offsets(self, spare: np.ndarray, draw: Draw) -> np.ndarray:
+    def _offsets(self, boxes: Boxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
         """Top and left, given by how much each image is larger than the crop."""
 
     def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
@@ -68,24 +98,33 @@ class _FixedCrop(Crop):
         if not self.pad and (spare < 0).any():
             raise DoesNotFit((spare < 0).any(axis=1))
         boxes = boxes.padded(self.fill, self.mask_fill) if self.pad else boxes
-        return boxes.cropped(self._offsets(spare, draw), self._size(), draw.snap)
+        return boxes.cropped(self._offsets(boxes, spare, draw), self._size(), draw.snap)
 
 
-class RandomCrop(_FixedCrop):
+@dataclass(frozen=True)
+class RandomCrop(Aiming, _FixedCrop):
     """A crop of `size` at a uniformly random place.
+
+    With ``on="masks"``, a share `p` of the crops hold a pixel of one of `classes`: ids or names, by default all but 0.
 
     An image that is too small is an error, unless `pad=True`. It then lies at the top left of its crop, and the rest
     is `fill`, or `mask_fill` in masks.
     """
 
-    def _offsets(self, spare: np.ndarray, draw: Draw) -> np.ndarray:
-        return _place(hashing.uniform(draw.keys, 2), np.maximum(spare, 0), draw.snap)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_aim()
+
+    def _offsets(self, boxes: Boxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
+        random, spare = hashing.uniform(draw.keys, 2), np.maximum(spare, 0)
+        offsets = _place(random, spare, draw.snap)
+        return _around(self._targets(boxes, draw), offsets, random, boxes.sizes - spare, spare, draw.snap)
 
 
 class CenterCrop(_FixedCrop):
     """The central crop of `size`, placed as torchvision places it. With `pad=True`, small images are centred."""
 
-    def _offsets(self, spare: np.ndarray, draw: Draw) -> np.ndarray:
+    def _offsets(self, boxes: Boxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
         return np.where(spare < 0, -(-spare // 2), np.rint(spare / 2)).astype(np.int64)
 
 
@@ -125,11 +164,11 @@ class _Resizing(Crop):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_Resizing):
+class RandomResizedCrop(Aiming, _Resizing):
     """A box with a random share `scale` of the area and a random aspect `ratio`, resized to `size`.
 
     Boxes are distributed as torchvision's are, except that one which is read from an overview is drawn in to that
-    overview's pixels, for a `size` of 24 or more.
+    overview's pixels, for a `size` of 24 or more. `on`, `classes` and `p` aim the box as for `RandomCrop`.
     """
 
     size: int | tuple[int, int]
@@ -142,6 +181,7 @@ class RandomResizedCrop(_Resizing):
     def __post_init__(self) -> None:
         as_size("size", self.size)
         one_of("interpolation", self.interpolation, self._INTERPOLATIONS)
+        self._check_aim()
         for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
             if np.shape(bounds) != (2,) or not 0 <= bounds[0] <= bounds[1] or not bounds[name == "scale"]:
                 raise ValueError(f"{name} must be a positive (least, greatest), not {bounds!r}")
@@ -163,7 +203,9 @@ class RandomResizedCrop(_Resizing):
         sizes = np.minimum(np.maximum(sizes // draw.snap, 1) * draw.snap, boxes.sizes)
         spare = boxes.sizes - sizes
         offsets = np.where(found, _place(random[:, :2], spare, draw.snap), spare // 2)
-        return self._resize(boxes.cropped(offsets, sizes, draw.snap), self._size())
+        targets = self._targets(boxes, draw)
+        offsets = _around(targets, offsets, random[:, :2], sizes, spare, draw.snap)
+        return replace(self._resize(boxes.cropped(offsets, sizes, draw.snap), self._size()), targets=targets)
 
 
 @dataclass(frozen=True)
@@ -242,6 +284,11 @@ class Chain(Crop):
     steps: tuple[Crop, ...] = ()
 
     @property
+    def aims(self) -> set[Aim]:
+        own = {step._aim for step in self.steps if isinstance(step, Aiming) and step._aim}
+        return own.union(*(step.aims for step in self.steps if isinstance(step, Chain)))
+
+    @property
     def custom(self) -> bool:
         """Whether it calls a user's function."""
         return any(isinstance(step, Custom) for step in self.steps)
@@ -261,3 +308,14 @@ class Chain(Crop):
 def _place(random: np.ndarray, spare: np.ndarray, snap: int) -> np.ndarray:
     """Multiples of `snap` from 0 to `spare`, both included."""
     return (random * (spare // snap + 1)).astype(np.int64) * snap
+
+
+def _around(
+    targets: np.ndarray | None, offsets: np.ndarray, random: np.ndarray, sizes: np.ndarray, spare: np.ndarray, snap: int
+) -> np.ndarray:
+    """Where there is a target, any offset from which a crop holds it, in the place of `offsets`."""
+    if targets is None:
+        return offsets
+    last = np.minimum(targets, spare) // snap * snap
+    first = np.minimum(-(-np.maximum(targets - sizes + 1, 0) // snap) * snap, last)
+    return np.where(targets < 0, offsets, first + _place(random, last - first, snap))

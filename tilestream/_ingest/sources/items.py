@@ -16,6 +16,7 @@ from tilestream._ingest.decoding import axes, exif, pillow
 from tilestream._ingest.decoding.arrays import TurnedTensor, detached, from_array
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.files import File
+from tilestream._ingest.records import Picture
 from tilestream._ingest.sources.fingerprint import version
 from tilestream._ingest.sources.folders import not_a_file
 from tilestream._ingest.sources.places import Places
@@ -60,6 +61,8 @@ def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
         return _small(value.copy())
     if isinstance(value, File):
         return value, value.size, b""
+    if isinstance(value, Picture):
+        return value, math.prod(value.pixels().shape) * value.pixels().dtype.itemsize, b""
     if is_encoded(value):
         value = value.get("bytes") or value.get("path")
     if is_path(value):

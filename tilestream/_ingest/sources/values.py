@@ -11,8 +11,10 @@ from tilestream._common import counted
 from tilestream._dataset.fields import ValueField
 from tilestream._dataset.view import View
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.sources import fields, items, iterables, matched
+from tilestream._ingest.records import Picture
+from tilestream._ingest.sources import fields, items, iterables, matched, strips
 from tilestream._ingest.sources.places import Places
+from tilestream._stitch.stitch import Stitched
 from tilestream.errors import SourceError
 
 _END = object()
@@ -23,6 +25,8 @@ class Values:
         self._name, self._wanted, self._drawn = name, len(view), 0
         if items.is_path(given):
             given = _from_folder(name, os.fspath(given), view, places)
+        elif isinstance(given, Stitched):
+            given = strips.pictures(name, given)
         elif hasattr(given, "iloc"):
             given = _from_pandas(name, given, view)
         elif isinstance(given, ValueField) and name == "labels":
@@ -42,7 +46,7 @@ class Values:
         """As `ingest` would judge the first value beside an image of this size."""
         first = next(self._stream, _END)
         self._stream = chain([first], self._stream)
-        return isinstance(first, File) or fields.is_image(self._name, first) or fields.is_layer(first, size)
+        return isinstance(first, File | Picture) or fields.is_image(self._name, first) or fields.is_layer(first, size)
 
     def draw(self) -> Any:
         if (value := next(self._stream, _END)) is _END:

@@ -1,0 +1,176 @@
+import os
+import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import tilestream as ts
+from tests.ingest.support import assert_images
+from tests.support.pictures import jpeg, noise, store, under
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@pytest.fixture(scope="module")
+def ds(tmp_path_factory):
+    images = [noise(70, 101, 3), jpeg(noise(90, 45, 3), 6), noise(16, 16, 3), noise(9, 50, 3), noise(64, 64, 3)]
+    return store(images, tmp_path_factory.mktemp("stitch") / "store")
+
+
+def pixels(grid, batch_size=4, **options):
+    return (batch["images"] for batch in grid.pytorch(batch_size, shuffle=False, num_workers=0, **options))
+
+
+def as_floats(ds):
+    return [image.astype(np.float32) for image in ds.images]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STITCH_ROUNDS", 30))))
+def test_a_grids_own_pixels_give_the_images_back(seed, ds):
+    rng = np.random.default_rng(seed)
+    size = tuple(rng.integers(6, 80, 2).tolist())
+    view = ds[rng.integers(len(ds), size=3)]
+    if seed % 5 == 0:
+        view = view.windows([(2, 1, 2, 8, 13), (0, 0, 0, 9, 9)])
+    grid = view.grid(size, tuple(int(rng.integers(side // 3 + 1, side + 1)) for side in size))
+    crop = [None, ts.RandomCrop(size, pad=True, fill=77), ts.CenterCrop(96, pad=True)][seed % 3]
+    assert_images(list(grid.stitch(pixels(grid, int(rng.integers(1, 9)), crop=crop))), as_floats(view))
+    assert np.array_equal(grid.box, torch.cat([batch["box"] for batch in grid.pytorch(shuffle=False)]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda batches: (batch.bfloat16().requires_grad_() for batch in batches),
+        lambda batches: ({"out": batch, "aux": None} for batch in batches),
+        lambda batches: [batch.cpu().numpy() for batch in batches],
+        lambda batches: (list(batch[:, None]) for batch in batches),
+        lambda batches: torch.cat(list(batches)),
+    ],
+)
+def test_forms_of_outputs(form, device, ds):
+    grid = ds[:2].grid(32, 24)
+    assert_images(list(grid.stitch(form(pixels(grid, device=device)))), as_floats(ds[:2]))
+
+
+def test_weights_fall_towards_the_edge(ds):
+    grid = ds[4:].grid((64, 48), (64, 16))
+    ((row, *_),) = grid.stitch([torch.tensor([0.0, 1.0]).reshape(2, 1, 1).expand(2, 64, 48)])
+    assert not row[:16].any() and (row[48:] == 1).all() and (np.diff(row[16:48, 0]) > 0).all()
+    assert row[16] < 0.01 and row[31] + row[32] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("padding", ["none", "loader", "centred", "own"])
+@pytest.mark.parametrize("factor", [1, 2, 4])
+def test_lower_resolutions_with_and_without_padding(factor, padding, ds):
+    view = ds[[4, 2, 3]]
+    grid = view.grid(32)
+    crop = {"loader": ts.RandomCrop(32, pad=True), "centred": ts.CenterCrop(32, pad=True)}.get(padding)
+    windows = [window.float()[None] for batch in pixels(grid, crop=crop) for window in batch]
+    if padding == "own":
+        windows = [functional.pad(window, (0, 32 - window.shape[3], 0, 32 - window.shape[2])) for window in windows]
+    outputs = [functional.avg_pool2d(window, factor, ceil_mode=True) for window in windows]
+    first, square, strip = grid.stitch(outputs)
+    expected = [
+        functional.interpolate(o, w.shape[2:], mode="bilinear")[0].permute(1, 2, 0)
+        for o, w in zip(outputs, windows, strict=True)
+    ]
+    np.testing.assert_allclose(first[32:, :32], expected[2], atol=1e-3)
+    np.testing.assert_allclose(square, under(expected[4], [8 * (padding == "centred")] * 2 + [16, 16]), atol=1e-3)
+    np.testing.assert_allclose(strip[:, :18], under(expected[5], [11 * (padding == "centred"), 0, 9, 18]), atol=1e-3)
+
+
+def test_padding_to_a_multiple_and_a_loader_that_resizes(ds):
+    grid = ds.grid(30)
+    padded = ([functional.pad(w, (0, -w.shape[2] % 8, 0, -w.shape[1] % 8)) for w in batch] for batch in pixels(grid))
+    assert_images(list(grid.stitch(padded)), as_floats(ds))
+    ramp = torch.arange(50.0).expand(1, 1, 50, 50)
+    (strip,) = (grid := ds[3:4].grid(50)).stitch(ramp for _ in pixels(grid, crop=ts.Resize((50, 50))))
+    assert np.array_equal(strip[..., 0], ramp[0, 0, :9])
+
+
+def test_selected_windows(tmp_path):
+    masks = [np.zeros((40, 50), np.uint8) for _ in range(4)]
+    masks[1][35, 3] = masks[1][2, 44] = masks[2][20, 20] = 1
+    ds = store([{"images": noise(40, 50), "masks": mask} for mask in masks], tmp_path / "store")
+
+    def stitched(grid):
+        batches = grid.pytorch(2, shuffle=False)
+        return list(grid.stitch((functional.one_hot(b["masks"].long(), 2).movedim(3, 1) for b in batches), argmax=True))
+
+    assert_images(stitched(ds.grid(8, on="masks")), masks)
+    assert_images(stitched(ds[:1].grid(8, on="masks")), masks[:1])
+    assert_images(stitched((grid := ds.grid(8))[grid.indices == 2]), masks[2:3])
+    assert_images(stitched(ts.concat([ds[2:3].grid(8), ds[1:2].grid(8)])), masks[2:0:-1])
+    assert_images(stitched(ds.windows([(1, 30, 0, 8, 8), (1, 0, 40, 8, 8)])), masks[1:2])
+    assert_images(stitched(ds), masks)
+    with pytest.raises(ValueError, match="sort the windows by image"):
+        grid[[0, 40, 1]].stitch([])
+
+
+def test_outputs_that_do_not_fit_are_refused(ds):
+    grid = ds[4:].grid(32)
+    good = torch.zeros(4, 2, 32, 32)
+    for outputs, message in [
+        ([good[:3]], "3 outputs for 4 windows"),
+        ([], "0 outputs for 4 windows"),
+        ([good, good[:1]], "more outputs than the 4 windows"),
+        ([good[:2], torch.zeros(2, 3, 32, 32)], "window 2 has 3 channels"),
+        ([good.movedim(1, 3)], "channels first"),
+        ([good[:, :, 0, 0]], r"not the shape \(4, 2\)"),
+        ([good[:, :1]], "a channel for each class"),
+        ([good * np.nan], "NaN"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            next(grid.stitch(outputs, argmax=True))
+    assert next(grid.stitch([torch.stack([good[:, 0] - np.inf, good[:, 1]], dim=1)], argmax=True)).all()
+    with pytest.warns(UserWarning, match="pass shuffle=False"):
+        next(grid.stitch(batch["images"] for batch in grid.pytorch()))
+    with pytest.raises(ValueError, match="crops its windows at random"):
+        next(grid.stitch(pixels(grid, crop=16)))
+
+
+@pytest.mark.parametrize("way", ["in memory", "spooled", "to processes"])
+def test_into_update(way, ds, tmp_path, monkeypatch):
+    if way != "in memory":
+        monkeypatch.setattr("tilestream._ingest.sources.strips.LARGE", 0)
+        monkeypatch.setattr("tilestream._ingest.sources.strips._BLOCK_WIDTH", 40)
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    ds = store(ds, tmp_path / "store")
+    grid = ds.grid(32, 20)
+    with pytest.raises(ValueError, match="argmax=True"):
+        ds.update({"predicted_masks": grid.stitch(pixels(grid))}, progress=False)
+    with pytest.raises(ValueError, match="outputs for"):
+        ds.update({"predicted_masks": grid.stitch(pixels(grid[:-1]), argmax=True)}, progress=False)
+    values = {"predicted_masks": grid.stitch(pixels(grid), argmax=True), "scores": grid.stitch(pixels(grid))}
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        ds = ds.update(values, executor=pool if way == "to processes" else None, progress=False)
+    assert_images(ds.scores, as_floats(ds))
+    assert_images(ds.predicted_masks, [image.argmax(axis=2).astype(np.uint8) for image in ds.images])
+    assert not list(tmp_path.glob("tilestream-*"))
+
+
+def test_update_holds_rows_of_windows_and_not_the_image(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilestream._ingest.sources.strips.LARGE", 0)
+    ds = store([np.zeros((40_000, 256), np.uint8)], tmp_path / "store", overviews=False)
+    grid, output = ds.grid(256), np.zeros((1, 4, 256, 256), np.float32)
+    output[:, 2] = 1
+    tracemalloc.start()
+    try:
+        values = {"masks": grid.stitch((output for _ in range(len(grid))), argmax=True)}
+        ds = ds.update(values, overviews=False, progress=False)
+        assert tracemalloc.get_traced_memory()[1] < 0.8 * 40_000 * 256
+    finally:
+        tracemalloc.stop()
+    assert ds.masks.counts().tolist() == [[0, 0, 40_000 * 256]]
+
+
+def test_a_field_named_box_is_still_an_attribute(tmp_path):
+    ds = store([{"images": noise(4, 4), "box": [1, 2, 3, 4], "stitch": 5}], tmp_path / "store")
+    assert (ds.box[0].tolist(), ds.stitch[0]) == ([1, 2, 3, 4], 5)
+    assert next(iter(ds.pytorch()))["box"].tolist() == [[0, 0, 4, 4]]

@@ -1,0 +1,31 @@
+"""The arguments that say what a crop or a grid is to hold."""
+
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any, NamedTuple
+
+from tilestream._common import whole_number
+
+
+class Aim(NamedTuple):
+    on: str
+    classes: tuple[int | str, ...] | None
+    p: float
+
+
+def as_aim(on: Any, classes: Any, p: Any = 1) -> Aim | None:
+    if isinstance(p, bool) or not isinstance(p, Real) or not 0 <= float(p) <= 1:
+        raise ValueError(f"p must be a probability from 0 to 1, not {p!r}")
+    if on is None:
+        if classes is not None or p != 1:
+            raise ValueError("classes= and p= say what to aim at, so they need on=, such as on='masks'")
+        return None
+    if not isinstance(on, str):
+        raise TypeError(f"on must be the name of a mask field, not {on!r}")
+    if classes is not None:
+        classes = classes.tolist() if hasattr(classes, "tolist") else classes
+        listed = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
+        classes = tuple(own if isinstance(own, str) else whole_number("a class id", own) for own in listed)
+        if not classes:
+            raise ValueError("classes is empty; name at least one, or leave it out for all but id 0")
+    return Aim(on, classes, float(p))

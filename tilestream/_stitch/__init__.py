@@ -1,0 +1,1 @@
+"""Whole images again, from what a model gives for a grid's windows."""
