@@ -1,6 +1,6 @@
 """What `on=` aims at, and where that lies. For masks it is the pixels of some classes, found through their index."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,17 @@ from tilestream._dataset.comparing import class_ids
 from tilestream._dataset.pixels import map_blocks
 from tilestream._dataset.view import View
 from tilestream._format import orientation
-from tilestream._format.class_index import ClassIndex, cell_side, index_classes
+from tilestream._format.class_index import UNLISTED, ClassIndex, cell_side, index_classes
 from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 from tilestream._read.plan import Windows
 from tilestream._read.read import read_now
 
-ID, Y, X, PIXELS = range(4)
-"""The entries of a *spot*: one pixel of a class, and how many it stands for."""
+OWNER, ID, Y, X, PIXELS = range(5)
+"""The entries of a *spot*: the place of its mask among some, one pixel of a class, and how many that stands for."""
 
-_SAMPLES_AT_ONCE = 64  # of up to 65,536 spots each
-_SPOTS_AT_ONCE = 1 << 19
+_SPOTS_AT_ONCE = 1 << 18
+_USUAL_SPOTS = 1024
+_SAMPLES_AT_ONCE = 4096
 _IDS_SHOWN = 20
 
 
@@ -57,7 +58,9 @@ class MaskTargets:
         return own
 
     def _wants(self, ids: np.ndarray) -> np.ndarray:
-        return (ids > 0) & (ids <= self._greatest) if self._ids is None else np.isin(ids, self._ids)
+        if self._ids is None:
+            return (ids > 0) & (ids <= self._greatest)
+        return ids == self._ids[0] if len(self._ids) == 1 else np.isin(ids, self._ids)
 
     def _to_stored(self, regions: np.ndarray, layout: np.ndarray) -> np.ndarray:
         boxes = np.hstack([-(-regions[:, :2] * self._up // self._down), regions[:, 2:] * self._up // self._down])
@@ -66,124 +69,135 @@ class MaskTargets:
     def choose(self, samples: np.ndarray, regions: np.ndarray, random: np.ndarray) -> np.ndarray:
         """In each region (y0, x0, y1, x1), a pixel (y, x) of a class that it has, or -1. `random` has two each."""
         layout = self._catalog.layout(self._field, samples)
-        boxes, points = self._to_stored(regions, layout), np.full((len(samples), 2), -1)
-        places, first, place = np.unique(np.column_stack([samples, boxes]), True, True, axis=0)
-        for start in range(0, len(places), _SAMPLES_AT_ONCE):
-            some = first[start : start + _SAMPLES_AT_ONCE]
-            spots = self._spots_inside(samples[some], layout[some], boxes[some])
-            for run in runs(np.array([len(own) for own in spots]), _SPOTS_AT_ONCE):
-                rows = np.flatnonzero((place >= start + run.start) & (place < start + run.stop))
-                points[rows] = _pick(spots[run], place[rows] - start - run.start, random[rows])
-        pixels = orientation.to_upright(
-            np.hstack([points, points + 1]), layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]
-        )
+        sizes, boxes = layout[:, [HEIGHT, WIDTH]], self._to_stored(regions, layout)
+        # Each distinct region is looked at once.
+        keys = np.column_stack([samples, boxes])
+        _, first, place = np.unique(keys.view(f"V{keys[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
+        points = np.empty((len(samples), 2), np.int64)
+        for run, indexes in self._stored_indexes(samples[first]):
+            some, rows = first[run], np.flatnonzero((place >= run.start) & (place < run.stop))
+            spots = self._spots_inside(indexes, samples[some], layout[some], boxes[some])
+            points[rows] = _pick(spots, place[rows] - run.start, random[rows])
+        pixels = orientation.to_upright(np.hstack([points, points + 1]), sizes, layout[:, ORIENTATION])
         return np.where(points < 0, -1, pixels[:, :2] * self._down // self._up)
 
-    def _spots_inside(self, samples: np.ndarray, layout: np.ndarray, boxes: np.ndarray) -> list[np.ndarray]:
-        found = []
-        for sample, row, box, listed in zip(
-            samples.tolist(), layout, boxes.tolist(), self._listed(samples), strict=True
-        ):
-            whole = [0, 0, *row[[HEIGHT, WIDTH]].tolist()]
-            spots, complete = listed or self._wanted(self._index_now(sample, row, whole))
-            if box != whole:
-                inside = ((spots[:, [Y, X]] >= box[:2]) & (spots[:, [Y, X]] < box[2:])).all(axis=1)
-                if inside.any() or (complete and not _cells_under(spots, whole[2:], np.array([box]))[0][0]):
-                    spots = spots[inside]
-                else:  # it shares a cell with the class, but not that cell's spot
-                    spots = self._wanted(self._index_now(sample, row, box))[0]
-            found.append(spots)
-        return found
+    def _stored_indexes(self, samples: np.ndarray) -> Iterator[tuple[slice, list[ClassIndex | None]]]:
+        """A bounded number of positions at a time. None for a mask that has no index."""
+        counts = self._catalog.column(self._field, "counts").read(samples)
+        sizes = np.array([0 if own is None else sum(own[:, 2].tolist()) for own in counts])
+        for run in runs(np.where(sizes, sizes, _USUAL_SPOTS), _SPOTS_AT_ONCE):
+            positions = self._catalog.column(self._field, "positions").read(samples[run])
+            yield (
+                run,
+                [
+                    ClassIndex(*own) if size else None
+                    for *own, size in zip(counts[run], positions, sizes[run], strict=True)
+                ],
+            )
 
-    def _listed(self, samples: np.ndarray) -> list[tuple[np.ndarray, bool] | None]:
-        """For each mask that has an index, what `_wanted` makes of it. Positions are read only if some are wanted."""
-        distinct, place = np.unique(samples, return_inverse=True)
-        counts = self._catalog.column(self._field, "counts").read(distinct)
-        found: list[Any] = [
-            None if own is None or not len(own) else (np.empty((0, 4), np.int64), True) for own in counts
-        ]
-        needed = [i for i, own in enumerate(counts) if found[i] and self._wants(own[:, 0]).any()]
-        for i, positions in zip(
-            needed, self._catalog.column(self._field, "positions").read(distinct[needed]), strict=True
-        ):
-            found[i] = self._wanted(ClassIndex(counts[i], positions))
-        return [found[i] for i in place.tolist()]
+    def _spots_inside(
+        self, stored: list[ClassIndex | None], samples: np.ndarray, layout: np.ndarray, boxes: np.ndarray
+    ) -> np.ndarray:
+        whole = np.hstack([np.zeros((len(layout), 2), np.int64), layout[:, [HEIGHT, WIDTH]]])
+        spots, complete = self._spots(
+            [own or self._index_now(samples[i], layout[i], whole[i]) for i, own in enumerate(stored)]
+        )
+        if (boxes == whole).all():
+            return spots
+        pixels, own = spots[:, [Y, X]], boxes[spots[:, OWNER]]
+        found = [spots[((pixels >= own[:, :2]) & (pixels < own[:, 2:])).all(axis=1)]]
+        bounds = spots[:, OWNER].searchsorted(np.arange(len(boxes) + 1))
+        for i in np.setdiff1d(spots[:, OWNER], found[0][:, OWNER]).tolist():
+            # A region may share a cell with a class, and yet not have that cell's spot.
+            if not complete[i] or _cells_under(spots[bounds[i] : bounds[i + 1]], whole[i, 2:], boxes[i : i + 1])[0][0]:
+                found.append(self._spots([self._index_now(samples[i], layout[i], boxes[i])])[0])
+                found[-1][:, OWNER] = i
+        spots = np.concatenate(found)
+        return spots[spots[:, OWNER].argsort(kind="stable")]
 
-    def _wanted(self, index: ClassIndex) -> tuple[np.ndarray, bool]:
-        """The spots of the wanted classes, and whether every cell that has one of those is among them."""
-        ids, pixels, sizes = index.counts.T
-        wanted = self._wants(ids)
-        spots = np.column_stack([ids[wanted].repeat(sizes[wanted]), index.positions[wanted.repeat(sizes)]])
-        return spots, bool(spots[:, PIXELS].sum() == pixels[wanted].sum())
+    def _spots(self, indexes: list[ClassIndex]) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the wanted classes, and for each mask whether they cover every cell that has such a class."""
+        counts, positions = map(np.concatenate, zip(*indexes, strict=True))
+        owners = np.arange(len(indexes)).repeat([len(index.counts) for index in indexes])
+        ids, pixels, sizes = counts.T
+        wanted = np.flatnonzero(self._wants(ids))
+        row, step, _ = expand(sizes[wanted])
+        row = wanted[row]
+        spots = np.column_stack([owners[row], ids[row], positions.take((sizes.cumsum() - sizes)[row] + step, axis=0)])
+        listed = np.bincount(spots[:, OWNER], spots[:, PIXELS], len(indexes))
+        return spots, listed == np.bincount(owners[wanted], pixels[wanted], len(indexes))
 
-    def _index_now(self, sample: int, layout: np.ndarray, box: list[int]) -> ClassIndex:
+    def _index_now(self, sample: int, layout: np.ndarray, box: np.ndarray) -> ClassIndex:
         """From the pixels of a box, which are read once for as long as the result stays cached."""
-        cache, key = self._catalog.class_indexes, f"{self._field}/{sample}/{box}"
-        if (counts := cache.get(key)) is None or (positions := cache.get(f"{key}/positions")) is None:
-            as_stored, size = np.append(layout[:ORIENTATION], 1)[None], (box[2] - box[0], box[3] - box[1])
+        cache, key = self._catalog.class_indexes, f"{self._field}/{sample}/{box.tolist()}"
+        if (counts := cache.get(key)) is not None and (positions := cache.get(f"{key}/positions")) is not None:
+            return ClassIndex(counts, positions)
+        (height, width), corner = (box[2:] - box[:2]).tolist(), np.array([*box[:2], 0], np.uint32)
+        if min(height, width) <= 0:
+            return UNLISTED
 
-            def read(*corners: int) -> np.ndarray:
-                wanted = Windows(np.array([sample]), as_stored, np.add([corners], box[:2] * 2))
-                return read_now(self._catalog.images[self._field], wanted)[0]
+        def read(*corners: int) -> np.ndarray:
+            as_stored = np.append(layout[:ORIENTATION], 1)[None]
+            wanted = Windows(np.array([sample]), as_stored, np.add([corners], np.tile(box[:2], 2)))
+            return read_now(self._catalog.images[self._field], wanted)[0]
 
-            if min(size) <= 0:
-                return ClassIndex(np.empty((0, 3), np.int64), np.empty((0, 3), np.uint32))
-            counts, positions = index_classes(read, *size)
-            if not len(counts):  # so many ids are instances, and count as one class
-                counts, positions = index_classes(lambda *corners: self._wants(read(*corners)).view(np.uint8), *size)
-                positions = positions[(counts[:, 0] == 1).repeat(counts[:, 2])]
-                counts = counts[counts[:, 0] == 1]
-                counts[:, 0] = 1 if self._ids is None else self._ids[0]
-                return ClassIndex(counts, positions + np.array([*box[:2], 0], np.uint32))
-            positions = positions + np.array([*box[:2], 0], np.uint32)
+        counts, positions = index_classes(read, height, width)
+        if len(counts):
             cache.put(key, counts)
-            cache.put(f"{key}/positions", positions)
-        return ClassIndex(counts, positions)
+            cache.put(f"{key}/positions", positions + corner)
+        else:  # so many ids are instances, and all that are wanted count as one class
+            one = 1 if self._ids is None else self._ids[0]
+            counts, positions = index_classes(lambda *corners: self._wants(read(*corners)), height, width)
+            counts, positions = counts[counts[:, 0] == 1], positions[(counts[:, 0] == 1).repeat(counts[:, 2])]
+            counts[:, 0] = one
+        return ClassIndex(counts, positions + corner)
 
     def held_by(self, view: View) -> np.ndarray:
         """Whether each window holds some. Pixels are read only where the index leaves that open."""
-        held, open_ = np.zeros(len(view), bool), np.ones(len(view), bool)
-        positions = np.arange(len(view))
+        positions, held, undecided = np.arange(len(view)), np.zeros(len(view), bool), np.ones(len(view), bool)
         samples, places = groups(view.samples(positions))
-        places = iter(places)
-        for start in range(0, len(samples), _SAMPLES_AT_ONCE):
-            some = np.array(samples[start : start + _SAMPLES_AT_ONCE])
-            for row, listed, at in zip(
-                self._catalog.layout(self._field, some), self._listed(some), places, strict=False
-            ):
-                if listed:
-                    frames = view.frames(self._catalog.first_field, positions[at])
-                    regions = np.hstack([frames[:, :2], frames[:, :2] + frames[:, 2:]])
-                    boxes = self._to_stored(regions, np.broadcast_to(row, (len(regions), len(row))))
-                    touched, held[at] = _cells_under(listed[0], row[[HEIGHT, WIDTH]].tolist(), boxes)
-                    open_[at] = ~held[at] & (touched | (not listed[1]))
-        rest = np.flatnonzero(open_)
+        for (row, index), at in zip(self._each_index(np.array(samples)), places, strict=True):
+            if index:
+                spots, (complete,) = self._spots([index])
+                frames = view.frames(self._catalog.first_field, positions[at])
+                regions = np.hstack([frames[:, :2], frames[:, :2] + frames[:, 2:]])
+                boxes = self._to_stored(regions, np.broadcast_to(row, (len(regions), len(row))))
+                touched, held[at] = _cells_under(spots, row[[HEIGHT, WIDTH]], boxes)
+                undecided[at] = ~held[at] & (touched | ~complete)
+        rest = np.flatnonzero(undecided)
         for blocks, found in map_blocks(view.select(rest), self._field, self._any_wanted, "", progress=False):
             held[rest[blocks[found]]] = True
         return held
+
+    def _each_index(self, samples: np.ndarray) -> Iterator[tuple[np.ndarray, ClassIndex | None]]:
+        """With each sample's layout."""
+        for start in range(0, len(samples), _SAMPLES_AT_ONCE):
+            layout = self._catalog.layout(self._field, some := samples[start : start + _SAMPLES_AT_ONCE])
+            for run, indexes in self._stored_indexes(some):
+                yield from zip(layout[run], indexes, strict=True)
 
     def _any_wanted(self, blocks: list[np.ndarray]) -> np.ndarray:
         return np.array([self._wants(block).any() for block in blocks])
 
 
-def _pick(spots: list[np.ndarray], places: np.ndarray, random: np.ndarray) -> np.ndarray:
+def _pick(spots: np.ndarray, places: np.ndarray, random: np.ndarray) -> np.ndarray:
     """For each place, one of its classes with equal chances, and then a spot of that in proportion to its pixels."""
-    owner, table = expand(np.array([len(own) for own in spots]))[0], np.concatenate(spots)
-    if not len(table):
+    if not len(spots):
         return np.full((len(places), 2), -1)
-    heads = np.flatnonzero(np.append(True, (owner[1:] != owner[:-1]) | (table[1:, ID] != table[:-1, ID])))
-    before = np.append(0, table[:, PIXELS].cumsum())
-    bounds = before[np.append(heads, len(table))]
+    owner = spots[:, OWNER]
+    heads = np.flatnonzero(np.append(True, (owner[1:] != owner[:-1]) | (spots[1:, ID] != spots[:-1, ID])))
+    before = np.append(0, spots[:, PIXELS].cumsum())
+    bounds = before[np.append(heads, len(spots))]
     first, stop = owner[heads].searchsorted([places, places + 1])
     chosen = np.minimum(first + (random[:, 0] * (stop - first)).astype(np.int64), len(heads) - 1)
     rank = bounds[chosen] + (random[:, 1] * (bounds[chosen + 1] - bounds[chosen])).astype(np.int64)
-    return np.where((stop > first)[:, None], table[before.searchsorted(rank, "right") - 1][:, [Y, X]], -1)
+    return np.where((stop > first)[:, None], spots[before.searchsorted(rank, "right") - 1][:, [Y, X]], -1)
 
 
-def _cells_under(spots: np.ndarray, size: list[int], boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _cells_under(spots: np.ndarray, size: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether each box touches a cell that has a spot, and whether it covers one."""
-    side = cell_side(*size)
-    sums = np.zeros(-(-np.array(size) // side) + 1, np.int64)
+    side = cell_side(*size.tolist())
+    sums = np.zeros(-(-size // side) + 1, np.int64)
     sums[spots[:, Y] // side + 1, spots[:, X] // side + 1] = 1
     sums = sums.cumsum(axis=0).cumsum(axis=1)
 
