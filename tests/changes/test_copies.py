@@ -126,6 +126,13 @@ def test_its_own_store_by_another_name(url, tmp_path):
         store(ts.open(url)[:1], url)
 
 
+def test_its_own_store_by_another_spelling_of_s3(s3):
+    ds = store(items(4), s3)
+    update(ds[:1], {"labels": ["c"]})
+    with pytest.raises(ConflictError, match="changed since this dataset was opened"):
+        store(ds[1:], s3.url.replace("s3://", "s3a://") + "/", mode="overwrite", storage_options=s3.options)
+
+
 def test_a_source_that_lost_samples_is_no_longer_taken_for_done(url):
     store(items(2), url)
     store(items(2, 2), url, mode="append")

@@ -79,6 +79,44 @@ def test_masks_and_text_from_files(form, ds, tmp_path):
     assert update(ds, {"captions": str(tmp_path / "new")}).captions[:] == [f"text {i}" for i in range(6)]
 
 
+def test_some_samples_never_take_the_files_of_others(url, tmp_path):
+    names = ["cats/1.png", "dogs/1.png", "dogs/3.png"]
+    ds = store([{"images": noise(4, 4), "masks": noise(4, 4), "paths": name} for name in names], url)
+    for seed in (0, 2):
+        save(tmp_path / "new" / names[seed], noise(4, 4, seed=seed + 1))
+    with pytest.raises(SourceError, match=r"dogs/1\.png has no partner"):
+        update(ds[1:], {"masks": tmp_path / "new"})
+    ds = update(ds[2:], {"masks": tmp_path / "new"})
+    assert_images(
+        update(ds[:1], {"masks": lambda path: tmp_path / "new" / path}).masks, [noise(4, 4, seed=s) for s in (1, 0, 3)]
+    )
+
+
+def test_the_names_of_masks_that_stay_change_only_when_that_alone_is_asked_for(ds, url, tmp_path):
+    tiles, ds = shards(url), update(ds, {}, classes=["ground", "road"])
+    assert (ds.masks.classes, ds.labels.classes, shards(url)) == (["ground", "road"], list("abc"), tiles)
+    with pytest.raises(ValueError, match="would change what the ids in 'masks' mean"):
+        update(ds[:1], {"masks": ds[:1].masks}, classes=["road", "ground"])
+    ds = update(ds[:1], {"masks": ds[:1].masks}, classes=["ground", "road", "car"])
+    with pytest.raises(ValueError, match="would change what the ids in 'masks' mean"):
+        store(update(ds, {"labels": None}), tmp_path / "copy", classes=["car", "road", "ground"])
+
+
+def test_numbered_classes_can_be_named(url, tmp_path):
+    ds = store(numbered(2), url)
+    assert label_names(store(ds, tmp_path / "copy", classes=["dog", "cat"])) == ["dog", "cat"]
+    assert label_names(update(ds, {"labels": ds.labels}, classes=["dog", "cat"])) == ["dog", "cat"]
+
+
+@pytest.mark.parametrize("last", [[], np.ones((3, 4), "f4")])
+def test_a_ragged_field_stays_so_across_pieces(last, url, monkeypatch):
+    monkeypatch.setattr("tilestream._ingest.table._PIECE_BYTES", 250)
+    ds = update(store(numbered(3), url), {"boxes": [np.ones((1, 4), "f4"), np.ones((2, 4), "f4"), last]})
+    assert_same_value(ds.boxes[2], np.ones((len(last), 4), "f4"))
+    with pytest.raises(SourceError, match="float32 arrays"):
+        update(ds[:1], {"boxes": ["text"]})
+
+
 def test_some_masks_keep_the_fields_dtype_and_the_other_tiles(ds, url):
     before, expected = shards(url), [item["masks"] for item in items(6)]
     expected[4] = mask(13, 20, 99)
@@ -113,7 +151,13 @@ def test_replacing_labels_keeps_the_ids_unless_classes_says_otherwise(ds, tmp_pa
     assert label_names(ds) == list("ccczzz")
     ds = update(ds, {"labels": ds.labels}, classes=["z", "c"])
     assert (ds.labels.classes, ds.labels[:].tolist()) == (["z", "c"], [1, 1, 1, 0, 0, 0])
-    assert not hasattr(update(ds, {"labels": np.linspace(0, 1, 6)}).labels, "classes")
+    for ids in (np.arange(6.0) % 2, np.arange(6) % 2 == 1, np.arange(6)[:, None] % 2, ["z", 1, 0, "c", 0.0, 1]):
+        ds = update(ds, {"labels": ids})
+        assert label_names(ds) == list("zczczc")
+    ds = update(ds[:1], {"labels": [1.0]})
+    assert label_names(ds)[0] == "c"
+    with pytest.warns(UserWarning, match="has no classes now"):
+        assert not hasattr(update(ds, {"labels": np.linspace(0, 1, 6)}).labels, "classes")
 
 
 def test_several_labels_by_name_or_multi_hot(url):
@@ -122,7 +166,7 @@ def test_several_labels_by_name_or_multi_hot(url):
     assert ds.labels[:].tolist() == [[0, 1, 1, 0], [0, 0, 0, 1], [1, 0, 1, 0], [0, 0, 1, 0]]
     with pytest.raises(SourceError, match="multi-hot rows"):
         update(ds[:1], {"labels": [[0, 1]]})
-    assert np.array_equal(update(ds, {"labels": 1 - ds.labels[:]}).labels[:], 1 - ds.labels[:])
+    assert np.array_equal(update(ds, {"labels": 1.0 - ds.labels[:]}).labels[:], 1 - ds.labels[:])
 
 
 def test_numbered_classes_grow(url):
@@ -166,7 +210,8 @@ REFUSALS = [
     (None, {"labels": "a"}, r"\[value\] \* len"),
     (None, {"weight": 1}, r"\[value\] \* len"),
     (None, {"weight": {0: 1}}, "'weight' takes a list"),
-    (None, {"weight": pd.Series(range(6))[::-1]}, "index of 'weight' is not in order"),
+    (None, {"weight": pd.Series(range(6))[::-1]}, "index of 'weight' is not in"),
+    ([3, 4, 5], {"weight": pd.Series([1, 2, 3], index=[5, 4, 3])}, "index of 'weight' is not in"),
     (None, {"nothing": None}, "no field 'nothing'"),
     (None, {"images": None, "masks": None}, "needs an image field"),
     (None, [1] * 6, "takes a dict"),
@@ -232,6 +277,8 @@ def test_an_append_that_lacks_an_added_field_says_what_to_do(ds, url):
     update(ds, {"score": range(6)})
     with pytest.raises(SourceError, match=r"Give it 'score' too, or drop"):
         store(items(1, 6), url, mode="append")
+    with pytest.raises(SourceError, match=r"store first, with ds.update\({'more'"):
+        store([{**items(1, 6)[0], "score": 7, "more": 1}], url, mode="append")
     assert store([{**items(1, 6)[0], "score": 7}], url, mode="append").score[:].tolist() == [0, 1, 2, 3, 4, 5, 7]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.pictures import noise, store
 
@@ -10,6 +11,7 @@ ROWS = [
     {"labels": "dog", "guess": "fox", "score": 2.0, "day": "2025-12-31", "maybe": 3, "boxes": [], "ok": False},
     {"labels": "eel", "guess": "eel", "score": 1.0, "day": "2026-03-01", "maybe": 1, "boxes": [2, 3], "ok": True},
 ]
+ROWS = [{**row, "single": np.float32(0.1 * (i + 1))} for i, row in enumerate(ROWS)]
 
 
 def of(rows, folder):
@@ -33,6 +35,12 @@ def ds(tmp_path_factory):
         ("np.isin(ds.labels, ['dog'], invert=True)", [0, 2]),
         ("np.isin(ds.guess, ['fox', 'owl'])", [1]),
         ("np.isin(ds.score, [1, 2])", [1, 2]),
+        ("np.isin(ds.labels, test_elements=['dog'])", [1]),
+        ("np.array(['cat', 'cat', 'eel']) != ds.labels", [1]),
+        ("np.arange(3) == ds.labels", [0, 1, 2]),
+        ("ds.single.isin([0.1]) & (ds.single == 0.1)", [0]),
+        ("ds.score > torch.ones(3)", [1]),
+        ("ds.labels.isin(torch.tensor([1]))", [1]),
         ("ds.labels == ds.guess", [0, 2]),
         ("ds.guess != ds.labels", [1]),
         ("ds.score == ds.score", [0, 1, 2]),
@@ -48,7 +56,7 @@ def ds(tmp_path_factory):
     ],
 )
 def test_comparisons_select(expression, expected, ds):
-    assert ds[eval(expression)].indices.tolist() == expected
+    assert ds[eval(expression, {"np": np, "torch": torch, "ds": ds})].indices.tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -64,7 +72,7 @@ def test_to_pandas(ds, tmp_path):
     assert list(frame.columns) == ds.fields[1:] and frame.index.tolist() == [0, 1, 2]
     assert frame.labels.cat.codes.tolist() == [2, 1, 0] and frame.ok.dtype == bool
     assert frame.assign(boxes=frame.boxes.map(list)).to_dict("records") == ROWS[::-1]
-    assert ds[:0].to_pandas().shape == (0, 7)
+    assert ds[:0].to_pandas().shape == (0, 8)
     tagged = of([{"labels": ["b", "a"], "v": [1, 2]}, {"labels": [], "v": [3, 4]}], tmp_path)
     frame = tagged.to_pandas()
     assert frame.labels.tolist() == [["a", "b"], []] and frame.v[1].tolist() == [3, 4]

@@ -62,7 +62,7 @@ def test_named_classes(tmp_path):
 
 def test_names_wait_for_masks_and_must_agree_between_stores(tmp_path):
     ds = store([noise(4, 4)], tmp_path / "late", classes=["ground", "road"])
-    ds = ds.update({"masks": [noise(4, 4) % 2]}, progress=False)
+    ds = store(ds, tmp_path / "copy").update({"masks": [noise(4, 4) % 2]}, progress=False)
     assert ds.masks.classes == ["ground", "road"]
     both = ts.concat([ds, masked([noise(4, 4) % 2], tmp_path / "other", classes=["road", "ground"])])
     for attempt in (both.masks.counts, lambda: store(both, tmp_path / "both")):

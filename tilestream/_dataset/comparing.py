@@ -82,15 +82,21 @@ def ordered(view: View, field: str, compare: Callable[[Any, Any], Any], other: A
 
 def is_in(view: View, field: str, wanted: Any) -> np.ndarray:
     """With several labels a sample: whether any of them is wanted."""
-    kind, wanted = view.catalog.kind(field), [wanted] if np.isscalar(wanted) else list(wanted)
+    kind, wanted = view.catalog.kind(field), [wanted] if np.isscalar(wanted) else wanted
+    wanted = (
+        np.ravel(wanted.tolist()).tolist()
+        if getattr(wanted, "ndim", 1) != 1 or hasattr(wanted, "detach")
+        else list(wanted)
+    )
     if kind in ("class", "classes"):
         ids = class_ids(view.catalog.classes[field], field, [own for own in wanted if isinstance(own, str)])
         wanted = ids + [own for own in wanted if not isinstance(own, str)]
     for own in wanted:
         _check_comparable(view, field, own)
-    values = view.catalog.values(field, view.samples(np.arange(len(view))), multi_hot=False)
+    values: Any = view.catalog.values(field, view.samples(np.arange(len(view))), multi_hot=False)
     if kind in ("numbers", "class"):
-        return np.isin(values, wanted)
+        narrow = values.dtype.kind == "f" and all(type(own) in (int, float) for own in wanted)  # rounded, as by ==
+        return np.isin(values, np.array(wanted, values.dtype) if narrow else wanted)
     members = set(wanted)
     if kind in ("classes", "ragged", "npy"):
         return np.array([not members.isdisjoint(value.ravel().tolist()) for value in values], bool)

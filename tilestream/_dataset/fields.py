@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tilestream._dataset import comparing, masks, pixels
-from tilestream._dataset.frames import named_values
+from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.slicing import as_slice, index_image
 from tilestream._dataset.view import View
 
@@ -116,17 +116,17 @@ class ValueField(Field, NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(isinstance(out, ValueField) for out in kwargs.get("out", ())):
             raise TypeError(f"field {self._name!r} cannot be changed in place; use ds = ds.update(...)")
+        if ufunc in (np.equal, np.not_equal) and method == "__call__" and not kwargs:  # with an array on the left
+            other = inputs[0] if inputs[1] is self else inputs[1]
+            return self == other if ufunc is np.equal else self != other
         return getattr(ufunc, method)(*_as_arrays(inputs), **{key: _as_arrays(own) for key, own in kwargs.items()})
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy sees an array, except in `np.isin`, where class names would match no id."""
-        if (
-            function is np.isin
-            and len(args) == 2
-            and args[0] is self
-            and self._view.catalog.kind(self._name) != "numbers"
-        ):
-            return self.isin(args[1]) ^ bool(kwargs.get("invert"))
+        if function is np.isin:
+            given = dict(zip(("element", "test_elements", "assume_unique", "invert"), args, strict=False)) | kwargs
+            if given["element"] is self:
+                return self.isin(given["test_elements"]) ^ bool(given.get("invert"))
         return function(*_as_arrays(args), **{key: _as_arrays(value) for key, value in kwargs.items()})
 
     def isin(self, values: Any) -> np.ndarray:
@@ -139,7 +139,7 @@ class ValueField(Field, NDArrayOperatorsMixin):
         """Elementwise, so that ``ds[ds.labels == 2]`` selects as it would in NumPy. A class may be given by name."""
         if isinstance(other, ValueField):
             return comparing.equal_columns(self._view, self._name, other._view, other._name)
-        return comparing.equal(self._view, self._name, other)
+        return comparing.equal(self._view, self._name, _as_arrays(other))
 
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
@@ -161,10 +161,15 @@ class ValueField(Field, NDArrayOperatorsMixin):
             return value in self.classes and bool((self == value).any())
         return value in iter(self)
 
-    def _with_class_names(self) -> Any:
-        """Its values, with names in place of class ids."""
-        named = self._view.catalog.kind(self._name) in ("class", "classes")
-        return named_values(self._view, self._name, np.arange(len(self))) if named else self
+    def _with_class_names(self, numbers_too: bool = True) -> Any:
+        """Its values, with names in place of class ids. `numbers_too` is for classes named only by their ids."""
+        names = self._view.catalog.classes[self._name]
+        numbered = self._view.catalog.kind(self._name) == "class" and are_numbers(names)
+        return (
+            named_values(self._view, self._name, np.arange(len(self)))
+            if names and (numbers_too or not numbered)
+            else self
+        )
 
     def __repr__(self) -> str:
         return f"<field {self._name!r}: {len(self)} values>"
@@ -173,4 +178,6 @@ class ValueField(Field, NDArrayOperatorsMixin):
 def _as_arrays(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_as_arrays, value))
+    if hasattr(value, "detach"):
+        return value.detach().cpu().numpy()
     return np.asarray(value) if isinstance(value, ValueField) else value

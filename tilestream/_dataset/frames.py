@@ -7,6 +7,11 @@ import numpy as np
 from tilestream._dataset.view import View
 
 
+def are_numbers(classes: list[str]) -> bool:
+    """Whether classes have no names but their ids."""
+    return classes == list(map(str, range(len(classes))))
+
+
 def named_values(view: View, field: str, positions: np.ndarray) -> Any:
     """A column's values, with a class name or a list of them in place of ids."""
     kind, names = view.catalog.kind(field), view.catalog.classes[field]
@@ -27,9 +32,7 @@ def to_pandas(view: View) -> Any:
         kind, names = catalog.kind(field), catalog.classes[field]
         if kind == "class":
             ids = catalog.values(field, view.samples(positions))
-            columns[field] = (
-                ids if names == list(map(str, range(len(names)))) else pd.Categorical.from_codes(ids, names)
-            )
+            columns[field] = ids if are_numbers(names) else pd.Categorical.from_codes(ids, names)
         elif kind != "images":
             values = named_values(view, field, positions)
             scalars = kind == "text" or (kind == "numbers" and values.ndim == 1)

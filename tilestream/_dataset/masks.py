@@ -27,6 +27,15 @@ def common_names(field: str, stored: Sequence[StoredField]) -> tuple[str, ...]:
     return longest
 
 
+def check_renaming(field: str, old: Sequence[str], new: Sequence[str]) -> None:
+    """For masks whose pixels stay as they are."""
+    if tuple(new[: len(old)]) != tuple(old):
+        raise ValueError(
+            f"classes={list(new)} would change what the ids in {field!r} mean, which is {list(old)}. "
+            "To rename them, call ds.update({}, classes=...)"
+        )
+
+
 def listed_ids(catalog: Catalog, field: str) -> tuple[int, ...] | None:
     return united_ids(stored.images.ids for stored in catalog.stored(field) if stored.images)
 

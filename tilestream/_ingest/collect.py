@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._dataset.masks import common_names
+from tilestream._dataset.masks import check_renaming, common_names
 from tilestream._format.manifest import Manifest, Role, StoredField
 from tilestream._format.piece import CLASS_KINDS, Encoded
 from tilestream._ingest.columns import Classes, encode_values
@@ -69,11 +69,20 @@ class Collector:
             self._first = record.name
         if record.images.keys() != self._images.keys() or set(columns) != set(self._columns):
             own, wanted = [*record.images, *columns], [*self._images, *self._columns]
-            lacking = [name for name in self._base.fields if name not in own][:1]
-            way_out = "".join(f". Give it {n!r} too, or drop that with ds.update({{{n!r}: None}})" for n in lacking)
-            raise SourceError(f"{record.name} has the fields {own}, but {self._first} has {wanted}{way_out}")
+            raise SourceError(f"{record.name} has the fields {own}, but {self._first} has {wanted}{self._way_out(own)}")
         if "labels" in record.values:
             self._classes.observe(record.values["labels"], record.name)
+
+    def _way_out(self, fields: list[str]) -> str:
+        """For an append with these fields."""
+        if lacking := [name for name in self._base.fields if name not in fields]:
+            return f". Give it {lacking[0]!r} too, or drop that with ds.update({{{lacking[0]!r}: None}})"
+        surplus = [name for name in fields if name not in self._base.fields]
+        return (
+            f". Add it to the store first, with ds.update({{{surplus[0]!r}: values}})"
+            if self._base.fields and surplus
+            else ""
+        )
 
     def add(self, job: Job, receipt: Receipt) -> None:
         reasons = dict(receipt.skipped)
@@ -105,6 +114,8 @@ class Collector:
         masks = [name for name, stored in fields.items() if stored.role is Role.MASK]
         for name in masks:
             fields[name] = self._mask(name, fields[name], () if names == self._known_classes else names)
+        if self._view is not None and not labelled and not masks:
+            names = names or self._view.catalog.members[0].manifest.classes
         return Manifest(fields=fields, classes=self._base.classes if labelled or masks else names)
 
     def _column(self, name: str) -> StoredField:
@@ -135,9 +146,12 @@ class Collector:
         """With its class names, and with the index of masks whose tiles were copied."""
         sources = [self._base.fields[name]] if self._base.fields else []
         sources += self._view.catalog.stored(name) if self._view is not None else []
+        names = common_names(name, sources)
+        if given and self._view is not None:
+            check_renaming(name, names, given)
         lacking = [key for key in ("counts", "positions") if key not in stored.columns]
         columns = stored.columns | {key: self._copied(name, key) for key in lacking}
-        return replace(stored, columns=columns, classes=given or common_names(name, sources))
+        return replace(stored, columns=columns, classes=given or names)
 
 
 def known_classes(manifest: Manifest) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The values that `update` writes into a column. Those for some samples have to fit the ones that stay."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tilestream._dataset.columns import Form
 from tilestream._format.manifest import Role, StoredField
-from tilestream._format.piece import CLASS_KINDS
+from tilestream._format.piece import CLASS_KINDS, Encoded
 from tilestream._ingest.columns import Classes, class_names, encode_values, exact_array, plain
 from tilestream._ingest.table import ColumnWriter, TableWriter, encode_as
 from tilestream.errors import SourceError
@@ -18,8 +19,20 @@ class NewValues:
 
     def __init__(self, name: str, table: TableWriter, form: Form | None) -> None:
         self._name, self._form = name, form
-        encode = partial(encode_as, form) if form else partial(encode_values, name)
-        self._writer = ColumnWriter(table, name, "values", encode)
+        self._first: Form | None = None
+        self._writer = ColumnWriter(table, name, "values", partial(encode_as, form) if form else self._encode)
+
+    def _encode(self, values: list[Any]) -> Encoded:
+        """A piece's few values may happen to be of one length, or empty. After a ragged piece, they are ragged too."""
+        if (first := self._first) and first.kind == "ragged":
+            with suppress(TypeError):
+                if all(
+                    own is not None and (not own.size or own.dtype == first.dtype) for own in map(exact_array, values)
+                ):
+                    return encode_as(first, [_conform(value, first) for value in values])
+        encoded = encode_values(self._name, values)
+        self._first = first or Form(encoded.kind, encoded.values.dtype, encoded.values.shape[1:])
+        return encoded
 
     def add(self, value: Any, position: int) -> None:
         if self._form:
@@ -42,20 +55,34 @@ class NewLabels:
         self._labels: list[Any] = []
 
     def add(self, label: Any, position: int) -> None:
-        names, where = self._classes.names, f"in 'labels', sample {position}"
-        if isinstance(label, list | tuple | np.ndarray) and (row := exact_array(label)) is not None:
-            soft = row.dtype.kind == "f" and not self._form  # targets for a loss, which stay numbers
-            if names and row.shape == (len(names),) and not soft and np.isin(row, (0, 1)).all():
-                label = [names[i] for i in np.flatnonzero(row)]
-        if self._form and isinstance(label, int | np.integer) and not isinstance(label, bool):
+        where, row = f"in 'labels', sample {position}", exact_array(label)
+        # When all are replaced, only the whole can tell ids from numbers. But multi-hot rows are too large to hold.
+        if self._form or (row is not None and row.size > 1 and row.dtype.kind != "f"):
+            label = self._named(label, label)
+        if self._form and isinstance(label, int | np.integer):
             label = self._classes.name_of(int(label), where)
         if self._form and not isinstance(label, str) and not (self._several and class_names(label) is not None):
             raise _unfit("labels", self._form, label, position)
         self._classes.observe(label, where)
         self._labels.append(label)
 
+    def _named(self, label: Any, otherwise: Any) -> Any:
+        """The class that an id stands for, or the classes of a multi-hot row, whatever their dtype."""
+        names, array = self._classes.names, exact_array(label)
+        if class_names(label) is not None:
+            return label
+        if array is None or not names or array.dtype.kind == "c":
+            return otherwise
+        if array.shape == (len(names),) and ((array == 0) | (array == 1)).all():
+            return [names[i] for i in np.flatnonzero(array)]
+        if array.shape in ((), (1,)) and 0 <= (number := array.item()) < len(names) and number == int(number):
+            return names[int(number)]
+        return otherwise
+
     def finish(self) -> StoredField:
-        encoded = self._classes.encode(self._labels, self._several)
+        named = [self._named(label, None) for label in self._labels]
+        labels = self._labels if any(label is None for label in named) else named
+        encoded = self._classes.encode(labels, self._several)
         classes = tuple(self._classes.names) if encoded.kind in CLASS_KINDS else ()
         return StoredField(Role.COLUMN, {"values": self._table.write("labels", "values", encoded)}, classes)
 

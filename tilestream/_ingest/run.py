@@ -28,7 +28,7 @@ from tilestream._ingest.runner import run_jobs
 from tilestream._ingest.space import sweep
 from tilestream._ingest.walk import Walk
 from tilestream._storage import Store
-from tilestream.errors import ConflictError, CorruptError
+from tilestream.errors import ConflictError, CorruptError, SourceError
 
 MODES = ("create", "append", "append_new", "overwrite")
 
@@ -49,6 +49,8 @@ class Ingest:
         only_new = new_files.NewFiles(self._catalog(base)) if self._mode == "append_new" and base.fields else None
         own = isinstance(given, View) and self._mode == "overwrite" and views.check_own(given, commit)
         if isinstance(given, View):
+            if not len(given) and not only_new:
+                raise SourceError("there is nothing to ingest: the view that is the source is empty")
             if own and views.can_stay(given, self._options, commit):
                 if given.whole and len(given) == current.count:
                     return repack(given.catalog, commit, self._options, self._executor, self._progress)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._common import counted, progress_bar
+from tilestream._common import counted, progress_bar, warn
+from tilestream._dataset.masks import check_renaming
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
 from tilestream._format.manifest import ORIENTATION, Manifest, Role, StoredField, is_mask
@@ -63,6 +64,8 @@ class Update:
         """Commit the change, and return the report."""
         commit = Commit(self._store)
         commit.require(self._old)
+        if self._options.classes and not (self._values or self._dropped):
+            return self._name_masks(commit, self._options.classes)
         if not len(self._view) or not (self._values or self._dropped):
             for values in self._values.values():
                 values.check_spent()
@@ -71,7 +74,22 @@ class Update:
             manifest = self._changed({name: self._placed(name, new, commit) for name, new in self._write(commit)})
             commit.check_unchanged()
             commit.finish(manifest)
+        if (
+            (old := self._old.fields.get("labels"))
+            and old.classes
+            and "labels" in self._values
+            and not manifest.fields["labels"].classes
+        ):
+            warn("the new labels are no class ids, so they are stored as plain values, and 'labels' has no classes now")
         return self._report(manifest)
+
+    def _name_masks(self, commit: Commit, classes: tuple[str, ...]) -> str:
+        masks = {name: stored for name, stored in self._old.fields.items() if stored.role is Role.MASK}
+        if not masks or not self._whole:
+            raise ValueError("classes= alone names the ids of masks, so it needs a whole dataset that has some")
+        with commit.writing():
+            commit.finish(self._changed({name: replace(stored, classes=classes) for name, stored in masks.items()}))
+        return f"Named {counted(len(classes), 'class', 'classes')} of {', '.join(masks)} in {self._store.url}"
 
     def _write(self, commit: Commit) -> Iterator[tuple[str, StoredField]]:
         """Each field's new values, in the view's order. All are drawn in step, since they may share a source."""
@@ -128,6 +146,8 @@ class Update:
         if not is_mask(name):
             return ()
         if self._options.classes and "labels" not in self._values:
+            if not self._whole:
+                check_renaming(name, self._old.fields[name].classes, self._options.classes)
             return self._options.classes
         masks = [stored for stored in self._old.fields.values() if stored.role is Role.MASK]
         return self._old.fields.get(name, masks[0]).classes if masks else self._old.classes

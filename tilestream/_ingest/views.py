@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilestream._common import counted
-from tilestream._dataset.frames import named_values
+from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
 from tilestream._format.manifest import Ingested, Manifest
@@ -16,7 +16,6 @@ from tilestream._ingest.commit import Commit
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.stored import StoredImage
-from tilestream.errors import SourceError
 
 _AT_ONCE = 4096
 
@@ -29,11 +28,14 @@ def as_source(view: View, options: Options, base: Manifest) -> Source:
     converted = any(chosen.get(name, field.channels) != field.channels for name, field in catalog.images.items())
     as_is = view.windows is None and options.keeps_tiles and not converted
     labelled = "labels" in catalog.fields and catalog.kind("labels") in CLASS_KINDS
+    numbered = labelled and catalog.kind("labels") == "class" and are_numbers(catalog.classes["labels"])
+    to_be_named = numbered and options.classes and "0" not in options.classes
     # Arrays have random names and never change, so the manifests stand for the content.
     fingerprint = digest(view.identity, [member.manifest.fields for member in catalog.members])
 
     def records() -> Iterator[Record]:
         labels = named_values(view, "labels", np.arange(len(view))) if labelled else []
+        labels = list(map(int, labels)) if to_be_named else labels
         for position, record in enumerate(image_records(view, list(catalog.images), as_is)):
             record.digest = f"{fingerprint}{position}".encode()
             if labelled:
@@ -41,7 +43,7 @@ def as_source(view: View, options: Options, base: Manifest) -> Source:
             yield record
 
     weight = sum(catalog.stored_bytes(n) if as_is else catalog.decoded_bytes(n) for n in catalog.images)
-    classes = catalog.classes["labels"] if labelled else None
+    classes = catalog.classes["labels"] if labelled and not to_be_named else None
     return Source(records(), fingerprint, len(view), weight * len(view) // len(catalog), classes, view=view)
 
 
@@ -83,8 +85,6 @@ def can_stay(view: View, options: Options, commit: Commit) -> bool:
 
 
 def keep_in_place(view: View, commit: Commit) -> str:
-    if not len(view):
-        raise SourceError("there is nothing to ingest: the dataset is empty, and a store needs at least one sample")
     current = commit.current
     samples = view.samples(np.arange(len(view))) % current.count  # `concat` may hold the store more than once
     spans = Spans.of(samples)

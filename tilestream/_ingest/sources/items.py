@@ -93,6 +93,8 @@ def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
 def hold_value(value: Any) -> Any:
     if type(value) in _SCALARS or isinstance(value, np.generic):
         return value
+    if isinstance(value, File):
+        raise SourceError(f"{value.name} is an image, but the field that it is given for holds other values")
     if is_tensor(value):
         value = _numpy(value)
     if isinstance(value, np.ndarray):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -65,10 +65,14 @@ def from_folders(fields: Mapping[Any, Any], places: Places) -> Source:
     return replace(source, records=overlapped(_read_texts, source.records, images[0].remote)) if texts else source
 
 
-def for_paths(field: str, location: str, paths: list[str], places: Places) -> list[Any]:
-    """For each path of a store, its partner in a folder: an image file, or a text file's content."""
+def for_paths(field: str, location: str, paths: list[str], chosen: Iterable[int], places: Places) -> list[Any]:
+    """For some of a store's paths, the partner in a folder: an image file, or a text file's content.
+
+    All paths are matched, so that none of those takes a file that belongs to another.
+    """
     images, found = [File(Root(), path) for path in paths], expand(location, places.find(location), places, repr(field))
-    partners = _by_stem(field, found, images, [])
+    every = _by_stem(field, found, images, [])
+    partners = [every[number] for number in chosen]
     records = [Record("", {}, {field: own}, 0, problem=own if isinstance(own, str) else None) for own in partners]
     if _is_text(field, partners):
         records = list(overlapped(_read_texts, records, any(own.remote for own in found.files[:1])))

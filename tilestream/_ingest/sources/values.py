@@ -25,12 +25,15 @@ class Values:
         self._name, self._wanted, self._drawn = name, len(view), 0
         if items.is_path(given):
             given = _from_folder(name, os.fspath(given), view, places)
+        elif callable(given):
+            paths = _stored_paths(name, view)
+            given = [given(paths[sample]) for sample in view.samples(np.arange(len(view))).tolist()]
         elif isinstance(given, Stitched):
             given = strips.pictures(name, given)
         elif hasattr(given, "iloc"):
             given = _from_pandas(name, given, view)
         elif isinstance(given, ValueField) and name == "labels":
-            given = given._with_class_names()  # its ids may be another store's
+            given = given._with_class_names(numbers_too=False)  # its ids may be another store's
         if not isinstance(given, Iterable) and not items.is_array(given):
             raise TypeError(_one_for_each(name, given))
         if isinstance(given, bytes | Mapping | set | frozenset) or getattr(given, "ndim", 1) == 0:
@@ -74,20 +77,25 @@ def _one_for_each(name: str, given: Any) -> str:
 def _from_folder(name: str, location: str, view: View, places: Places) -> list[Any]:
     if not location or (places.find(location) is None and "*" not in location):
         raise TypeError(_one_for_each(name, location))
+    return matched.for_paths(name, location, _stored_paths(name, view), view.samples(np.arange(len(view))), places)
+
+
+def _stored_paths(name: str, view: View) -> list[str]:
     catalog = view.catalog
     if "paths" not in catalog.fields or catalog.kind("paths") != "text":
-        raise ValueError(f"a folder is matched with the field 'paths', which the dataset lacks; give {name!r} a list")
-    return matched.for_paths(name, location, list(catalog.values("paths", view.samples(np.arange(len(view))))), places)
+        raise ValueError(f"a folder or function needs the field 'paths', which the dataset lacks; give {name!r} a list")
+    return list(catalog.values("paths", np.arange(len(catalog))))
 
 
 def _from_pandas(name: str, column: Any, view: View) -> Any:
     """Values go by position. An index that has been sorted or shuffled suggests that they were meant to go by that."""
     index, positions = np.asarray(column.index), np.arange(len(view))
-    reordered = index.dtype.kind in "iu" and np.array_equal(np.sort(index), positions) and (index != positions).any()
-    if reordered and (index != view.samples(positions)).any():
+    orders = (positions, view.samples(positions)) if index.dtype.kind in "iu" else ()
+    reordered = any(np.array_equal(np.sort(index), np.sort(order)) for order in orders)
+    if reordered and not any(np.array_equal(index, order) for order in orders):
         raise ValueError(
-            f"the index of {name!r} is not in order, so it is unclear which sample each value is for. "
-            "Pass .sort_index() to go by the index, or .to_numpy() to go by position"
+            f"the index of {name!r} is not in the samples' order, so it is unclear which each value is for. "
+            "Update ds[values.index] to go by the index, or pass .to_numpy() to go by position"
         )
     plain = isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind in "biufc"
     return column.to_numpy() if plain or column.ndim == 2 else column.to_numpy(object, na_value=None).tolist()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from fsspec.config import conf
 
 from tilestream._storage import loop
-from tilestream._storage.base import conflict
+from tilestream._storage.base import Store, conflict
 from tilestream._storage.network import NetworkStore
 from tilestream._storage.responses import Span
 from tilestream._storage.s3.client import S3Client
@@ -34,6 +34,9 @@ class S3Store(NetworkStore[S3Client]):
         super().__init__(url, options)
         self._bucket = location[1]
         self._prefix = f"{location[2]}/" if location[2] else ""
+
+    def is_at(self, other: Store) -> bool:
+        return isinstance(other, S3Store) and (self._bucket, self._prefix) == (other._bucket, other._prefix)
 
     def read_versioned(self, key: str) -> tuple[bytes, str] | None:
         async def attempt(client: S3Client, scope: Scope, stalls: int) -> tuple[bytes, str] | None:
