@@ -13,14 +13,12 @@ from tilestream._dataset.fields import ImageField, MaskField, ValueField, is_sin
 from tilestream._dataset.verify import verify
 from tilestream._dataset.view import View, concatenate
 from tilestream._sampling.aim import as_aim
-from tilestream._sampling.weighted import Weighted
-from tilestream._stitch.stitch import Reading, Stitched
+from tilestream._stitch.stitch import Stitched
 from tilestream._storage import open_store
 
 if TYPE_CHECKING:
     from tilestream._loader.loader import Loader
     from tilestream._loader.torch_dataset import TorchDataset
-    from tilestream._loader.transforms.samples import SampleBuilder
 
 Path = str | os.PathLike[str]
 
@@ -46,8 +44,6 @@ class Dataset:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._readings: list[Reading] = []
-        """Of its latest loaders, for `stitch`."""
 
     def __len__(self) -> int:
         return len(self._view)
@@ -195,7 +191,7 @@ class Dataset:
                 may lie on any device, and have a lower resolution.
             argmax: Yield each image as (height, width) ids, and not as (height, width, channels) float32.
         """
-        return Stitched(self._view, outputs, argmax, self._readings)
+        return Stitched(self._view, outputs, argmax)
 
     def pytorch(
         self,
@@ -258,7 +254,6 @@ class Dataset:
         view = self._view
         schedule = Schedule(view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size)
         builder = SampleBuilder(view, crop, fields, transform, image_type, collate_fn)
-        self._note_reading(not shuffle if sampler is None else not isinstance(sampler, str | Weighted), builder)
         tuple_keys = [key for key in builder.keys if fields is not None or key != "paths"] if as_tuple else None
         return Loader(builder, schedule, shuffle_buffer_mb, tuple_keys, batch_transform, num_workers, device)
 
@@ -274,13 +269,7 @@ class Dataset:
         from tilestream._loader.torch_dataset import TorchDataset
         from tilestream._loader.transforms.samples import SampleBuilder
 
-        builder = SampleBuilder(self._view, crop, fields, transform, image_type)
-        self._note_reading(True, builder)
-        return TorchDataset(builder)
-
-    def _note_reading(self, in_order: bool, builder: "SampleBuilder") -> None:
-        others = [reading for reading in self._readings if reading.in_order != in_order]
-        self._readings[:] = [*others, Reading(in_order, builder.planner.crops[0])]
+        return TorchDataset(SampleBuilder(self._view, crop, fields, transform, image_type))
 
     def verify(self, *, progress: bool = True) -> None:
         """Read every stored byte of these samples, past the caches. Raises `CorruptError` naming those damaged."""

@@ -1,4 +1,5 @@
 import os
+import pickle
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -94,6 +95,41 @@ def test_padding_to_a_multiple_and_a_loader_that_resizes(ds):
     assert np.array_equal(strip[..., 0], ramp[0, 0, :9])
 
 
+@pytest.mark.parametrize("factor", [1, 4])
+@pytest.mark.parametrize("multiple", [1, 16, 64])
+def test_a_later_full_window_tells_padding_from_scaling(multiple, factor, tmp_path):
+    sizes = [(32, 32), (28, 24), (16, 16), (64, 72), (32, 32)]
+    ds = store([np.arange(h * w, dtype=np.float32).reshape(h, w) for h, w in sizes], tmp_path / "store")
+
+    def model(window):
+        padded = functional.pad(window, (0, -window.shape[2] % multiple, 0, -window.shape[1] % multiple), "replicate")
+        return functional.avg_pool2d(padded, factor)
+
+    grid = ds.grid(64)
+    for found, image in zip(grid.stitch(list(map(model, batch)) for batch in pixels(grid)), ds.images, strict=True):
+        np.testing.assert_allclose(found[2:-2, 2:-2], image[2:-2, 2:-2], atol=2)
+
+
+def test_what_the_loader_did_is_undone_and_what_a_transform_did_is_doubted(ds):
+    centred = ds.grid(40).pytorch(4, shuffle=False, crop=ts.CenterCrop(40, pad=True))
+    outputs = [batch["images"] for batch in centred]
+    next(iter(ds.grid(40).pytorch(1)))
+    for given in (outputs, (batch["images"] for batch in centred)):
+        assert_images(list(ds.grid(40).stitch(given)), as_floats(ds))
+    grid, ramp = ds[4:].grid(64), torch.arange(100.0).expand(1, 1, 100, 100)
+    assert next(grid.stitch([ramp]))[0, -1, 0] > 98
+    padding = {"images": lambda image: functional.pad(image, (0, 24, 0, 24))}
+    with pytest.warns(UserWarning, match="padding to lie right and below"):
+        next((grid := ds[2:3].grid(40)).stitch(pixels(grid, transform=padding)))
+    with pytest.warns(UserWarning, match="to cover 16x16, not 40x40"):
+        next(ds[[2]].grid(40).stitch([torch.zeros(1, 1, 8, 8)]))
+
+
+def test_a_dataset_can_be_pickled_after_a_pass_with_a_crop_function(ds):
+    next(iter(ds.pytorch(crop=lambda *_: (0, 0, 4, 4))))
+    assert len(pickle.loads(pickle.dumps(ds))) == len(ds)
+
+
 def test_selected_windows(tmp_path):
     masks = [np.zeros((40, 50), np.uint8) for _ in range(4)]
     masks[1][35, 3] = masks[1][2, 44] = masks[2][20, 20] = 1
@@ -129,8 +165,11 @@ def test_outputs_that_do_not_fit_are_refused(ds):
         with pytest.raises((ValueError, TypeError), match=message):
             next(grid.stitch(outputs, argmax=True))
     assert next(grid.stitch([torch.stack([good[:, 0] - np.inf, good[:, 1]], dim=1)], argmax=True)).all()
+    for options in ({}, {"sampler": [1, 0, 2, 3]}):
+        with pytest.raises(ValueError, match="pass shuffle=False"):
+            next(grid.stitch(batch["images"] for batch in grid.pytorch(**options)))
     with pytest.warns(UserWarning, match="pass shuffle=False"):
-        next(grid.stitch(batch["images"] for batch in grid.pytorch()))
+        next(grid.stitch([batch["images"] for batch in grid.pytorch()]))
     with pytest.raises(ValueError, match="crops its windows at random"):
         next(grid.stitch(pixels(grid, crop=16)))
 
@@ -147,6 +186,8 @@ def test_into_update(way, ds, tmp_path, monkeypatch):
         ds.update({"predicted_masks": grid.stitch(pixels(grid))}, progress=False)
     with pytest.raises(ValueError, match="outputs for"):
         ds.update({"predicted_masks": grid.stitch(pixels(grid[:-1]), argmax=True)}, progress=False)
+    with pytest.raises(ValueError, match="other samples than those to be updated"):
+        ds.update({"scores": (other := ds[::-1].grid(32)).stitch(pixels(other))}, progress=False)
     values = {"predicted_masks": grid.stitch(pixels(grid), argmax=True), "scores": grid.stitch(pixels(grid))}
     with ProcessPoolExecutor(1, get_context("fork")) as pool:
         ds = ds.update(values, executor=pool if way == "to processes" else None, progress=False)

@@ -71,6 +71,27 @@ def test_classes_come_equally_often_and_their_pixels_in_proportion(ds):
     assert (batch["box"][holding(batch, 1), 0] < 32).float().mean() == pytest.approx(0.8, abs=0.07)
 
 
+@pytest.mark.parametrize("size", [1, 20])
+def test_small_crops_reach_all_of_a_class(size, tmp_path):
+    mask = scene(300, 300)
+    mask[100:104, 70:95] = mask[128:192, 128:160] = 1
+    ds, seen = of([mask], tmp_path), np.zeros_like(mask)
+    crop = ts.RandomCrop(size, on="masks")
+    for view in (ds.windows([(0, 90, 60, 30, 60)]), ds.windows([(0, 128, 120, 70, 50)]))[size > 1 :]:
+        for box in epoch(view, crop, crops_per_image=1500, fields=["masks"])["box"]:
+            assert under(mask, box).any()
+            under(seen, box)[:] = 1
+    assert seen[100:104, 70:95].all() if size == 1 else seen[128:192, 128:160].all()
+
+
+def test_a_class_that_just_reaches_into_a_window_gets_its_share(tmp_path):
+    mask = scene(300, 300) + 1
+    mask[100:122, 100:122] = 2
+    window = of([mask], tmp_path).windows([(0, 120, 120, 100, 100)])
+    batch = epoch(window, ts.RandomCrop(2, on="masks"), crops_per_image=400)
+    assert holding(batch, 2).float().mean() == pytest.approx(0.5, abs=0.08)
+
+
 def test_an_image_without_the_classes_gets_a_uniform_crop(ds):
     aimed, plain = (epoch(ds, crop, crops_per_image=20) for crop in (ts.RandomCrop(16, on="masks", classes=[2]), 16))
     lacking = aimed["index"] == 2

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._dataset.columns import ColumnReader
+from tilestream._dataset.readings import Readings
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.channels import common_channels, common_dtype
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Role, StoredField
@@ -117,6 +118,7 @@ class Catalog:
         self.mask_ids: dict[str, tuple[int, ...]] = {}
         self.class_indexes = BoundedCache(_CLASS_INDEX_BYTES)
         """These two keep what has been worked out from masks."""
+        self.readings = Readings()
         self._readers: dict[tuple[str, str], ColumnReader] = {}
         self._part_numbers = {name: _PartNumbers.of(self._images(name)) for name in self.images}
         self._class_ids = {name: self._class_ids_of(name) for name in self.fields if name not in self.images}

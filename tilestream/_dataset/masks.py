@@ -40,13 +40,18 @@ def listed_ids(catalog: Catalog, field: str) -> tuple[int, ...] | None:
     return united_ids(stored.images.ids for stored in catalog.stored(field) if stored.images)
 
 
-def stored_ids(catalog: Catalog, field: str) -> tuple[int, ...]:
-    """Those in the whole store, so that all views agree. Masks are read if the manifest does not list them."""
+def stored_ids(catalog: Catalog, field: str, until: int | None = None) -> tuple[int, ...]:
+    """Those in the whole store, so that all views agree.
+
+    If the manifest does not list them, masks are read: all, or only `until` one has a certain id.
+    """
     if field not in catalog.mask_ids:
         if (ids := listed_ids(catalog, field)) is None:
             found: set[int] = set()
             for _, own, _ in _pixel_counts(View(catalog, range(len(catalog))), field, progress=False):
                 found.update(np.unique(own).tolist())
+                if until in found:
+                    return tuple(sorted(found))
             ids = tuple(sorted(found))
         catalog.mask_ids[field] = ids
     return catalog.mask_ids[field]

@@ -22,6 +22,7 @@ OWNER, ID, Y, X, PIXELS = range(5)
 
 _SPOTS_AT_ONCE = 1 << 18
 _USUAL_SPOTS = 1024
+_PIXELS_AT_ONCE = 1 << 22
 _SAMPLES_AT_ONCE = 4096
 _IDS_SHOWN = 20
 
@@ -51,7 +52,7 @@ class MaskTargets:
     def _id(self, names: Sequence[str], own: int | str) -> int:
         if isinstance(own, str):
             return class_ids(names or masks.class_names(self._catalog, self._field), self._field, [own])[0]
-        if not 0 <= own < len(names) and own not in (held := masks.stored_ids(self._catalog, self._field)):
+        if not 0 <= own < len(names) and own not in (held := masks.stored_ids(self._catalog, self._field, own)):
             known = sorted({*range(len(names)), *held})
             shown = ", ".join(map(str, known[:_IDS_SHOWN])) + (", ..." if known[_IDS_SHOWN:] else "")
             raise ValueError(f"field {self._field!r} has no class {own}; its ids are {shown}")
@@ -66,18 +67,24 @@ class MaskTargets:
         boxes = np.hstack([-(-regions[:, :2] * self._up // self._down), regions[:, 2:] * self._up // self._down])
         return orientation.to_stored(boxes, layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
 
-    def choose(self, samples: np.ndarray, regions: np.ndarray, random: np.ndarray) -> np.ndarray:
-        """In each region (y0, x0, y1, x1), a pixel (y, x) of a class that it has, or -1. `random` has two each."""
+    def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+        """In each region (y0, x0, y1, x1), a pixel (y, x) of a class that it has, or -1.
+
+        `reach` is each crop's shorter side, and `random` has three numbers for each.
+        """
         layout = self._catalog.layout(self._field, samples)
         sizes, boxes = layout[:, [HEIGHT, WIDTH]], self._to_stored(regions, layout)
         # Each distinct region is looked at once.
         keys = np.column_stack([samples, boxes])
         _, first, place = np.unique(keys.view(f"V{keys[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
-        points = np.empty((len(samples), 2), np.int64)
+        picked = np.empty((len(samples), 5), np.int64)
         for run, indexes in self._stored_indexes(samples[first]):
             some, rows = first[run], np.flatnonzero((place >= run.start) & (place < run.stop))
             spots = self._spots_inside(indexes, samples[some], layout[some], boxes[some])
-            points[rows] = _pick(spots, place[rows] - run.start, random[rows])
+            picked[rows] = _pick(spots, place[rows] - run.start, random[rows])
+        points, rows = picked[:, [Y, X]], np.flatnonzero(picked[:, Y] >= 0)
+        wanted = Windows(samples[rows], _as_stored(layout[rows]), boxes[rows])
+        points[rows] = self._within_cells(picked[rows], wanted, reach[rows] * self._up / self._down, random[rows, 2])
         pixels = orientation.to_upright(np.hstack([points, points + 1]), sizes, layout[:, ORIENTATION])
         return np.where(points < 0, -1, pixels[:, :2] * self._down // self._up)
 
@@ -102,18 +109,39 @@ class MaskTargets:
         spots, complete = self._spots(
             [own or self._index_now(samples[i], layout[i], whole[i]) for i, own in enumerate(stored)]
         )
-        if (boxes == whole).all():
+        if (boxes == whole).all() or not len(spots):
             return spots
         pixels, own = spots[:, [Y, X]], boxes[spots[:, OWNER]]
-        found = [spots[((pixels >= own[:, :2]) & (pixels < own[:, 2:])).all(axis=1)]]
-        bounds = spots[:, OWNER].searchsorted(np.arange(len(boxes) + 1))
-        for i in np.setdiff1d(spots[:, OWNER], found[0][:, OWNER]).tolist():
-            # A region may share a cell with a class, and yet not have that cell's spot.
-            if not complete[i] or _cells_under(spots[bounds[i] : bounds[i + 1]], whole[i, 2:], boxes[i : i + 1])[0][0]:
-                found.append(self._spots([self._index_now(samples[i], layout[i], boxes[i])])[0])
-                found[-1][:, OWNER] = i
+        inside = ((pixels >= own[:, :2]) & (pixels < own[:, 2:])).all(axis=1)
+        side = _cell_sides(layout)[spots[:, OWNER], None]
+        near = pixels // side * side
+        touching = ((near < own[:, 2:]) & (near + side > own[:, :2])).all(axis=1) | ~complete[spots[:, OWNER]]
+        # A region may share a cell with a class, and yet have none of its spots. Then only its pixels can tell.
+        heads = _class_heads(spots)
+        in_doubt = np.logical_or.reduceat(touching, heads) & ~np.logical_or.reduceat(inside, heads)
+        doubted = np.unique(spots[heads[in_doubt], OWNER])
+        found = [spots[inside & ~np.isin(spots[:, OWNER], doubted)]]
+        for i in doubted.tolist():
+            found.append(self._spots([self._index_now(samples[i], layout[i], boxes[i])])[0])
+            found[-1][:, OWNER] = i
         spots = np.concatenate(found)
         return spots[spots[:, OWNER].argsort(kind="stable")]
+
+    def _within_cells(self, spots: np.ndarray, wanted: Windows, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+        """In place of a spot's pixel, any of its class in its cell and region: where the class fills the cell, or
+        where crops are so small that it is worth reading the cell, since they would never see most of it."""
+        points, side = spots[:, [Y, X]], _cell_sides(wanted.layout)[:, None]
+        near = np.maximum(points // side * side, wanted.boxes[:, :2])
+        extent = np.minimum(points // side * side + side, wanted.boxes[:, 2:]) - near
+        full, ranks = spots[:, PIXELS] == side[:, 0] ** 2, (random * extent.prod(axis=1)).astype(np.int64)
+        rows = np.flatnonzero(~full & (2 * reach < side[:, 0]))
+        for some in runs(extent[rows].prod(axis=1), _PIXELS_AT_ONCE):
+            own = rows[some]
+            cells = Windows(wanted.samples[own], wanted.layout[own], np.hstack([near[own], (near + extent)[own]]))
+            for row, cell in zip(own.tolist(), read_now(self._catalog.images[self._field], cells), strict=True):
+                same = np.flatnonzero(cell == cell[tuple(points[row] - near[row])])
+                ranks[row], full[row] = same[int(random[row] * len(same))], True
+        return np.where(full[:, None], near + np.column_stack(np.divmod(ranks, extent[:, 1])), points)
 
     def _spots(self, indexes: list[ClassIndex]) -> tuple[np.ndarray, np.ndarray]:
         """Those of the wanted classes, and for each mask whether they cover every cell that has such a class."""
@@ -137,8 +165,7 @@ class MaskTargets:
             return UNLISTED
 
         def read(*corners: int) -> np.ndarray:
-            as_stored = np.append(layout[:ORIENTATION], 1)[None]
-            wanted = Windows(np.array([sample]), as_stored, np.add([corners], np.tile(box[:2], 2)))
+            wanted = Windows(np.array([sample]), _as_stored(layout[None]), np.add([corners], np.tile(box[:2], 2)))
             return read_now(self._catalog.images[self._field], wanted)[0]
 
         counts, positions = index_classes(read, height, width)
@@ -180,18 +207,31 @@ class MaskTargets:
         return np.array([self._wants(block).any() for block in blocks])
 
 
+def _as_stored(layout: np.ndarray) -> np.ndarray:
+    """For reading without turning."""
+    return np.column_stack([layout[:, :ORIENTATION], np.ones(len(layout), np.int64)])
+
+
+def _cell_sides(layout: np.ndarray) -> np.ndarray:
+    return np.array([cell_side(*size) for size in layout[:, [HEIGHT, WIDTH]].tolist()], np.int64)
+
+
+def _class_heads(spots: np.ndarray) -> np.ndarray:
+    """Where the spots of each class of each owner start."""
+    return np.flatnonzero(np.append(True, (spots[1:, OWNER] != spots[:-1, OWNER]) | (spots[1:, ID] != spots[:-1, ID])))
+
+
 def _pick(spots: np.ndarray, places: np.ndarray, random: np.ndarray) -> np.ndarray:
     """For each place, one of its classes with equal chances, and then a spot of that in proportion to its pixels."""
     if not len(spots):
-        return np.full((len(places), 2), -1)
-    owner = spots[:, OWNER]
-    heads = np.flatnonzero(np.append(True, (owner[1:] != owner[:-1]) | (spots[1:, ID] != spots[:-1, ID])))
+        return np.full((len(places), 5), -1)
+    heads = _class_heads(spots)
     before = np.append(0, spots[:, PIXELS].cumsum())
     bounds = before[np.append(heads, len(spots))]
-    first, stop = owner[heads].searchsorted([places, places + 1])
+    first, stop = spots[heads, OWNER].searchsorted([places, places + 1])
     chosen = np.minimum(first + (random[:, 0] * (stop - first)).astype(np.int64), len(heads) - 1)
     rank = bounds[chosen] + (random[:, 1] * (bounds[chosen + 1] - bounds[chosen])).astype(np.int64)
-    return np.where((stop > first)[:, None], spots[before.searchsorted(rank, "right") - 1][:, [Y, X]], -1)
+    return np.where((stop > first)[:, None], spots[before.searchsorted(rank, "right") - 1], -1)
 
 
 def _cells_under(spots: np.ndarray, size: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

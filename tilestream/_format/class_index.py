@@ -1,6 +1,7 @@
 """Where the classes of a mask are: how many pixels each has, and one of them in each cell of a coarse grid."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +24,9 @@ UNLISTED = ClassIndex(np.empty((0, 3), np.int64), np.empty((0, 3), np.uint32))
 """For a mask with too many ids, or too few pixels to need an index."""
 
 
+@lru_cache(1024)
 def cell_side(height: int, width: int) -> int:
-    """Small enough that crops around the positions reach every pixel of a class, for all but gigapixel masks."""
+    """Smaller than usual crops, for all but gigapixel masks, so that those can reach every pixel of a class."""
     side = 32
     while ceil_div(height, side) * ceil_div(width, side) > (256 if side < 128 else 16_384):
         side *= 2

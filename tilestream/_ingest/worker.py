@@ -19,7 +19,7 @@ from tilestream._ingest.shards import ShardWriter
 from tilestream._storage.scope import current_scope
 from tilestream.errors import SourceError
 
-_UNLISTED_PIXELS = 128 * 128  # one tile, which is as quick to read as its index
+_UNLISTED_PIXELS = 64 * 64  # too small to crop from, and an index would double the time to ingest it
 
 
 def run(task: Task) -> Receipt:

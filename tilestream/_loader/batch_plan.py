@@ -127,9 +127,9 @@ class Planner:
         layouts = {name: catalog.layout(name, samples) for name in dict.fromkeys([first, *self.image_fields])}
         frames = view.frames(first, items.indices, layouts[first])
 
-        def find(aim: Aim, rows: np.ndarray, regions: np.ndarray, random: np.ndarray) -> np.ndarray:
+        def find(aim: Aim, rows: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
             corner = frames[rows, :2]
-            found = self._targets[aim].choose(samples[rows], regions + np.tile(corner, 2), random)
+            found = self._targets[aim].choose(samples[rows], regions + np.tile(corner, 2), reach, random)
             return np.where(found < 0, -1, found - corner)
 
         draws = (Draw(hashing.mix(items.keys, n), items.indices, self._snap, find) for n in range(len(self.crops)))

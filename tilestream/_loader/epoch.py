@@ -73,6 +73,12 @@ class Epoch:
         return Items(indices, keys, padding)
 
     @property
+    def in_order(self) -> bool:
+        if self.sequence is None:
+            return not self.schedule.shuffle or self.total == 1
+        return bool((self.sequence[1:] > self.sequence[:-1]).all())
+
+    @property
     def window(self) -> int:
         """If neighbours come in runs, the number of this rank's samples in which every run is whole. Else 1."""
         in_runs = self.sequence is None and self.schedule.shuffle and self.start.layout

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tilestream._common import clamp, cores, megabytes, whole_number
+from tilestream._dataset.readings import Reading
 from tilestream._loader.device import check_device, mover_for, transform_batch
 from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
@@ -152,6 +153,9 @@ class Loader:
         pipeline.prepare = mover.prepare
         own.pipelines.add(pipeline)
         moving: list[Any] = []
+        planner, transformed = self._builder.planner, self._builder.needed or self._batch_transform is not None
+        passes, reading = planner.view.passes, Reading.of(epoch.in_order, planner.crops[0], transformed)
+        passes.started = reading
         try:
             for start in range(0, len(epoch), self.batch_size):
                 asked, stop = time.perf_counter(), min(start + self.batch_size, len(epoch))
@@ -165,6 +169,7 @@ class Loader:
                     scope.add(transform_seconds=time.perf_counter() - began)
                 if stop == len(epoch):
                     pipeline.close()  # now, since a trainer that knows the length never asks again
+                    passes.finished = reading
                 if self._current_pass is this_pass:
                     self._cursor = epoch.after(stop)
                     self._current_pass = this_pass if stop < len(epoch) else None

@@ -1,6 +1,6 @@
 """The arguments that say what a crop or a grid is to hold."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ def as_aim(on: Any, classes: Any, p: Any = 1) -> Aim | None:
         return None
     if not isinstance(on, str):
         raise TypeError(f"on must be the name of a mask field, not {on!r}")
+    if isinstance(classes, Mapping):
+        raise TypeError(f"classes must be a list of ids or names, which are chosen equally often, not {classes!r}")
     if classes is not None:
         classes = classes.tolist() if hasattr(classes, "tolist") else classes
         listed = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]

@@ -23,8 +23,8 @@ class Draw:
     indices: np.ndarray
     snap: int = 1
     """Boxes start and end at multiples of this, so that a smaller image field has whole pixels too."""
-    find: Callable[[Aim, np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None = None
-    """Takes some rows, their regions and two random numbers each, and gives a pixel to hold in each region, or -1."""
+    find: Callable[[Aim, np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None = None
+    """Gives some rows a pixel to hold, or -1. It takes their regions, shorter sides, and three random numbers each."""
 
 
 class DoesNotFit(ValueError):
@@ -62,13 +62,14 @@ class Aiming:
     def _aim(self) -> Aim | None:
         return as_aim(self.on, self.classes, self.p)
 
-    def _targets(self, boxes: Boxes, draw: Draw) -> np.ndarray | None:
-        """The pixel of `boxes` that each crop has to hold, or -1."""
+    def _targets(self, boxes: Boxes, sizes: np.ndarray, draw: Draw) -> np.ndarray | None:
+        """The pixel of `boxes` that each crop of these sizes has to hold, or -1."""
         if not (aim := self._aim) or not draw.find:
             return None
-        random, found = hashing.uniform(~draw.keys, 3), np.full((len(draw.keys), 2), -1)
+        random, found = hashing.uniform(~draw.keys, 4), np.full((len(draw.keys), 2), -1)
         if len(rows := np.flatnonzero(random[:, 0] < aim.p)):
-            found[rows] = draw.find(aim, rows, boxes.shown()[rows], random[rows, 1:])
+            reach = (sizes * boxes.pitch).min(axis=1)
+            found[rows] = draw.find(aim, rows, boxes.shown()[rows], reach[rows], random[rows, 1:])
         return np.where(found < 0, -1, boxes.delivered(found))
 
 
@@ -117,8 +118,8 @@ class RandomCrop(Aiming, _FixedCrop):
 
     def _offsets(self, boxes: Boxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
         random, spare = hashing.uniform(draw.keys, 2), np.maximum(spare, 0)
-        offsets = _place(random, spare, draw.snap)
-        return _around(self._targets(boxes, draw), offsets, random, boxes.sizes - spare, spare, draw.snap)
+        offsets, sizes = _place(random, spare, draw.snap), boxes.sizes - spare
+        return _around(self._targets(boxes, sizes, draw), offsets, random, sizes, spare, draw.snap)
 
 
 class CenterCrop(_FixedCrop):
@@ -203,7 +204,7 @@ class RandomResizedCrop(Aiming, _Resizing):
         sizes = np.minimum(np.maximum(sizes // draw.snap, 1) * draw.snap, boxes.sizes)
         spare = boxes.sizes - sizes
         offsets = np.where(found, _place(random[:, :2], spare, draw.snap), spare // 2)
-        targets = self._targets(boxes, draw)
+        targets = self._targets(boxes, sizes, draw)
         offsets = _around(targets, offsets, random[:, :2], sizes, spare, draw.snap)
         return replace(self._resize(boxes.cropped(offsets, sizes, draw.snap), self._size()), targets=targets)
 
@@ -291,7 +292,7 @@ class Chain(Crop):
     @property
     def custom(self) -> bool:
         """Whether it calls a user's function."""
-        return any(isinstance(step, Custom) for step in self.steps)
+        return any(isinstance(step, Custom) or (isinstance(step, Chain) and step.custom) for step in self.steps)
 
     def _size(self) -> tuple[int, int] | None:
         return self.steps[-1]._size() if self.steps else None

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 _LARGEST = 1e38  # so that infinite logits can be blended
-_MOST_STRETCH = 1.1
 
 
 def each_output(batches: Any) -> Iterator[np.ndarray]:
@@ -26,7 +25,10 @@ def each_output(batches: Any) -> Iterator[np.ndarray]:
 def _one(output: Any) -> np.ndarray:
     array = _array(output, (2, 3, 4))
     if array.ndim == 4 and len(array) != 1:
-        raise ValueError(f"a list in stitch's outputs holds one output for each window, not batches of {array.shape}")
+        raise ValueError(
+            f"a list or tuple in stitch's outputs holds one output for each window, not batches of {array.shape}. "
+            "If the model returns several things, pass only its scores, as in model(x)[0]"
+        )
     return array.reshape(-1, *array.shape[-2:])
 
 
@@ -36,45 +38,6 @@ def _array(output: Any, dimensions: tuple[int, ...]) -> np.ndarray:
         raise TypeError(f"stitch takes batches of the shape (windows, channels, height, width), not {shown}")
     array = output.detach().cpu().float().numpy() if hasattr(output, "detach") else np.asarray(output, np.float32)
     return array.clip(-_LARGEST, _LARGEST)
-
-
-def _scaled_by(size: tuple[int, ...], found: tuple[int, ...]) -> float | None:
-    """The whole factor, or one over that, by which a model has made `found` of `size`. It may round either way."""
-    if found[0] > size[0] or found[1] > size[1]:
-        factor = found[0] // size[0]
-        return 1 / factor if found == (size[0] * factor, size[1] * factor) else None
-    guess = round(max(size) / max(found))
-    fitting = (
-        k
-        for k in (guess, guess + 1, guess - 1)
-        if k and all(abs(s / k - f) < 1 for s, f in zip(size, found, strict=True))
-    )
-    return next(fitting, None)
-
-
-class Extents:
-    """Works out which pixels an output stands for, where no loader's crop says so. Padding lies right and below."""
-
-    def __init__(self, grid_size: tuple[int, int]) -> None:
-        self._grid_size = grid_size
-        self._factor: float | None = None
-
-    def of(self, found: tuple[int, ...], size: tuple[int, int], position: int) -> tuple[int, int]:
-        """The height and width that an output covers, from the window's top left."""
-        own, padded = _scaled_by(size, found), _scaled_by(self._grid_size, found)
-        if size == self._grid_size and own:
-            self._factor = own
-        if padded and padded >= 1 and (not own or own < 1 or own != self._factor == padded):
-            return self._grid_size
-        if not own and found[0] >= size[0] and found[1] >= size[1]:
-            return found[0], found[1]
-        stretch = found[0] * size[1] / (found[1] * size[0])
-        if own or 1 / _MOST_STRETCH < stretch < _MOST_STRETCH:
-            return size
-        raise ValueError(
-            f"the output for window {position} is {found[0]}x{found[1]}, which does not fit its {size[0]}x{size[1]}. "
-            "Outputs have their channels first; to resize or pad windows, pass crop= to the grid's loader"
-        )
 
 
 def resized(output: np.ndarray, size: tuple[int, int], rows: slice, columns: slice) -> np.ndarray:

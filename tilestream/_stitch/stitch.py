@@ -1,27 +1,24 @@
 """`Dataset.stitch`: pairing a grid's windows with outputs, image by image."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilestream._common import counted, warn
+from tilestream._dataset.readings import Reading
 from tilestream._dataset.view import View
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw
 from tilestream._stitch.blend import Band, id_dtype
-from tilestream._stitch.outputs import Extents, each_output, resized
+from tilestream._stitch.extents import Extents
+from tilestream._stitch.outputs import each_output, resized
 
 _PROBES = 8
-
-
-class Reading(NamedTuple):
-    """How a loader reads a grid, which its outputs do not show."""
-
-    in_order: bool
-    crop: Chain
+_BYTES_AHEAD = 256 << 20
+_RANDOM_CROPS = "the grid's loader crops its windows at random, so outputs cannot be put back; leave crop= out"
 
 
 class Strips(NamedTuple):
@@ -41,52 +38,83 @@ class Strips(NamedTuple):
 class Stitched(Iterator[np.ndarray]):
     """Yields each image once its windows have come. `Dataset.update` takes them strip by strip instead."""
 
-    def __init__(self, view: View, outputs: Any, argmax: bool, readings: Sequence[Reading]) -> None:
-        self._view, self._argmax, self._readings = view, argmax, readings
+    def __init__(self, view: View, outputs: Any, argmax: bool) -> None:
+        self._view, self._argmax = view, argmax
         self._images, self._bounds = _by_image(view)
         self._outputs = each_output(outputs)
-        self._extents = Extents(view.tiling.size if view.tiling else tuple(view.size_range()[1].tolist()))
         self._in_strips = self._each_image()
 
     def __next__(self) -> np.ndarray:
         return next(self._in_strips).whole()
 
     def _each_image(self) -> Iterator[Strips]:
-        first = next(self._outputs, None)  # by which time a generator has made its loader
-        self._outputs = chain([] if first is None else [first], self._outputs)
-        channels, crop = 1 if first is None else len(first), self._loaders_crop()
-        if self._argmax and first is not None and channels == 1:
+        earlier = self._view.passes.started
+        ahead = list(islice(self._outputs, 1))  # which starts the loader, unless the outputs are made already
+        reading, channels = self._reading(earlier), len(ahead[0]) if ahead else 1
+        if self._argmax and ahead and channels == 1:
             raise ValueError(
                 "argmax=True needs a channel for each class; for one logit, pass torch.cat([-x, x], dim=1)"
             )
+        if reading.crop is None:
+            raise ValueError(_RANDOM_CROPS)
+        extents = self._extents(reading.crop, reading.transformed, ahead)
+        self._outputs = chain(ahead, self._outputs)
+        del ahead
         if not len(self._view):
             self._check_spent()
-        field = self._view.catalog.first_field
         for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
-            frame = self._images.frames(field, np.array([number]))[0]
+            frame = self._images.frames(self._view.catalog.first_field, np.array([number]))[0]
             size = tuple(frame[2:].tolist())
-            strips = self._strips(np.arange(start, stop), frame, channels, crop)
+            strips = self._strips(np.arange(start, stop), frame, channels, reading.crop, extents)
             if self._argmax:
                 yield Strips(size, id_dtype(channels), strips)
             else:
                 yield Strips((*size, channels), np.dtype(np.float32), strips)
 
-    def _strips(self, positions: np.ndarray, frame: np.ndarray, channels: int, crop: Chain) -> Iterator[np.ndarray]:
+    def _reading(self, earlier: Reading | None) -> Reading:
+        """The pass that the outputs come from: surely one that has just started, and else probably the last."""
+        passes = self._view.passes
+        sure = passes.started is not earlier
+        reading = (passes.started if sure else passes.finished or passes.started) or Reading(True, Chain(), False)
+        if not reading.in_order:
+            message = "stitch takes outputs in the grid's order, but its loader has another; pass shuffle=False to that"
+            if sure:
+                raise ValueError(message)
+            warn(message)
+        return reading
+
+    def _extents(self, crop: Chain, transformed: bool, ahead: list[np.ndarray]) -> Extents:
+        """Draws outputs into `ahead` up to that of the first full window, unless that is far off."""
+        view = self._view
+        if crop.steps or not ahead or not len(view):  # then the windows that the loader delivers are the full ones
+            full = crop._size() or (1, 1)
+        else:
+            full = view.tiling.size if view.tiling else (int(view.size_range()[1][0]), int(view.size_range()[1][1]))
+        extents = Extents(full, transformed)
+        if ahead and not crop.steps:
+            reach = min(len(view), _BYTES_AHEAD // (4 * len(ahead[0]) * full[0] * full[1]) + 1)
+            sizes = view.frames(view.catalog.first_field, np.arange(reach))[:, 2:]
+            for position in np.flatnonzero((sizes == full).all(axis=1))[:1].tolist():
+                ahead += islice(self._outputs, position)
+                extents.learn(ahead[-1].shape[1:])
+        return extents
+
+    def _strips(
+        self, positions: np.ndarray, frame: np.ndarray, channels: int, crop: Chain, extents: Extents
+    ) -> Iterator[np.ndarray]:
         windows = self._view.frames(self._view.catalog.first_field, positions) - [*frame[:2], 0, 0]
-        seen = self._seen(crop, positions, windows[:, 2:]) if crop.steps and len(positions) else None
         finished = np.minimum.accumulate(windows[::-1, 0])[::-1]  # the rows that no later window reaches
         band = Band(channels, int((windows[:, 0] + windows[:, 2] - finished).max(initial=1)), int(frame[3]))
-        for n, (position, (top, left, height, width)) in enumerate(
-            zip(positions.tolist(), windows.tolist(), strict=True)
-        ):
-            output = self._next_output(position, channels)
-            if seen is None:
-                y, x, *size = 0, 0, *self._extents.of(output.shape[1:], (height, width), position)
-            else:
-                y, x, *size = seen[n].tolist()
-            rows, columns = slice(max(-y, 0), height - y), slice(max(-x, 0), width - x)
-            yield from band.finish(int(finished[n]), self._argmax)
-            band.add(resized(output, (size[0], size[1]), rows, columns), top + max(y, 0), left + max(x, 0))
+        table = np.column_stack([positions, finished, windows, *_seen(crop, positions, windows[:, 2:])])
+        for position, above, top, left, height, width, y, x, *sizes in table.tolist():
+            output, seen, delivered = self._next_output(position, channels), sizes[:2], (sizes[2], sizes[3])
+            if delivered == extents.full:
+                extents.learn(output.shape[1:])
+            covered = extents.of(delivered, output.shape[1:], position)
+            size = (covered[0] * seen[0] // delivered[0], covered[1] * seen[1] // delivered[1])
+            rows, columns = slice(max(-y, 0), min(height - y, seen[0])), slice(max(-x, 0), min(width - x, seen[1]))
+            yield from band.finish(above, self._argmax)
+            band.add(resized(output, size, rows, columns), top + max(y, 0), left + max(x, 0))
         yield from band.finish(int(frame[2]), self._argmax)
 
     def _next_output(self, position: int, channels: int) -> np.ndarray:
@@ -110,21 +138,14 @@ class Stitched(Iterator[np.ndarray]):
                 "batches, (windows, channels, height, width), from one pass over this same grid"
             )
 
-    def _loaders_crop(self) -> Chain:
-        ordered = [reading for reading in self._readings if reading.in_order]
-        if self._readings and not ordered:
-            warn("stitch takes outputs in the grid's order, but the grid's loader shuffles; pass shuffle=False to it")
-        return ordered[-1].crop if ordered else Chain()
 
-    def _seen(self, crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """The (top, left, height, width) of each window that the crop delivers, which padding takes outside it."""
-        draws = (Draw(hashing.mix(hashing.key("probe", n), positions), positions) for n in range(_PROBES))
-        first, *others = (crop._apply(Boxes.whole(sizes), draw).reported() for draw in draws)
-        if any((other != first).any() for other in others):
-            raise ValueError(
-                "the grid's loader crops its windows at random, so outputs cannot be put back; leave crop= out"
-            )
-        return first
+def _seen(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The (top, left, height, width) of each window that a crop takes, padding included, and the size it delivers."""
+    keys = (hashing.mix(hashing.key("probe", n), positions) for n in range(_PROBES if crop.steps else 1))
+    first, *others = (crop._apply(Boxes.whole(sizes), Draw(own, positions)) for own in keys)
+    if any((other.corners != first.corners).any() for other in others):
+        raise ValueError(_RANDOM_CROPS)
+    return first.reported(), first.sizes
 
 
 def _by_image(view: View) -> tuple[View, np.ndarray]:

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from tilestream._dataset.view import View
 from tilestream._format import chunks
 from tilestream._format.manifest import is_mask
 from tilestream._ingest.decoding.rasters import bounds
@@ -20,7 +21,17 @@ from tilestream.errors import SourceError
 _BLOCK_WIDTH = 1024
 
 
-def pictures(field: str, stitched: Stitched) -> Iterator[Picture]:
+def pictures(field: str, stitched: Stitched, view: View) -> Iterator[Picture]:
+    """For the samples of a view, which have to be the stitched ones if they lie in the same store."""
+    images = stitched._images
+    if all(member.origin.is_at(view.catalog.members[0].origin) for member in images.catalog.members):
+        samples = images.samples(np.arange(len(images)))
+        samples = samples - images.catalog.starts[images.catalog.member_of(samples)]
+        if not np.array_equal(samples, view.samples(np.arange(len(view)))):
+            raise SourceError(
+                f"{field!r} is stitched for other samples than those to be updated, or in another order; "
+                "call update on the dataset that the grid was made from"
+            )
     for position, image in enumerate(stitched._in_strips):
         height, width, channels = shape = (*image.shape, 1)[:3]
         if is_mask(field) and channels > 1:

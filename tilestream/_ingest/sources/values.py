@@ -29,7 +29,7 @@ class Values:
             paths = _stored_paths(name, view)
             given = [given(paths[sample]) for sample in view.samples(np.arange(len(view))).tolist()]
         elif isinstance(given, Stitched):
-            given = strips.pictures(name, given)
+            given = strips.pictures(name, given, view)
         elif hasattr(given, "iloc"):
             given = _from_pandas(name, given, view)
         elif isinstance(given, ValueField) and name == "labels":

@@ -1,0 +1,98 @@
+"""Which pixels an output stands for, going by its size. Padding that is not the loader's lies right and below."""
+
+from tilestream._common import ceil_div, warn
+
+Size = tuple[int, int]
+
+_MULTIPLES = (2, 4, 8, 16, 32, 64)  # that networks have their inputs padded to
+_MOST_STRETCH = 1.1
+
+
+def _whole_factor(size: Size, found: Size) -> float | None:
+    """The whole factor by which a model has reduced `size`, rounding either way, or one over that of an enlargement."""
+    if found[0] > size[0] or found[1] > size[1]:
+        factor = found[0] // size[0]
+        return 1 / factor if found == (size[0] * factor, size[1] * factor) else None
+    guess = round(max(size) / max(found))
+    return next((k for k in (guess, guess + 1, guess - 1) if k and _near(size, found, k)), None)
+
+
+def _near(size: Size, found: Size, factor: float) -> bool:
+    return abs(size[0] / factor - found[0]) < 1 and abs(size[1] / factor - found[1]) < 1
+
+
+def _rounded_up(size: Size, multiple: int) -> Size:
+    return ceil_div(size[0], multiple) * multiple, ceil_div(size[1], multiple) * multiple
+
+
+def _padded_to_a_multiple(size: Size, found: Size) -> Size | None:
+    factors = (1, *_MULTIPLES)
+    padded = (_rounded_up(size, multiple) for multiple in _MULTIPLES)
+    return next((own for own in padded if any(own == (found[0] * k, found[1] * k) for k in factors)), None)
+
+
+def _alike(size: Size, found: Size) -> bool:
+    return 1 / _MOST_STRETCH < found[0] * size[1] / (found[1] * size[0]) < _MOST_STRETCH
+
+
+class Extents:
+    """A window of the `full` size shows how the model scales. That tells padding from scaling in smaller windows."""
+
+    def __init__(self, full: Size, transformed: bool) -> None:
+        self.full, self._transformed = full, transformed
+        self._factor: float | None = None
+        self._warned = False
+
+    def learn(self, found: Size) -> None:
+        """From the output for a full window."""
+        covered = self._by_itself(self.full, found)
+        self._factor = covered and (_whole_factor(covered, found) or covered[0] / found[0])
+
+    def of(self, size: Size, found: Size, position: int) -> Size:
+        """The height and width that an output covers, from the top left of its window of `size`."""
+        covered = self._by_factor(size, found, self._factor) if self._factor else self._by_itself(size, found)
+        if covered is None:
+            raise ValueError(
+                f"the output for window {position} is {found[0]}x{found[1]}, which does not fit its "
+                f"{size[0]}x{size[1]}. Outputs have their channels first; to resize or pad windows, pass crop= to the "
+                "grid's loader"
+            )
+        if covered != size and self._transformed:
+            self._doubt(size, found, "its padding to lie right and below")
+        return covered
+
+    def _by_factor(self, size: Size, found: Size, factor: float) -> Size | None:
+        if _near(size, found, factor):
+            return size
+        if _near(self.full, found, factor):
+            return self.full
+        covered, most = (round(found[0] * factor), round(found[1] * factor)), _rounded_up(size, 2 * _MULTIPLES[-1])
+        if all(size[axis] <= covered[axis] <= most[axis] for axis in range(2)):
+            return covered
+        return size if _alike(size, found) else None
+
+    def _by_itself(self, size: Size, found: Size) -> Size | None:
+        if found == size:
+            return size
+        scaled, in_full = _whole_factor(size, found) or 0, _whole_factor(self.full, found) or 0
+        likeliest_first = [
+            size if scaled >= 1 else None,
+            self.full if found == self.full else None,
+            None if scaled >= 1 else _padded_to_a_multiple(size, found),
+            self.full if in_full >= 1 else None,
+        ]
+        fitting = list(dict.fromkeys(filter(None, likeliest_first)))
+        if len(fitting) > 1 and found != self.full:
+            self._doubt(
+                size, found, f"it to cover {fitting[0][0]}x{fitting[0][1]}, not {fitting[1][0]}x{fitting[1][1]}"
+            )
+        return fitting[0] if fitting else size if _alike(size, found) else None
+
+    def _doubt(self, size: Size, found: Size, assumption: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"a window of {size[0]}x{size[1]} has an output of {found[0]}x{found[1]}, and stitch takes "
+                f"{assumption}. To be sure, pad or resize windows with the loader's crop=, such as "
+                "ts.RandomCrop(size, pad=True)"
+            )
