@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -365,10 +366,8 @@ def ingest(
 
     options = Options.check(codec, tile, overviews, channels, classes)
     job = Ingest(open_store(dest, storage_options), options, mode, on_error, executor, progress)
-    given = (
-        source._view if isinstance(source, Dataset) else open_source(source, storage_options, exclude=os.fspath(dest))
-    )
-    report = job.run(given)
+    samples = partial(open_source, source, storage_options, exclude=os.fspath(dest))
+    report = job.run(source._view if isinstance(source, Dataset) else samples(), samples)
     if progress:
         print(report)
     return open(dest, storage_options=storage_options)

@@ -50,16 +50,31 @@ def test_it_takes_every_change_as_a_new_store_does_and_keeps_its_tiles(change, u
     assert needed(new) <= set(objects(url))
 
 
-def test_the_first_release_refuses_format_2(url, tmp_path):
+@pytest.fixture
+def first_release(tmp_path):
+    """A folder in which Python imports it."""
     archive = subprocess.run(["git", "-C", ROOT, "archive", "d6175d5", "tilestream"], capture_output=True)
     if archive.returncode:
         pytest.skip("needs the first release from the git history")
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    return tmp_path
+
+
+def test_a_copy_that_the_first_release_made_is_not_made_again(url, first_release):
+    code = "import sys, tilestream as ts; ts.ingest(ts.open(sys.argv[1])[1:], sys.argv[2], progress=False)"
+    subprocess.run([sys.executable, "-c", code, STORE, url], cwd=first_release, check=True)
+    for mode in ("create", "append"):
+        assert len(store(ts.open(STORE)[1:], url, mode=mode)) == 2 and version(url) == 1
+    with pytest.raises(ts.errors.ConflictError):
+        store(ts.open(STORE)[:2], url)
+
+
+def test_the_first_release_refuses_format_2(url, first_release):
     store(samples(), url)
     before = snapshot(url)
     for arguments in (["info", url], ["ingest", ROOT / "docs/images", url, "--mode", "overwrite"]):
         run = subprocess.run(
-            [sys.executable, "-m", "tilestream", *arguments], cwd=tmp_path, capture_output=True, text=True
+            [sys.executable, "-m", "tilestream", *arguments], cwd=first_release, capture_output=True, text=True
         )
         assert run.returncode == 1 and "its format is version 2, not 1; upgrade tilestream" in run.stderr
     assert snapshot(url) == before

@@ -1,7 +1,7 @@
 """One call of `ingest`, from looking at the destination to the commit."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -40,8 +40,11 @@ class Ingest:
         self._mode = one_of("mode", mode, MODES)
         self._skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
 
-    def run(self, given: Source | View) -> str:
-        """Ingest the source, unless the store has it already, and return the report."""
+    def run(self, given: Source | View, as_samples: Callable[[], Source]) -> str:
+        """Ingest the source, unless the store has it already, and return the report.
+
+        `as_samples` gives a view as the first release read it, one decoded sample after another.
+        """
         commit = Commit(self._store)
         check_destination(self._store, commit.root)
         current = commit.current
@@ -61,7 +64,7 @@ class Ingest:
         if only_new and source.count == 0:
             sweep(self._store, current)
             return f"{self._store.url} has {only_new.summary()}; nothing was written."
-        if current.fields and not only_new and self._is_repeat(current, self._foresee(source)):
+        if current.fields and not only_new and self._has_already(current, source, as_samples):
             sweep(self._store, current)
             changed = ", with the changes made since" if any(ingest.change for ingest in current.ingests) else ""
             return f"{self._store.url} already holds this source{changed}; nothing was written."
@@ -133,6 +136,17 @@ class Ingest:
 
     def _catalog(self, manifest: Manifest) -> Catalog:
         return Catalog([Member.uncached(self._store, manifest)])
+
+    def _has_already(self, current: Manifest, source: Source, as_samples: Callable[[], Source]) -> bool:
+        if self._is_repeat(current, self._foresee(source)):
+            return True
+        # The first release knew a copy of a view by its pixels, which are worth reading only if it may have made one.
+        early = [ingest.count for ingest in current.ingests if ingest.fingerprint == without_types(ingest.fingerprint)]
+        if source.view is None or self._mode == "overwrite" or len(source.view) not in early:
+            return False
+        samples = as_samples()
+        deque(walk := Walk(samples, self._options, samples.records), maxlen=0)
+        return self._is_repeat(current, walk.fingerprint)
 
     def _foresee(self, source: Source) -> str | None:
         """The fingerprint, if it can be had without using up records that are still to be written."""

@@ -72,15 +72,11 @@ class Update:
             return f"There was nothing to update in {self._store.url}."
         with commit.writing():
             manifest = self._changed({name: self._placed(name, new, commit) for name, new in self._write(commit)})
+            before, after = self._old.fields.get("labels"), manifest.fields.get("labels")
+            if before and after and before.classes and not after.classes:
+                warn("the new labels are no class ids, so they are stored as plain values: 'labels' has no classes now")
             commit.check_unchanged()
             commit.finish(manifest)
-        if (
-            (old := self._old.fields.get("labels"))
-            and old.classes
-            and "labels" in self._values
-            and not manifest.fields["labels"].classes
-        ):
-            warn("the new labels are no class ids, so they are stored as plain values, and 'labels' has no classes now")
         return self._report(manifest)
 
     def _name_masks(self, commit: Commit, classes: tuple[str, ...]) -> str:
