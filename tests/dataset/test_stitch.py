@@ -170,6 +170,9 @@ def test_outputs_that_do_not_fit_are_refused(ds):
             next(grid.stitch(batch["images"] for batch in grid.pytorch(**options)))
     with pytest.warns(UserWarning, match="pass shuffle=False"):
         next(grid.stitch([batch["images"] for batch in grid.pytorch()]))
+    list(grid.pytorch(crop=16))
+    with pytest.warns(UserWarning, match="pass shuffle=False"):
+        assert next(grid.stitch([good + 1])).all()
     with pytest.raises(ValueError, match="crops its windows at random"):
         next(grid.stitch(pixels(grid, crop=16)))
 

@@ -75,13 +75,14 @@ class Stitched(Iterator[np.ndarray]):
         """The pass that the outputs come from: surely one that has just started, and else probably the last."""
         passes = self._view.passes
         sure = passes.started is not earlier
-        reading = (passes.started if sure else passes.finished or passes.started) or Reading(True, Chain(), False)
-        if not reading.in_order:
+        reading = passes.started if sure else passes.finished or passes.started
+        if reading and not reading.in_order:
             message = "stitch takes outputs in the grid's order, but its loader has another; pass shuffle=False to that"
             if sure:
                 raise ValueError(message)
             warn(message)
-        return reading
+        # If the outputs are right, they are not those of a shuffled pass, whose crop then says nothing about them.
+        return reading if reading and reading.in_order else Reading(True, Chain(), False)
 
     def _extents(self, crop: Chain, transformed: bool, ahead: list[np.ndarray]) -> Extents:
         """Draws outputs into `ahead` up to that of the first full window, unless that is far off."""
