@@ -106,9 +106,10 @@ class MaskTargets:
         self, stored: list[ClassIndex | None], samples: np.ndarray, layout: np.ndarray, boxes: np.ndarray
     ) -> np.ndarray:
         whole = np.hstack([np.zeros((len(layout), 2), np.int64), layout[:, [HEIGHT, WIDTH]]])
-        spots, complete = self._spots(
-            [own or self._index_now(samples[i], layout[i], whole[i]) for i, own in enumerate(stored)]
-        )
+        indexes = [own or self._index_now(samples[i], layout[i], whole[i]) for i, own in enumerate(stored)]
+        for i in np.flatnonzero((boxes != whole).any(axis=1)).tolist():
+            indexes[i] = _nearby(indexes[i], boxes[i].tolist(), cell_side(*whole[i, 2:].tolist()))
+        spots, complete = self._spots(indexes)
         if (boxes == whole).all() or not len(spots):
             return spots
         pixels, own = spots[:, [Y, X]], boxes[spots[:, OWNER]]
@@ -205,6 +206,19 @@ class MaskTargets:
 
     def _any_wanted(self, blocks: list[np.ndarray]) -> np.ndarray:
         return np.array([self._wants(block).any() for block in blocks])
+
+
+def _nearby(index: ClassIndex, box: list[int], side: int) -> ClassIndex:
+    """An index of only the cells that a box touches. One that lacks cells stays as it is, so that this still shows."""
+    counts, positions = index
+    if positions[:, 2].sum() != counts[:, 1].sum():
+        return index
+    y0, x0, y1, x1 = box
+    rows = np.flatnonzero((positions[:, 0] >= y0 - y0 % side) & (positions[:, 0] < y1 + -y1 % side))
+    rows = rows[(positions[rows, 1] >= x0 - x0 % side) & (positions[rows, 1] < x1 + -x1 % side)]
+    own = counts[:, 2].cumsum().searchsorted(rows, "right")
+    pixels, sizes = np.bincount(own, positions[rows, 2], len(counts)), np.bincount(own, minlength=len(counts))
+    return ClassIndex(np.column_stack([counts[:, 0], pixels.astype(np.int64), sizes]), positions[rows])
 
 
 def _as_stored(layout: np.ndarray) -> np.ndarray:
