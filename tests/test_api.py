@@ -25,6 +25,7 @@ SIGNATURES = {
     ts.Dataset.update: "self, values, *, classes=None, codec='exact', tile=None, overviews=True, executor=None, "
     "progress=True",
     ts.Dataset.to_pandas: "self",
+    ts.Dataset.downsample: "self, factor=None, *, mpp=None",
     ts.Dataset.windows: "self, rows",
     ts.Dataset.grid: "self, size, stride=None, *, on=None, classes=None",
     ts.Dataset.stitch: "self, outputs, *, argmax=False",
@@ -60,7 +61,7 @@ def test_nothing_else_is_public(tmp_path):
     ds = ts.ingest([{"images": np.zeros((8, 8, 3), np.uint8), "labels": "a"}], tmp_path / "store", progress=False)
     loader = ds.pytorch()
     assert public(ds) == methods | {"fields", "indices", "box", "skipped", "images", "labels"}
-    assert public(ds.images) == {"dtype", "shapes", "mean_std"}
+    assert public(ds.images) == {"dtype", "shapes", "mean_std", "info"}
     assert public(ds.labels) == {"classes", "isin"}
     assert public(ds.show()) == {"save", "to_pil"}
     assert public(ds.torch_dataset()) == set()

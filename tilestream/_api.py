@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from tilestream._common import megabytes, whole_number
-from tilestream._dataset import frames, splits, subsets, upkeep
+from tilestream._dataset import frames, scale, splits, subsets, upkeep
 from tilestream._dataset.catalog import Caches, Catalog, Member, Skipped, open_member
 from tilestream._dataset.fields import ImageField, MaskField, ValueField, is_single
 from tilestream._dataset.verify import verify
@@ -33,7 +33,7 @@ _OTHER_LOADERS_NAMES = {
     "distributed": "rank and world_size, which it finds by itself under torch.distributed",
     "persistent_workers": "num_workers; workers are always kept",
 }
-_GIVE_WAY_TO_FIELDS = {"update", "to_pandas", "box", "stitch"}
+_GIVE_WAY_TO_FIELDS = {"update", "to_pandas", "box", "stitch", "downsample"}
 """Attributes that the first release lacked, so that programs may reach a field by them."""
 
 
@@ -166,6 +166,15 @@ class Dataset:
         """
         return tuple(map(Dataset, splits.split(self._view, fractions, whole_number("seed", seed), stratify, group)))
 
+    def downsample(self, factor: float | None = None, *, mpp: float | None = None) -> "Dataset":
+        """A view of smaller images, read from the nearest finer level. Every position and size is in its pixels.
+
+        Args:
+            factor: By how much each side shrinks. A pixel is the mean of its area or, in a mask, the id at its centre.
+            mpp: In the place of `factor`: the micrometres a pixel that each image is brought to, from its own.
+        """
+        return Dataset(scale.downsample(self._view, factor, mpp))
+
     def windows(self, rows: Any) -> "Dataset":
         """A view whose samples are windows, from rows of (index, top, left, height, width)."""
         return Dataset(subsets.windows(self._view, rows))
@@ -181,6 +190,7 @@ class Dataset:
         """A view of windows that cover every pixel, image by image. The last ones move in to end at the edge.
 
         With ``on="masks"``, it has only the windows that hold one of `classes`: ids or names, by default all but 0.
+        With ``on="foreground"``, it has those that hold tissue, or valid data.
         """
         return Dataset(subsets.grid(self._view, size, stride, as_aim(on, classes)))
 

@@ -10,7 +10,7 @@ import tilestream as ts
 from tests.changes.support import items, label_names, objects, shards, update
 from tests.ingest.support import Inline, Stop, assert_images, assert_same_dataset, assert_same_value, stopping_at
 from tests.support.pictures import jpeg, noise, photo, same, store
-from tilestream._ingest import encode
+from tilestream._ingest import worker
 from tilestream.errors import ConflictError, CorruptError, SourceError
 
 
@@ -25,7 +25,7 @@ def batches(ds, **options):
 
 
 def test_half_a_store_is_half_its_size_and_the_same_to_the_bit(photos, s3, url, monkeypatch):
-    monkeypatch.delattr(encode, "prepare")
+    monkeypatch.delattr(worker, "prepare")
     half = photos[[4, 1, 2]]
     remote = store(half, s3)
     for copy in (remote, store(remote, url)):

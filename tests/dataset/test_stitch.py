@@ -180,8 +180,8 @@ def test_outputs_that_do_not_fit_are_refused(ds):
 @pytest.mark.parametrize("way", ["in memory", "spooled", "to processes"])
 def test_into_update(way, ds, tmp_path, monkeypatch):
     if way != "in memory":
-        monkeypatch.setattr("tilestream._ingest.sources.strips.LARGE", 0)
-        monkeypatch.setattr("tilestream._ingest.sources.strips._BLOCK_WIDTH", 40)
+        monkeypatch.setattr("tilestream._ingest.spool._IN_MEMORY", 0)
+        monkeypatch.setattr("tilestream._ingest.spool._BLOCK_SIDE", 40)
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     ds = store(ds, tmp_path / "store")
     grid = ds.grid(32, 20)
@@ -200,7 +200,7 @@ def test_into_update(way, ds, tmp_path, monkeypatch):
 
 
 def test_update_holds_rows_of_windows_and_not_the_image(tmp_path, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.sources.strips.LARGE", 0)
+    monkeypatch.setattr("tilestream._ingest.spool._IN_MEMORY", 0)
     ds = store([np.zeros((40_000, 256), np.uint8)], tmp_path / "store", overviews=False)
     grid, output = ds.grid(256), np.zeros((1, 4, 256, 256), np.float32)
     output[:, 2] = 1

@@ -17,7 +17,8 @@ TILED = {"tile": (32, 32)}
 @pytest.fixture(autouse=True, params=["whole", "by window"])
 def reading(request, monkeypatch):
     if request.param == "by window":
-        monkeypatch.setattr("tilestream._ingest.decoding.tiff._READ_WHOLE", 0)
+        monkeypatch.setattr("tilestream._ingest.decoding.tiff_raster.WHOLE_TILED", 0)
+        monkeypatch.setattr("tilestream._ingest.decoding.tiff_raster.WHOLE_STRIPED", 0)
 
 
 def written(*pages, **options):
@@ -181,15 +182,15 @@ def test_overviews_and_a_no_data_mask_are_no_bands():
         ("Trestle", {"software": "MedScan v3", "description": "OverlapsXY= 64 64"}),
     ],
 )
-def test_slides_that_need_stitching_are_refused(vendor, settings):
-    with pytest.raises(SourceError, match=f"item 7 is a {vendor} slide.*convert"):
+def test_a_slide_that_needs_stitching_is_never_read_as_a_plain_tiff(vendor, settings):
+    with pytest.raises(SourceError, match=f"item 7 looks like a {vendor} slide, but OpenSlide cannot"):
         opened(written((SMALL, settings), (SLIDE, TILED)))
 
 
-def test_a_slide_without_its_background_tiles_is_refused():
+def test_tiles_that_a_slide_leaves_out_are_glass():
     base = {"shape": (32, 64, 3), "dtype": "uint8", "description": "Aperio x", "compression": "zlib", **TILED}
-    with pytest.raises(SourceError, match=r"item 7.*leaves out tiles"):
-        opened(written((iter([SLIDE[:32, :32], None]), base), (SMALL, {})))
+    pixels = read(written((iter([SLIDE[:32, :32], None]), base), (SMALL, {})))
+    assert_same(pixels, np.hstack([SLIDE[:32, :32], np.full((32, 32, 3), 255, np.uint8)]))
 
 
 def test_missing_channels_are_refused():

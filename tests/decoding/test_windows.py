@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 
+import imagecodecs
 import numpy as np
 import psutil
 import pytest
@@ -17,8 +18,9 @@ from tilestream.errors import SourceError
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(dispatch, "_READ_AT_ONCE", 0)
-    monkeypatch.setattr("tilestream._ingest.decoding.tiff._READ_WHOLE", 0)
-    monkeypatch.setattr(tiff_raster, "PIECE_BYTES", 100)
+    monkeypatch.setattr(tiff_raster, "WHOLE_TILED", 0)
+    monkeypatch.setattr(tiff_raster, "WHOLE_STRIPED", 0)
+    monkeypatch.setattr(tiff_raster, "BAND_BYTES", 100)
 
 
 def assert_windows(raster, expected):
@@ -35,11 +37,13 @@ def assert_windows(raster, expected):
 @pytest.mark.parametrize("coding", [{}, {"byteorder": ">"}, {"compression": "zlib", "predictor": True}], ids=str)
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
 @pytest.mark.parametrize("planar", [False, True])
-def test_tiff_windows_equal_the_array(layout, coding, dtype, planar):
+def test_tiff_windows_equal_the_array(layout, coding, dtype, planar, tmp_path):
     pixels = noise(70, 90, 3, dtype=dtype)
     stored = np.moveaxis(pixels, 2, 0) if planar else pixels
     data = tiff(stored, photometric="rgb", planarconfig="separate" if planar else "contig", **layout, **coding)
     assert_windows(opened(data).pixels(), pixels)
+    (tmp_path / "a.tif").write_bytes(data)
+    assert_windows(opened(tmp_path / "a.tif").pixels(), pixels)
 
 
 def test_packed_bits_and_conversions_by_window():
@@ -56,17 +60,14 @@ def test_tiles_left_out_are_no_data():
     assert_same(pixels, np.hstack([noise(16, 16), np.zeros((16, 16), np.uint8)]))
 
 
-@pytest.mark.parametrize(("room", "most"), [(1 << 20, 10), (2000, 60)])
-def test_strips_are_decoded_once_as_far_as_the_cache_has_room(room, most, monkeypatch):
-    monkeypatch.setattr(tiff_raster, "CACHE_BYTES", room)
+def test_each_strip_is_decoded_once(monkeypatch):
+    calls, inflate = [], imagecodecs.deflate_decode
+    monkeypatch.setitem(
+        tifffile.TIFF.DECOMPRESSORS._codecs, 8, lambda *given, **named: calls.append(1) or inflate(*given, **named)
+    )
     raster = opened(tiff(noise(70, 90, 3), rowsperstrip=7, compression="zlib")).pixels()
-    reads, original = [], tiff_raster.TiffRaster._read
-    monkeypatch.setattr(tiff_raster.TiffRaster, "_read", lambda *key: reads.append(key) or original(*key))
-    for top in range(0, 70, 32):
-        for left in range(0, 90, 32):
-            raster[top : top + 32, left : left + 32]
-            assert sum(strip.nbytes for strip in raster._cache.values()) <= room + 7 * 90 * 3
-    assert len(reads) <= most
+    assert_windows(raster, noise(70, 90, 3))
+    assert len(calls) == 10
 
 
 def test_a_damaged_tile_names_the_file():
@@ -103,9 +104,8 @@ def test_zarr_windows(tmp_path):
 
 MEASURE = """
 import sys, numpy, psutil
-from tilestream._ingest.decoding import decode, tiff_raster
+from tilestream._ingest.decoding import decode
 from tilestream._ingest.sources import open_source
-tiff_raster.CACHE_BYTES = 32 << 20
 source = [numpy.load(sys.argv[1], mmap_mode="r")] if sys.argv[1].endswith("npy") else sys.argv[1]
 before = peak = psutil.Process().memory_info().rss
 (record,) = open_source(source, None).records

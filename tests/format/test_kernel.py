@@ -49,7 +49,8 @@ def test_damaged_tiles_cause_no_access_out_of_bounds(build, fuzz_rounds, tmp_pat
 
 def test_the_kernel_takes_the_usual_jpegs_and_batches_are_the_same_without_it(tmp_path, left_to_libjpeg, monkeypatch):
     files = [jpeg(photo(300, 531, n), n % 8 + 1, subsampling=n % 3) for n in range(24)] + [
-        jpeg(photo(300, 300)[..., 0])
+        jpeg(photo(300, 300)[..., 0]),
+        jpeg(photo(300, 300), 6, keep_rgb=True),
     ]
     ds = store(files, tmp_path / "store")
 
@@ -74,7 +75,6 @@ def huge_steps():
     "make",
     [
         huge_steps,
-        lambda: jpeg(photo(40, 70), keep_rgb=True),
         lambda: simplejpeg.encode_jpeg(photo(40, 70), colorsubsampling="440"),
         lambda: simplejpeg.encode_jpeg(photo(40, 70), colorsubsampling="411"),
     ],

@@ -11,7 +11,7 @@ from PIL import Image
 import tilestream as ts
 from tests.ingest.support import Inline, Stop, assert_images, assert_no_garbage, ingest, noise, stopping_at
 from tests.support.pictures import jpeg, photo, psnr, reference
-from tilestream._format.part import choose_tiling, design_part, size_class
+from tilestream._format.part import Content, choose_tiling, design_part, size_class
 from tilestream._ingest import encode, worker
 from tilestream.errors import MissingError, StorageError
 
@@ -96,9 +96,8 @@ def test_a_shard_holds_whole_images_or_a_piece_of_one():
     for _ in range(2000):
         side, tile = int(2 ** rng.uniform(0, 19.9)), [None, 16 * int(rng.integers(1, 65))][rng.integers(2)]
         codec, channels = [("jpeg", 3), ("zstd", int(2 ** rng.uniform(0, 8)))][rng.integers(2)]
-        part = design_part(
-            "a/b", codec, "uint8", channels, (own := size_class(1, side)), choose_tiling(codec, own, tile, True), 64
-        )
+        own = size_class(1, side)
+        part = design_part("a/b", Content(codec, "uint8", channels), own, choose_tiling(codec, own, tile, True), 64)
         assert all(level.shard_rows == 1 or -(-side // level.reduction) <= level.shard_side for level in part.levels)
 
 

@@ -78,7 +78,7 @@ def test_every_bit_and_band(dtype, channels, store, out):
 
 def test_a_large_picture_is_read_piece_by_piece(store, out, monkeypatch):
     monkeypatch.setattr("tilestream._export.images._WHOLE_BYTES", 0)
-    monkeypatch.setattr("tilestream._export.images._STRETCH_BYTES", 1 << 19)
+    monkeypatch.setattr("tilestream._export.tiff._STRETCH_BYTES", 1 << 19)
     round_trip(ingest([Image.fromarray(noise(0, 300, 1100, 4))], store), out, "manifest.csv")
     assert (out / "images" / "0.tif").exists()
     assert ingest(out / "images", out.with_name("rgb"), channels=3).images[0].shape == (300, 1100, 3)

@@ -1,5 +1,6 @@
 """The samples of one or more stores under one numbering, and what their fields have in common."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -7,15 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilestream._arrays import groups
 from tilestream._dataset.columns import ColumnReader
 from tilestream._dataset.readings import Readings
+from tilestream._format import orientation
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.channels import common_channels, common_dtype
+from tilestream._format.column import Column
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Role, StoredField
 from tilestream._format.part import Part
 from tilestream._format.piece import CLASS_KINDS
 from tilestream._format.root import read_root
 from tilestream._format.table import TableReader
+from tilestream._read import downsampling
 from tilestream._read.field import Field
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._storage import Store
@@ -57,10 +62,16 @@ class Member:
     """What it may spend on decoded pixels."""
     caches: Caches = field(default_factory=Caches)
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
+    factors: float | np.ndarray = 1.0
+    """By how much its images are downsampled: all alike, or each by its own."""
 
     @classmethod
     def uncached(cls, store: Store, manifest: Manifest) -> "Member":
         return cls(store, store, manifest, TableReader(store))
+
+    @property
+    def downsampled(self) -> bool:
+        return isinstance(self.factors, np.ndarray) or self.factors != 1
 
     def reopened(self) -> "Member":
         return open_member(self.origin, self.caches, self.storage_options)
@@ -119,6 +130,8 @@ class Catalog:
         self.class_indexes = BoundedCache(_CLASS_INDEX_BYTES)
         """These two keep what has been worked out from masks."""
         self.readings = Readings()
+        self.downsampled = any(member.downsampled for member in members)
+        self._full_size: Catalog | None = None
         self._readers: dict[tuple[str, str], ColumnReader] = {}
         self._part_numbers = {name: _PartNumbers.of(self._images(name)) for name in self.images}
         self._class_ids = {name: self._class_ids_of(name) for name in self.fields if name not in self.images}
@@ -166,6 +179,25 @@ class Catalog:
         """The same samples, read past every cache."""
         return Catalog([replace(m, store=m.origin, table=TableReader(m.origin)) for m in self.members])
 
+    def with_factors(self, factors: Sequence[float | np.ndarray]) -> "Catalog":
+        """The same samples and caches, with each store's images downsampled by these."""
+        catalog = Catalog([replace(member, factors=own) for member, own in zip(self.members, factors, strict=True)])
+        catalog.images, catalog.mask_ids, catalog.class_indexes = self.images, self.mask_ids, self.class_indexes
+        return catalog
+
+    @property
+    def full_size(self) -> "Catalog":
+        if self.downsampled and self._full_size is None:
+            self._full_size = self.with_factors([1.0] * len(self.members))
+        return self._full_size or self
+
+    def factors(self, samples: np.ndarray) -> np.ndarray:
+        factors = np.ones(len(samples))
+        for number, at in zip(*groups(self.member_of(samples)), strict=True):
+            own = self.members[number].factors
+            factors[at] = own[samples[at] - self.starts[number]] if isinstance(own, np.ndarray) else own
+        return factors
+
     def cache_pixels(self) -> None:
         """Keep decoded images, if every store set memory aside for all of its own."""
         if all(member.memory_bytes for member in self.members):
@@ -174,8 +206,12 @@ class Catalog:
                 images.cache = PixelCache(sizes, images.channels, images.dtype)
 
     def column(self, field: str, name: str = "values") -> ColumnReader:
+        """A store that lacks the column gives None."""
         if (field, name) not in self._readers:
-            columns = [(m.table, m.manifest.fields[field].columns[name]) for m in self.members]
+            columns = [
+                (member.table, stored.columns.get(name) or Column.unknown(member.manifest.count))
+                for member, stored in zip(self.members, self.stored(field), strict=True)
+            ]
             self._readers[field, name] = ColumnReader(columns)
         return self._readers[field, name]
 
@@ -183,7 +219,7 @@ class Catalog:
         return self.starts.searchsorted(samples, "right") - 1
 
     def layout(self, field: str, samples: np.ndarray) -> np.ndarray:
-        """Rows of the field's layout, with parts numbered as `parts` lists them."""
+        """Rows of the field's layout, with parts numbered as `parts` lists them, and with how they are shown."""
         reader, parts, member = self.column(field, "layout"), self._part_numbers[field], self.member_of(samples)
         layout = reader.read(samples).astype(np.int64)
         entry = layout[:, PART] + parts.firsts[member]
@@ -196,7 +232,13 @@ class Catalog:
             where = self.stores[member[~sound][0]].describe(piece.values.path)
             raise CorruptError(f"{where} is corrupt: it places an image outside the limits of its part")
         layout[:, PART] = parts.numbers[entry]
-        return layout
+        if not self.downsampled:
+            return downsampling.with_factors(layout, None, 1)
+        return downsampling.with_factors(layout, self.factors(samples), self._unit(field))
+
+    def _unit(self, field: str) -> int:
+        """The field's pixels to one of the smallest image field's."""
+        return int(self.scale(field) * math.lcm(*(self.scale(name).denominator for name in self.images)))
 
     def parts(self, field: str) -> list[Part]:
         return [part for images in self._images(field) for part in images.used_parts]
@@ -206,9 +248,16 @@ class Catalog:
         return Fraction(*self._images(field)[0].scale)
 
     def size_range(self, field: str) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest upright (height, width), without reading the table."""
-        images = self._images(field)
-        return np.min([i.smallest for i in images], axis=0), np.max([i.largest for i in images], axis=0)
+        """The least and the greatest upright (height, width). It reads the table only if factors differ."""
+        sizes, unit = [], self._unit(field)
+        for number, (member, images) in enumerate(zip(self.members, self._images(field), strict=True)):
+            if isinstance(member.factors, np.ndarray):
+                layout = self.layout(field, np.arange(*self.starts[number : number + 2]))
+                sizes.append(orientation.turned(layout[:, downsampling.SHOWN], layout[:, ORIENTATION]))
+            else:
+                extremes = np.array([images.smallest, images.largest])
+                sizes.append(downsampling.shown_sizes(extremes // unit, member.factors) * unit)
+        return np.vstack(sizes).min(axis=0), np.vstack(sizes).max(axis=0)
 
     def stored_bytes(self, field: str) -> int:
         """Of the field's tiles, overviews included, or of its arrays before compression."""
@@ -217,7 +266,9 @@ class Catalog:
         return self.column(field).column.nbytes
 
     def decoded_bytes(self, field: str) -> int:
-        return sum(images.decoded_bytes for images in self._images(field))
+        """As the images are shown, which is an estimate if they are downsampled."""
+        sizes = zip(self._images(field), self.members, strict=True)
+        return sum(math.ceil(images.decoded_bytes * np.mean(np.power(m.factors, -2.0))) for images, m in sizes)
 
     def kind(self, field: str) -> str:
         """That of a column's `Form`, or "images"."""

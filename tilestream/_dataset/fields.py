@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tilestream._dataset import comparing, masks, pixels
+from tilestream._dataset import comparing, masks, pixels, scale
 from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.slicing import as_slice, index_image
 from tilestream._dataset.view import View
+from tilestream._format import nodata
 
 _VALUES_AT_ONCE = 4096
 
@@ -43,8 +44,21 @@ class ImageField(Field):
         return np.column_stack([self._view.sizes(self._name), np.full(len(self), channels)])
 
     def mean_std(self, *, progress: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """By channel and in stored units, over every full-size pixel. NaN and infinite values are left out."""
+        """By channel and in stored units, over every pixel. The no-data value, NaN and infinities are left out."""
         return pixels.mean_std(self._view, self._name, progress)
+
+    def info(self, index: int) -> dict[str, Any]:
+        """An image's "mpp", "crs", "transform", "nodata" and "channel_names", each None if it is not known.
+
+        They hold for the image as this view shows it. `transform` has the six numbers of `affine.Affine`.
+        """
+        if not is_single(index):
+            raise TypeError(f"info takes the index of one image, not {index!r}")
+        (info,) = scale.infos(self._view, self._name, self._view.positions(index))
+        return info._asdict() | {
+            "nodata": info.nodata and nodata.number(info.nodata),
+            "channel_names": info.channel_names and list(info.channel_names),
+        }
 
     def __getitem__(self, key: Any) -> Any:
         """Several images come stacked if their results have one shape, else in a list."""

@@ -1,13 +1,23 @@
-"""An image's JPEG tiles as one file again, with the same coefficients."""
+"""An image's JPEG tiles as they are, or as one file again with the same coefficients."""
 
 import struct
 
 import numpy as np
 
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
+from tilestream._format.chunks import CHECKSUM_SIZE
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
 from tilestream._read.fetch import checked, fetch
 from tilestream._read.field import Field
-from tilestream._read.plan import whole_images
+from tilestream._read.plan import WINDOW, locate
+
+
+def tiles_under(field: Field, layout: np.ndarray, box: tuple[int, int, int, int]) -> list[bytes]:
+    """For a layout of one row, and a box of the stored image. They come row by row."""
+    windows = np.zeros(1, WINDOW)
+    windows["level"], windows["row"] = field.first_level[layout[0, PART]], layout[0, ROW]
+    windows["image_size"], windows["decoded"] = layout[0, [HEIGHT, WIDTH]], box
+    plan = locate(field, windows, margins=False)
+    return list(checked(field, plan, fetch(field, plan)).each(CHECKSUM_SIZE))
 
 
 def jpeg_file(field: Field, layout: np.ndarray) -> bytes:
@@ -15,8 +25,7 @@ def jpeg_file(field: Field, layout: np.ndarray) -> bytes:
     from tilestream._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
 
     part, height, width, orientation = layout[0, [PART, HEIGHT, WIDTH, ORIENTATION]].tolist()
-    plan = whole_images(field, layout, overviews=False)
-    data = cut.join(list(checked(field, plan, fetch(field, plan)).each()), field.part(part).tile, height, width)
+    data = cut.join(tiles_under(field, layout, (0, 0, height, width)), field.part(part).tile, height, width)
     if orientation == 1:
         return data
     # A TIFF header and one directory whose only entry is Orientation, a single SHORT.

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilestream._common import warn
 from tilestream._dataset.catalog import Catalog
-from tilestream._dataset.pixels import map_blocks
+from tilestream._dataset.pixels import Block, map_blocks
 from tilestream._dataset.view import View
 from tilestream._format.manifest import StoredField, united_ids
 
@@ -48,7 +48,7 @@ def stored_ids(catalog: Catalog, field: str, until: int | None = None) -> tuple[
     if field not in catalog.mask_ids:
         if (ids := listed_ids(catalog, field)) is None:
             found: set[int] = set()
-            for _, own, _ in _pixel_counts(View(catalog, range(len(catalog))), field, progress=False):
+            for _, own, _ in _pixel_counts(View(catalog.full_size, range(len(catalog))), field, progress=False):
                 found.update(np.unique(own).tolist())
                 if until in found:
                     return tuple(sorted(found))
@@ -85,7 +85,7 @@ def class_counts(view: View, field: str, progress: bool) -> np.ndarray:
 
 def _pixel_counts(view: View, field: str, progress: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Positions, ids and pixels, which add up where a pair repeats. Masks with no index are read."""
-    listable = len(view) if view.windows is None else 0
+    listable = len(view) if view.as_stored else 0
     unlisted = list(range(listable, len(view)))
     for start in range(0, listable, _AT_ONCE):
         positions = np.arange(start, min(start + _AT_ONCE, len(view)))
@@ -102,10 +102,10 @@ def _pixel_counts(view: View, field: str, progress: bool) -> Iterator[tuple[np.n
             yield rest[blocks].repeat([own.shape[1] for own in found]), ids, pixels
 
 
-def _count_ids(blocks: list[np.ndarray]) -> list[np.ndarray]:
+def _count_ids(blocks: list[Block]) -> list[np.ndarray]:
     """For each block, a row of ids and a row of their pixels."""
     found = []
-    for block in map(np.ravel, blocks):
+    for block in (own.pixels.ravel() for own in blocks):
         starts = np.flatnonzero(np.append(True, block[1:] != block[:-1]))  # a mask has few runs
         ids, own = np.unique(block[starts], return_inverse=True)
         found.append(

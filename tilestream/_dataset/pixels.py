@@ -1,4 +1,4 @@
-"""Passes over every full-size pixel of a view, in bounded memory and on all cores."""
+"""Passes over every pixel of a view, in bounded memory and on all cores."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,6 +10,9 @@ import numpy as np
 from tilestream._arrays import expand, runs
 from tilestream._common import MB, cores, progress_bar
 from tilestream._dataset.view import View
+from tilestream._format.manifest import PART
+from tilestream._format.nodata import NoData
+from tilestream._format.part import FINEST_REDUCTION
 
 T = TypeVar("T")
 
@@ -18,16 +21,27 @@ _POSITIONS_AT_ONCE = 4096
 _VALUES_AT_ONCE = 1 << 16  # as float64 they stay in the processor's cache
 
 
+class Block(NamedTuple):
+    pixels: np.ndarray
+    nodata: NoData
+    box: np.ndarray
+    """Where it lies in its position's frame."""
+
+
 def map_blocks(
-    view: View, field: str, function: Callable[[list[np.ndarray]], T], description: str, progress: bool
+    view: View, field: str, function: Callable[[list[Block]], T], description: str, progress: bool
 ) -> Iterator[tuple[np.ndarray, T]]:
     """`function` of some blocks at a time, with each block's position. A small image is one block."""
     images = view.catalog.images[field]
     pixels = _BLOCK_BYTES // (images.channels * images.dtype.itemsize)
+    if view.catalog.downsampled:  # a block is made from a finer level, which may be the full size
+        factor = max(np.max(member.factors) for member in view.catalog.members)
+        pixels = max(int(pixels / (min(factor, FINEST_REDUCTION) if images.level_counts.min() > 1 else factor) ** 2), 1)
     side = max(1 << pixels.bit_length() // 2, 16)
 
     def work(positions: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, T]:
-        return positions, function(view.read(field, positions, corners))
+        missing = images.nodata_of(view.catalog.layout(field, view.samples(positions))[:, PART])
+        return positions, function(list(map(Block, view.read(field, positions, corners), missing, corners)))
 
     pending: deque[Future[tuple[np.ndarray, T]]] = deque()
     with (
@@ -79,14 +93,20 @@ def mean_std(view: View, field: str, progress: bool) -> tuple[np.ndarray, np.nda
         return np.where(total.pixels > 0, total.mean, np.nan), np.sqrt(total.squares / total.pixels)
 
 
-def _moments(blocks: list[np.ndarray]) -> _Moments:
-    channels = blocks[0].shape[2]
-    pixels = np.concatenate([block.reshape(-1, channels) for block in blocks])
+def _with_nan(block: Block) -> np.ndarray:
+    """In the place of its no-data value."""
+    pixels, exact = block.pixels, np.result_type(block.pixels.dtype, np.float32)
+    return pixels if block.nodata is None else np.where(pixels == block.nodata, np.nan, pixels.astype(exact))
+
+
+def _moments(blocks: list[Block]) -> _Moments:
+    channels = blocks[0].pixels.shape[2]
+    pixels = np.concatenate([_with_nan(block).reshape(-1, channels) for block in blocks])
     total, step = _Moments(*np.zeros((3, channels))), max(_VALUES_AT_ONCE // channels, 1)
     for start in range(0, len(pixels), step):
         values = pixels[start : start + step].T.astype(np.float64, order="C")
         count = np.full(channels, values.shape[1])
-        missing = ~np.isfinite(values) if pixels.dtype.kind == "f" else None  # how rasters mark that they have no data
+        missing = ~np.isfinite(values) if pixels.dtype.kind == "f" else None
         if missing is not None:
             values[missing], count = 0, count - missing.sum(axis=1)
         mean = values.sum(axis=1) / np.maximum(count, 1)

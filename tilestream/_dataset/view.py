@@ -11,7 +11,8 @@ import numpy as np
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.readings import Passes
 from tilestream._format import orientation
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, without_types
+from tilestream._format.manifest import ORIENTATION, without_types
+from tilestream._read.downsampling import SHOWN
 from tilestream._read.plan import ReadPlan, Windows, plan
 from tilestream._read.read import read_now
 
@@ -76,7 +77,7 @@ class View:
             return self.windows[positions] * scale.numerator // scale.denominator
         if layout is None:
             layout = self.catalog.layout(field, self.samples(positions))
-        sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
+        sizes = orientation.turned(layout[:, SHOWN], layout[:, ORIENTATION])
         return np.hstack([np.zeros_like(sizes), sizes])
 
     def sizes(self, field: str) -> np.ndarray:
@@ -92,6 +93,11 @@ class View:
     def whole(self) -> bool:
         """Whether this is every image of the catalog, in order."""
         return self.windows is None and isinstance(self.chosen, range) and self.chosen == range(len(self.catalog))
+
+    @property
+    def as_stored(self) -> bool:
+        """Whether its samples are whole images at their full size."""
+        return self.windows is None and not self.catalog.downsampled
 
     def _wanted(self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None) -> Windows:
         samples = self.samples(positions)
@@ -133,6 +139,8 @@ class View:
         digest.update(repr([(without_types(s.fingerprint), s.count) for s in ingests]).encode())
         digest.update(repr(self.chosen).encode() if isinstance(self.chosen, range) else self.chosen.tobytes())
         digest.update(b"" if self.windows is None else self.windows.tobytes())
+        for member in self.catalog.members if self.catalog.downsampled else ():
+            digest.update(np.asarray(member.factors, float).tobytes())
         return digest.hexdigest()
 
 

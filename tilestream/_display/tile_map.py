@@ -10,7 +10,8 @@ from tilestream._dataset.view import View
 from tilestream._display.picture import Panel, Picture
 from tilestream._display.thumbnails import captions, read_layers
 from tilestream._format import orientation
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
+from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
+from tilestream._read.downsampling import factors_of
 
 _SIDE, _CROP_SIDE = 640, 224
 _CLOSEST_LINES = 4  # screen pixels; a denser grid would hide the image
@@ -22,18 +23,23 @@ def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
     layout = view.catalog.layout(field, view.samples(positions))
     frame = view.frames(field, positions, layout)[0]
     corners = _checked(box, frame[2:], position)
-    part = view.catalog.parts(field)[layout[0, PART]]
 
     # A window's box is drawn on the whole image, since that is what has the grid.
     whole, in_image = View(view.catalog, view.samples(positions)), corners + np.tile(frame[:2], 2)
     size = whole.frames(field, np.array([0]), layout)[0, 2:]
     image = _first_layer(whole, 0, np.array([0, 0, *size]), _SIDE)
-    edges = grid_edges(layout[0, [HEIGHT, WIDTH]], int(layout[0, ORIENTATION]), part.tile)
+    planned, factor = view.plan(field, positions, corners[None]), factors_of(layout)[0]
+    part = view.catalog.images[field].levels[planned.windows["level"][0]][1]
+    edges = grid_edges(layout[0, [HEIGHT, WIDTH]], int(layout[0, ORIENTATION]), part.tile * part.reduction)
+    edges = [
+        np.unique(np.append(np.rint(own[:-1] / factor).clip(0, end), end)).astype(int)
+        for own, end in zip(edges, size, strict=True)
+    ]
     touched = touched_area(edges, in_image, part.margin)
 
     total = (len(edges[0]) - 1) * (len(edges[1]) - 1)
     count = int(np.prod([((e >= touched[axis]) & (e < touched[axis + 2])).sum() for axis, e in enumerate(edges)]))
-    tiles = view.plan(field, positions, corners[None]).tiles
+    tiles = planned.tiles
     stored = f", {format_bytes((tiles['end'] - tiles['start']).sum())}" if len(tiles) == count else ""  # not if cached
     title = f"The box touches {count:,} of {counted(total, 'tile')} ({count / total:.1%}){stored}"
     facts = f"{size[0]:,} x {size[1]:,}, {part.codec} tiles of {part.tile} x {part.tile}"

@@ -12,7 +12,7 @@ from tilestream._format.piece import Piece
 from tilestream._format.table import TableArray, TableReader
 
 UNKNOWN = -1
-"""In place of a piece's number: nothing is stored for these rows, as for the classes in a mask of format 1."""
+"""In place of a piece's number: nothing is stored for these rows, as for the georeference of a photo."""
 
 
 class Run(NamedTuple):

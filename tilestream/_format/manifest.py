@@ -84,7 +84,8 @@ class Images:
 class StoredField:
     role: Role
     columns: dict[str, Column]
-    """"values" for a column. Images have "layout", and masks also "counts" and "positions"."""
+    """"values" for a column. Images have "layout", masks also "counts" and "positions", and some
+    "info" and "foreground"."""
     classes: tuple[str, ...] = ()
     images: Images | None = None
 

@@ -8,6 +8,11 @@ _FLIP_COLUMNS = np.array([0, 0, 1, 1, 0, 0, 0, 1, 1], bool)
 _INVERSE = (0, 1, 2, 3, 4, 5, 8, 7, 6)
 
 
+def flipped_axes(orientations: np.ndarray) -> np.ndarray:
+    """Rows of whether the stored rows, and the stored columns, are turned round."""
+    return np.stack([_FLIP_ROWS[orientations], _FLIP_COLUMNS[orientations]], axis=1)
+
+
 def turned(sizes: np.ndarray, orientations: np.ndarray) -> np.ndarray:
     """Rows of (height, width), from the stored frame to the upright one or back."""
     return np.where(orientations[:, None] > 4, sizes[:, ::-1], sizes)
@@ -19,13 +24,13 @@ def to_stored(corners: np.ndarray, sizes: np.ndarray, orientations: np.ndarray) 
         return corners
     corners = np.where(orientations[:, None] > 4, corners[:, [1, 0, 3, 2]], corners)
     mirrored = np.tile(sizes, 2) - corners[:, [2, 3, 0, 1]]
-    flips = np.stack([_FLIP_ROWS[orientations], _FLIP_COLUMNS[orientations]], axis=1)
+    flips = flipped_axes(orientations)
     return np.where(np.tile(flips, 2), mirrored, corners)
 
 
 def stored_origin(sizes: np.ndarray, orientations: np.ndarray) -> np.ndarray:
     """Where the top left corner of images with these stored sizes lies once they are upright."""
-    return turned(sizes * np.stack([_FLIP_ROWS[orientations], _FLIP_COLUMNS[orientations]], axis=1), orientations)
+    return turned(sizes * flipped_axes(orientations), orientations)
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -49,5 +54,5 @@ def to_upright(corners: np.ndarray, sizes: np.ndarray, orientations: np.ndarray)
 def stored_steps(sizes: np.ndarray, strides: np.ndarray, orientations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`stored` for many arrays of these stored sizes and upright strides: each view's byte offset and strides."""
     strides = turned(strides, orientations)
-    flips = np.stack([_FLIP_ROWS[orientations], _FLIP_COLUMNS[orientations]], axis=1)
+    flips = flipped_axes(orientations)
     return ((sizes - 1) * strides * flips).sum(axis=1), np.where(flips, -strides, strides)

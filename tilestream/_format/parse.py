@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._format import zarr_metadata
+from tilestream._format import nodata, zarr_metadata
 from tilestream._format.column import UNKNOWN, Column, Run
 from tilestream._format.manifest import (
     DTYPES,
@@ -104,7 +104,11 @@ def part(content: dict[str, Any]) -> Part:
             number("side", height, 0, MAX_SIDE),
             number("side", width, 0, MAX_SIDE),
         ),
+        bool(content.get("independent")),
+        content.get("nodata"),
     )
+    if parsed.nodata is not None and nodata.value(parsed.nodata, parsed.dtype) is None:
+        raise ValueError(f"the no-data value {parsed.nodata!r} is no {parsed.dtype}")
     number("shard's tile count", parsed.index_entries, 1, MAX_INDEX_ENTRIES)
     number("tile's byte count", parsed.tile**2 * parsed.channels * np.dtype(parsed.dtype).itemsize, 1, MAX_CHUNK_BYTES)
     return parsed

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,16 @@ _RAW_SHARD_BYTES = 128 << 20  # of zstd tiles before compression; a JPEG's bytes
 _JPEG_SHARD_SIDE = 8192
 FINEST_REDUCTION = 4
 _SMALLEST_OVERVIEW = 256
+
+
+class Content(NamedTuple):
+    """What a part's tiles hold, whatever their size."""
+
+    codec: str
+    dtype: str
+    channels: int
+    independent: bool = False
+    nodata: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,14 @@ class Part:
     """The same rows at reductions of 4, 8, 16 and so on."""
     shape: tuple[int, int, int] = (0, 0, 0)
     """Rows, and the greatest height and width. Known only once every image is written."""
+    independent: bool = False
+    """Whether each JPEG tile was coded alone and whole, so that chroma stops at its border."""
+    nodata: str | None = None
+    """The value that stands for a missing one, as text, since JSON has no NaN."""
+
+    @property
+    def content(self) -> Content:
+        return Content(self.codec, self.dtype, self.channels, self.independent, self.nodata)
 
     @property
     def levels(self) -> tuple["Part", ...]:
@@ -60,7 +79,7 @@ class Part:
     @property
     def margin(self) -> int:
         """Pixels around a window that have to be read with it."""
-        return MARGIN if self.codec == "jpeg" else 0
+        return MARGIN if self.codec == "jpeg" and not self.independent else 0
 
     @property
     def band(self) -> int:
@@ -115,12 +134,13 @@ def _extent(codec: str, side: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def design_part(prefix: str, codec: str, dtype: str, channels: int, side: int, tiling: Tiling, rows: int) -> Part:
+def design_part(prefix: str, content: Content, side: int, tiling: Tiling, rows: int) -> Part:
     """The part for a size class. No shard gets more than `rows` rows, a power of two.
 
     A shard holds either whole images or a piece of one, so that a writer finishes it before it starts the next.
     Its path spells out its layout, so that writers who never talk to each other agree on it.
     """
+    codec, dtype, channels, independent, nodata = content
     side, pixel_size = _extent(codec, side), channels * np.dtype(dtype).itemsize
 
     def level(reduction: int, edge: int) -> Part:
@@ -133,8 +153,10 @@ def design_part(prefix: str, codec: str, dtype: str, channels: int, side: int, t
         most = _INDEX_ENTRIES // tiles**2 if tiles * edge >= extent else 1
         if codec == "zstd":
             most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
-        return Part("", codec, dtype, channels, edge, min(rows, 1 << max(most.bit_length() - 1, 0)), tiles, reduction)
+        shard = min(rows, 1 << max(most.bit_length() - 1, 0)), tiles
+        return Part("", codec, dtype, channels, edge, *shard, reduction, independent=independent, nodata=nodata)
 
     base, *levels = (level(*own) for own in tiling)
     path = f"{prefix}-{codec}-{dtype}x{channels}-side{side}-rows{max(p.shard_rows for p in (base, *levels))}"
+    path += f"-independent{base.tile}" * independent + (f"-nodata{nodata.encode().hex()}" if nodata else "")
     return replace(base, path=path, overviews=tuple(replace(p, path=f"{path}-by{p.reduction}") for p in levels))

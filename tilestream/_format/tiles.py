@@ -1,7 +1,5 @@
 """zstd tiles from pixels."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tilestream._format import chunks
@@ -10,16 +8,18 @@ _TINY_TILE_BYTES = 4096
 _NO_HUFFMAN_LEVEL = -1
 
 
-def encode_zstd(pixels: np.ndarray, tile: int) -> Iterator[tuple[int, int, bytes]]:
-    """The tile row, tile column and bytes of each tile. A Zarr chunk is always whole, so edges are padded."""
+def encode_zstd(pixels: np.ndarray, tile: int) -> list[bytes]:
+    """Row by row. A Zarr chunk is always whole, so edges are padded."""
     height, width, channels = pixels.shape
+    tiles = []
     for y in range(0, height, tile):
         for x in range(0, width, tile):
             chunk = piece = pixels[y : y + tile, x : x + tile]
             if piece.shape[:2] != (tile, tile):
                 chunk = np.zeros((tile, tile, channels), pixels.dtype)
                 chunk[: piece.shape[0], : piece.shape[1]] = piece
-            yield y // tile, x // tile, _compress(chunk)
+            tiles.append(_compress(chunk))
+    return tiles
 
 
 def _compress(tile: np.ndarray) -> bytes:

@@ -35,7 +35,7 @@ class Collector:
         self._values: dict[str, list[Any]] = {}
         """The columns that come in records. A view's others are copied as they are."""
         self._first = "the store"
-        self.count = 0
+        self.count = self.companions = 0
         self.skipped: list[list[str]] = []
         self.notes: Counter[str] = Counter()
         if base.fields:
@@ -96,6 +96,7 @@ class Collector:
             self._values.setdefault(name, []).extend(record.values[name] for record in kept)
         self.count += len(kept)
         self.notes.update(receipt.notes)
+        self.companions += receipt.companions
 
     def finish(self) -> Manifest:
         """Write the table. The result has the new samples' fields, and the class names that none of them took."""

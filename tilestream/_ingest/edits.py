@@ -30,8 +30,8 @@ def joined(old: StoredField, new: StoredField) -> StoredField:
             decoded_bytes=_pixels(old.images) * _pixel_size(new.images) + new.images.decoded_bytes,
             ids=united_ids([old.images.ids, new.images.ids]),
         )
-    nothing = Column.unknown(len(columns["layout" if images else "values"]))
-    columns = {name: column + columns.get(name, nothing) for name, column in old.columns.items()}
+    before, after = (Column.unknown(len(own.columns["layout" if images else "values"])) for own in (old, new))
+    columns = {name: old.columns.get(name, before) + columns.get(name, after) for name in old.columns | columns}
     return replace(new, columns=columns, images=images)
 
 

@@ -4,11 +4,15 @@ from collections import Counter
 from fractions import Fraction
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
+from tilestream._dataset.columns import Form
 from tilestream._format import orientation, zarr_metadata
 from tilestream._format.channels import NAMES, common_channels, common_dtype
+from tilestream._format.foreground import NOTHING
+from tilestream._format.info import NO_INFO
 from tilestream._format.manifest import (
     HEIGHT,
     ORIENTATION,
@@ -26,7 +30,7 @@ from tilestream._format.part import Part
 from tilestream._format.piece import Encoded, flatten
 from tilestream._ingest.jobs import Target
 from tilestream._ingest.receipt import Kind, Written
-from tilestream._ingest.table import ColumnWriter, TableWriter
+from tilestream._ingest.table import ColumnWriter, SparseColumnWriter, TableWriter
 from tilestream.errors import SourceError
 
 _IN_THE_STORE = "an image in the store"
@@ -54,6 +58,10 @@ class ImageCollector:
         self.target = Target(name, self._chosen or (None if self._mask else channels), dtype)
         names = ("counts", "positions") if self._mask else ()
         self._index = {key: ColumnWriter(table, name, key, partial(flatten, "ragged")) for key in names}
+        self._infos = SparseColumnWriter(table, name, "info", Form("json"))
+        self._foregrounds = SparseColumnWriter(
+            table, name, "foreground", Form("ragged", NOTHING.dtype, NOTHING.shape[1:])
+        )
 
     def add(self, written: Written) -> None:
         for kind, name in written.kinds:
@@ -70,6 +78,9 @@ class ImageCollector:
         for index in written.classes:
             self._index["counts"].add(index.counts)
             self._index["positions"].add(index.positions)
+        for info, patches in zip(written.infos, written.foregrounds, strict=True):
+            self._infos.add(None if info == NO_INFO else info.as_json())
+            self._foregrounds.add(patches)
 
     def _check_whole(self, written: Written, layout: np.ndarray) -> None:
         """Every tile that a reader will look for lies in a shard that no other job has written."""
@@ -134,5 +145,6 @@ class ImageCollector:
             self._ids,
         )
         columns = {"layout": self._table.write(self._name, "layout", Encoded("numbers", layout))}
-        columns |= {key: column for key, writer in self._index.items() if len(column := writer.finish())}
+        writers: dict[str, Any] = {**self._index, "info": self._infos, "foreground": self._foregrounds}
+        columns |= {key: column for key, writer in writers.items() if len(column := writer.finish())}
         return StoredField(Role.MASK if self._mask else Role.BANDS if any(bands) else Role.PICTURE, columns, (), images)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilestream._format import chunks, parse
 from tilestream._format.class_index import ClassIndex
+from tilestream._format.info import Info
 from tilestream._format.part import Part
 
 
@@ -40,9 +41,16 @@ class Written:
     ids: Sequence[int] | None = ()
     """Those in all these masks, as in `Images`."""
 
+    infos: list[Info] = field(default_factory=list)
+    foregrounds: list[np.ndarray | None] = field(default_factory=list)
+    """These two are for each layout row."""
+
     def as_json(self) -> dict[str, Any]:
         classes = [[array.ravel().tolist() for array in index] for index in self.classes]
-        return {**vars(self), "parts": list(map(asdict, self.parts)), "classes": classes}
+        return {**vars(self), "parts": list(map(asdict, self.parts)), "classes": classes} | {
+            "infos": [info.as_json() for info in self.infos],
+            "foregrounds": [None if patches is None else patches.tolist() for patches in self.foregrounds],
+        }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Written":
@@ -53,6 +61,8 @@ class Written:
             ClassIndex(np.array(counts, np.int64).reshape(-1, 3), np.array(positions, np.uint32).reshape(-1, 3))
             for counts, positions in content["classes"]
         ]
+        written.infos = list(map(Info.from_json, content["infos"]))
+        written.foregrounds = [own and np.array(own, np.uint32) for own in content["foregrounds"]]
         return written
 
 
@@ -64,6 +74,8 @@ class Receipt:
     skipped: list[tuple[int, str]] = field(default_factory=list)
     """A record's place in the job, and the reason."""
     notes: dict[str, int] = field(default_factory=dict)
+    companions: int = 0
+    """The bytes of the files that its images were read from, besides those that the source lists."""
 
     @property
     def shard_keys(self) -> list[str]:
@@ -75,9 +87,11 @@ class Receipt:
 
     @classmethod
     def decode(cls, data: bytes) -> "Receipt | None":
-        """None if it is damaged, as it can be after a power cut."""
+        """None if it is damaged, as it can be after a power cut, or from another release."""
         if not chunks.intact(data):
             return None
         content = json.loads(data[: -chunks.CHECKSUM_SIZE])
+        if content.keys() != vars(cls()).keys():
+            return None
         fields = content.pop("fields").items()
         return cls({name: Written.from_json(written) for name, written in fields}, **content)

@@ -1,6 +1,7 @@
 """What sources and decoders hand to the writer."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tilestream._dataset.view import View
+from tilestream._format.info import NO_INFO, Info
 
 
 def digest(*things: object) -> str:
@@ -31,6 +33,14 @@ def describe_types(value: Any) -> str:
     return "" if type(value) in _JSON_SCALARS else type(value).__name__
 
 
+class Downsampled(NamedTuple):
+    """How a view shows an image. Sizes are upright."""
+
+    factor: float
+    size: tuple[int, int]
+    full_size: tuple[int, int]
+
+
 class Extent(NamedTuple):
     """An image's upright size, as its partners are compared with it."""
 
@@ -38,6 +48,8 @@ class Extent(NamedTuple):
     height: int
     width: int
     orientation: int = 1
+    shown: Downsampled | None = None
+    """If new partners are given for a downsampled view."""
 
 
 @dataclass(slots=True)
@@ -86,7 +98,7 @@ class Source:
 
 
 class Raster(Protocol):
-    """Pixels of shape (height, width, channels) in native byte order, read as ``raster[y0:y1, x0:x1]``."""
+    """(height, width, channels) pixels in native byte order, read as ``raster[y0:y1, x0:x1]`` in any thread."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -95,6 +107,33 @@ class Raster(Protocol):
     def dtype(self) -> np.dtype: ...
 
     def __getitem__(self, window: tuple[slice, slice], /) -> np.ndarray: ...
+
+
+def bounds(window: tuple[slice, slice], shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """Top, bottom, left and right, inside the image."""
+    top, bottom, _ = window[0].indices(shape[0])
+    left, right, _ = window[1].indices(shape[1])
+    return top, max(top, bottom), left, max(left, right)
+
+
+def same(raster: Raster) -> Raster:
+    """For `Picture.pixels`, in place of a lambda, which could not be sent to another process."""
+    return raster
+
+
+class NotRecut(Exception):
+    """A JPEG tile is of a kind that has to be decoded."""
+
+
+class JpegTiles(ABC):
+    """An 8-bit image that its file keeps as square JPEGs."""
+
+    shape: tuple[int, ...]
+    side: int
+
+    @abstractmethod
+    def recut(self, window: tuple[slice, slice]) -> list[bytes]:
+        """The tiles under a window, row by row, as a store keeps them. Raises `NotRecut`."""
 
 
 @dataclass
@@ -112,3 +151,12 @@ class Picture:
     """Whether its channels are measurements that must be neither dropped nor repeated, and not grey, RGB or alpha."""
     notes: list[str] = field(default_factory=list)
     """What was done to it, as phrases that the report counts: "CMYK converted to RGB"."""
+    tiles: JpegTiles | None = None
+    """As `jpeg`, for a tiled file."""
+    info: Info = NO_INFO
+    scene: bool = False
+    """Whether it is georeferenced, even if `info` cannot say how."""
+    valid: Callable[[], Raster] | None = None
+    """Opens its file's own mask, which is 0 where it has no data."""
+    companions: int = 0
+    """The bytes of the other files that it is read from."""

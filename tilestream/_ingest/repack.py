@@ -68,7 +68,9 @@ def _moved(view: View, name: str, commit: Commit, options: Options, executor: An
         for job, receipt in receipts:
             collector.add(receipt.fields[name])
             bar.update(len(job.records))
-    both = edits.joined(replace(old, columns={"layout": old.columns["layout"]}), collector.finish(Counter()))
+    both = edits.joined(
+        *(replace(own, columns={"layout": own.columns["layout"]}) for own in (old, collector.finish(Counter())))
+    )
     spans = edits.replacing(view.samples(np.arange(len(view))), commit.current.count)
     new = edits.selected(name, both, spans, commit.reader, commit.writer)
     assert old.images and new.images

@@ -3,10 +3,29 @@
 from collections import Counter
 
 from tilestream._common import counted, format_bytes, format_sizes
-from tilestream._format.manifest import Manifest
+from tilestream._format.manifest import Manifest, Role
 from tilestream._ingest.collect import known_classes
 
 _SKIPS_SHOWN = 5
+_GROWTH, _NEGLIGIBLE_BYTES = 1.3, 64 << 10
+
+
+def growth(new: Manifest, source_bytes: int) -> list[str]:
+    """A remark, if pictures that had to be decoded take far more room than their files."""
+    stored = sum(images.stored_bytes for images in new.images.values())
+    pictures = [images for name, images in new.images.items() if new.fields[name].role is not Role.MASK]
+    decoded = [part for images in pictures for part in images.used_parts if part.codec == "zstd"]
+    if not decoded or stored < max(_GROWTH * source_bytes, _NEGLIGIBLE_BYTES):
+        return []
+    fits = all(part.dtype == "uint8" and part.channels in (1, 3) for part in decoded)
+    return [
+        f"The images grew {stored / max(source_bytes, 1):.1f} times, since only JPEG keeps its own compression. "
+        + (
+            "For a small but lossy store, pass codec='jpeg'."
+            if fits
+            else "The lossy codec='jpeg' takes only 8-bit grey and RGB."
+        )
+    ]
 
 
 def closing_report(

@@ -23,7 +23,7 @@ from tilestream._ingest.options import Options
 from tilestream._ingest.receipt import Receipt
 from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.repack import repack
-from tilestream._ingest.report import closing_report
+from tilestream._ingest.report import closing_report, growth
 from tilestream._ingest.runner import run_jobs
 from tilestream._ingest.space import sweep
 from tilestream._ingest.walk import Walk
@@ -97,9 +97,10 @@ class Ingest:
         manifest = replace(new, fields=fields, ingests=base.ingests + new.ingests, skipped=skipped)
         commit.finish(manifest, keep_previous)
         remarks = [*source.notes, *([f"The store had {only_new.summary()} already."] if only_new else [])]
-        return closing_report(
-            self._store.url, new, manifest.count, walk.weight, remarks, collector.notes, collector.skipped
-        )
+        weight = walk.weight + collector.companions
+        if self._options.codec == "exact" and source.view is None:
+            remarks += growth(new, weight)
+        return closing_report(self._store.url, new, manifest.count, weight, remarks, collector.notes, collector.skipped)
 
     def _write(self, walk: Walk, source: Source, commit: Commit, collector: Collector, call: str) -> None:
         """Run the jobs that no earlier run finished."""

@@ -28,6 +28,7 @@ class ShardWriter:
         self._open: dict[str, _OpenShard] = {}
         self.sizes: dict[str, int] = {}
         """The bytes of each shard that is written, by key."""
+        self._last_rows: dict[str, int] = {}
         self.tile_counts: Counter[int] = Counter()
         """For each row, its tiles in those shards."""
 
@@ -42,6 +43,18 @@ class ShardWriter:
         for (y, x), data in tiles.items():
             held[inside, y, x] = data
 
+    def forget(self, row: int) -> None:
+        """Take back the latest image. A shard that is written and has some of it has no other."""
+        for path, held in list(self._open.items()):
+            held.tiles = {at: data for at, data in held.tiles.items() if held.first_row + at[0] != row}
+            if not held.tiles:
+                del self._open[path]
+        if keys := [key for key, last in self._last_rows.items() if last == row]:
+            self._store.delete(keys)
+        for key in keys:
+            del self.sizes[key], self._last_rows[key]
+        del self.tile_counts[row]
+
     def flush(self) -> None:
         while self._open:
             self._write(self._open.pop(next(iter(self._open))))
@@ -50,5 +63,5 @@ class ShardWriter:
         current_scope().check()
         data = shard.assemble(full.level, full.tiles)
         self._store.write(full.key, data)
-        self.sizes[full.key] = len(data)
+        self.sizes[full.key], self._last_rows[full.key] = len(data), full.first_row + max(full.tiles)[0]
         self.tile_counts.update(full.first_row + inside for inside, _, _ in full.tiles)

@@ -1,7 +1,7 @@
 """Images that lie in a store already. Their tiles are copied as they are, or else they are read like any picture."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,14 +10,18 @@ import numpy as np
 from tilestream._arrays import expand, runs
 from tilestream._common import MB
 from tilestream._dataset.catalog import Catalog
-from tilestream._dataset.jpeg_files import jpeg_file
+from tilestream._dataset.jpeg_files import jpeg_file, tiles_under
 from tilestream._format import chunks
-from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH, Role
+from tilestream._format.foreground import BOX
+from tilestream._format.info import Info
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Role
 from tilestream._format.part import Part, design_part, size_class
-from tilestream._ingest.decoding.rasters import bounds
+from tilestream._ingest.decoding import decode
 from tilestream._ingest.encode import Block
-from tilestream._ingest.records import Picture, digest
+from tilestream._ingest.records import JpegTiles, Picture, bounds, digest
+from tilestream._read.downsampling import factors_of
 from tilestream._read.fetch import checked, fetch
+from tilestream._read.field import Field
 from tilestream._read.plan import WINDOW, Windows, locate
 from tilestream._read.read import read_now
 
@@ -31,17 +35,60 @@ class StoredImage(NamedTuple):
     layout: list[int]
     frame: list[int]
     """The top, left, height and width that are wanted, upright."""
+    info: Info
     as_is: bool
     """Whether its tiles are copied."""
 
-    def open(self, name: str) -> Picture | bytes:
-        """What `decode` takes. A whole JPEG comes as its file, so that it can be cut anew without loss."""
+    def open(self, name: str) -> Picture:
+        """A whole JPEG comes as its file, and a slide's tiles as they are, so that they can be cut without loss."""
         field, layout = self.catalog.images[self.field], np.array([self.layout])
-        part = field.part(self.layout[PART])
+        part, bands = field.part(self.layout[PART]), field.role is Role.BANDS
         whole = self.frame[2] * self.frame[3] == self.layout[HEIGHT] * self.layout[WIDTH]
-        if part.codec == "jpeg" and whole and part.channels == field.channels:
-            return jpeg_file(field, layout)
-        return Picture(name, lambda: _Raster(self), bands=field.role is Role.BANDS)
+        coded = part.codec == "jpeg" and whole and part.channels == field.channels and factors_of(layout)[0] == 1
+        if coded and not part.independent:
+            picture = decode(jpeg_file(field, layout), name=name)
+        else:
+            tiles = _Tiles(field, layout) if coded and self.layout[ORIENTATION] == 1 else None
+            picture = Picture(name, lambda: _Raster(self), bands=bands, tiles=tiles)
+        # A file's own mask is not stored, but the foreground that it gave is.
+        scene, patches = bool(self.info.transform), stored_patches([self])[0]
+        valid = (lambda: _Patches(self, patches, factors_of(layout)[0])) if scene and patches is not None else None
+        return replace(picture, info=self.info, scene=scene, valid=None if picture.jpeg else valid)
+
+
+def stored_patches(images: Sequence[StoredImage]) -> list[np.ndarray | None]:
+    """The foreground of some images of one field, where that is stored."""
+    found = images[0].catalog.column(images[0].field, "foreground").read(np.array([image.sample for image in images]))
+    return [patches if patches is not None and len(patches) else None for patches in found]
+
+
+class _Tiles(JpegTiles):
+    def __init__(self, field: Field, layout: np.ndarray) -> None:
+        self._field, self._layout = field, layout
+        self.shape, self.side = (*layout[0, [HEIGHT, WIDTH]].tolist(), field.channels), field.part(layout[0, PART]).tile
+
+    def recut(self, window: tuple[slice, slice]) -> list[bytes]:
+        top, bottom, left, right = bounds(window, self.shape)
+        return tiles_under(self._field, self._layout, (top, left, bottom, right))
+
+
+class _Patches:
+    """Whether each pixel lies in a patch of the foreground."""
+
+    dtype = np.dtype(bool)
+
+    def __init__(self, image: StoredImage, patches: np.ndarray, factor: float) -> None:
+        boxes = patches[:, BOX] / factor - image.frame[:2] * 2
+        self._boxes = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(np.int64)
+        self.shape = (*image.frame[2:], 1)
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        top, bottom, left, right = bounds(window, self.shape)
+        out = np.zeros((bottom - top, right - left, 1), bool)
+        boxes = (self._boxes - [top, left] * 2).clip(0, out.shape[:2] * 2)
+        for y0, x0, y1, x1 in boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)].tolist():
+            out[y0:y1, x0:x1] = True
+        return out
 
 
 @dataclass
@@ -67,7 +114,7 @@ def part_for(image: StoredImage, prefix: str, rows: int) -> Part:
     source = image.catalog.images[image.field].part(image.layout[PART])
     tiles = tuple((level.reduction, level.tile) for level in source.levels)
     side = size_class(image.layout[HEIGHT], image.layout[WIDTH])
-    return design_part(f"{prefix}-{digest(tiles)[:8]}", source.codec, source.dtype, source.channels, side, tiles, rows)
+    return design_part(f"{prefix}-{digest(tiles)[:8]}", source.content, side, tiles, rows)
 
 
 def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Iterator[tuple[int, Block]]:
@@ -94,4 +141,4 @@ def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Itera
         for place, level, y_shard, x_shard, width, count in blocks[some]:
             across = -(-width // levels[level].tile)
             inside = {divmod(n, across): data for n, data in enumerate(islice(tiles, count))}
-            yield place, (levels[level], y_shard, x_shard, inside)
+            yield place, Block(levels[level], y_shard, x_shard, inside)

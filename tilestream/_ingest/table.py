@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -78,11 +79,30 @@ class ColumnWriter:
         return self._column
 
 
+class SparseColumnWriter:
+    """For a column that most stores have no use for. Rows before its first value are not stored."""
+
+    def __init__(self, table: TableWriter, field: str, name: str, form: Form) -> None:
+        self._writer, self._lead, self._started = ColumnWriter(table, field, name, partial(encode_as, form)), 0, False
+
+    def add(self, value: Any) -> None:
+        self._started |= value is not None
+        if self._started:
+            self._writer.add(value)
+        else:
+            self._lead += 1
+
+    def finish(self) -> Column:
+        """Empty if it got no value."""
+        column = self._writer.finish()
+        return Column.unknown(self._lead) + column if self._lead and self._started else column
+
+
 def encode_as(form: Form, values: Any) -> Encoded:
     """Values that have this form already."""
     if form.kind in DENSE_KINDS:
         return Encoded(form.kind, np.asarray(values, form.dtype))
-    if form.kind == "ragged":  # in a class index, no rows means what None does: not known
+    if form.kind == "ragged":  # in an index, no rows means what None does: not known
         values = [np.empty((0, *form.shape), form.dtype) if value is None else value for value in values]
     return flatten(form.kind, values)
 

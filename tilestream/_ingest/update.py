@@ -12,11 +12,13 @@ import numpy as np
 from tilestream._common import counted, progress_bar, warn
 from tilestream._dataset.masks import check_renaming
 from tilestream._dataset.view import View
+from tilestream._format import orientation
 from tilestream._format.column import Spans
-from tilestream._format.manifest import ORIENTATION, Manifest, Role, StoredField, is_mask
+from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, Manifest, Role, StoredField, is_mask
 from tilestream._ingest import edits
 from tilestream._ingest.columns import Classes
 from tilestream._ingest.commit import Commit
+from tilestream._ingest.enlarge import downsampled
 from tilestream._ingest.executors import check_executor
 from tilestream._ingest.images import ImageCollector
 from tilestream._ingest.jobs import Task, divide
@@ -172,8 +174,11 @@ class Update:
         if not images or set(self._old.images) <= {*images, *self._dropped}:
             return [None] * len(positions)
         layout = view.catalog.layout(first, view.samples(positions))
-        rows = np.column_stack([positions, view.frames(first, positions, layout)[:, 2:], layout[:, ORIENTATION]])
-        return [Extent(f"{first!r} of sample {position}", *extent) for position, *extent in rows.tolist()]
+        sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]).tolist()
+        rows = zip(
+            positions.tolist(), sizes, layout[:, ORIENTATION].tolist(), downsampled(view, positions), strict=True
+        )
+        return [Extent(f"{first!r} of sample {at}", size[0], size[1], turn, shown) for at, size, turn, shown in rows]
 
     def _placed(self, name: str, new: StoredField, commit: Commit) -> StoredField:
         """The field with the new values at their samples."""

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from tilestream._common import counted
+from tilestream._dataset import scale
 from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
+from tilestream._format.info import Info
 from tilestream._format.manifest import Ingested, Manifest
 from tilestream._format.piece import CLASS_KINDS
 from tilestream._ingest import edits
@@ -26,7 +28,7 @@ def as_source(view: View, options: Options, base: Manifest) -> Source:
     view = replace(view, catalog=catalog)
     chosen = {name: images.channels for name, images in base.images.items() if images.channels_chosen}
     converted = any(chosen.get(name, field.channels) != field.channels for name, field in catalog.images.items())
-    as_is = view.windows is None and options.keeps_tiles and not converted
+    as_is = view.as_stored and options.keeps_tiles and not converted
     labelled = "labels" in catalog.fields and catalog.kind("labels") in CLASS_KINDS
     numbered = labelled and catalog.kind("labels") == "class" and are_numbers(catalog.classes["labels"])
     to_be_named = numbered and options.classes and "0" not in options.classes
@@ -57,9 +59,13 @@ def image_records(view: View, names: list[str], as_is: bool) -> Iterator[Record]
             frames = view.frames(name, positions, layout)
             share = catalog.stored_bytes(name) / catalog.decoded_bytes(name) if as_is else 1
             weights = frames[:, 2:].prod(axis=1) * field.channels * field.dtype.itemsize * share
-            rows = zip(records, samples.tolist(), layout.tolist(), frames.tolist(), weights.tolist(), strict=True)
-            for record, sample, row, frame, weight in rows:
-                record.images[name] = StoredImage(catalog, name, sample, row, frame, as_is)
+            stated = map(Info.from_json, catalog.column(name, "info").read(samples))
+            infos = stated if view.as_stored else scale.infos(view, name, positions)
+            rows = zip(
+                records, samples.tolist(), layout.tolist(), frames.tolist(), infos, weights.tolist(), strict=True
+            )
+            for record, sample, row, frame, info, weight in rows:
+                record.images[name] = StoredImage(catalog, name, sample, row, frame, info, as_is)
                 record.weight += int(weight)
         yield from records
 
@@ -81,7 +87,7 @@ def check_own(view: View, commit: Commit) -> bool:
 def can_stay(view: View, options: Options, commit: Commit) -> bool:
     """Whether the store has every tile and value already."""
     inside = all(commit.is_based_on(member.manifest) for member in view.catalog.members)
-    return inside and view.windows is None and options.keeps_tiles and not options.classes
+    return inside and view.as_stored and options.keeps_tiles and not options.classes
 
 
 def keep_in_place(view: View, commit: Commit) -> str:

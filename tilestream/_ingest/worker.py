@@ -1,21 +1,25 @@
 """Running one job, in a thread or on another machine: decode its records, write their shards, and leave a receipt."""
 
 from collections import Counter
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
 from tilestream._dataset.masks import listed_ids
 from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
-from tilestream._format.manifest import HEIGHT, ROW, Role, is_mask, united_ids
+from tilestream._format.manifest import HEIGHT, ORIENTATION, ROW, Role, is_mask, united_ids
 from tilestream._format.part import Part, choose_tiling, design_part, size_class
 from tilestream._ingest import encode, stored
 from tilestream._ingest.decoding import decode
 from tilestream._ingest.decoding.files import File
+from tilestream._ingest.enlarge import enlarged
 from tilestream._ingest.jobs import Target, Task
+from tilestream._ingest.prepare import NOT_RECUT, Prepared, prepare
 from tilestream._ingest.receipt import Kind, Receipt, Written
-from tilestream._ingest.records import Extent, Picture, Record
+from tilestream._ingest.records import Extent, JpegTiles, NotRecut, Picture, Record
 from tilestream._ingest.shards import ShardWriter
+from tilestream._ingest.survey import Survey
 from tilestream._storage.scope import current_scope
 from tilestream.errors import SourceError
 
@@ -56,7 +60,10 @@ class _Writer:
             kind = Kind(field.dtype.name, field.channels, field.role is Role.BANDS, str(scale))
             self.receipt.fields[name].ids = listed_ids(images[0].catalog, name)
             for place, (image, part) in enumerate(zip(images, parts, strict=True)):
-                self._enter(name, part, (job.first_row + place, *image.layout[HEIGHT:]), kind, "the dataset")
+                where = (job.first_row + place, *image.layout[HEIGHT : ORIENTATION + 1])
+                self._enter(name, part, where, kind, "the dataset")
+            self.receipt.fields[name].infos = [image.info for image in images]
+            self.receipt.fields[name].foregrounds = stored.stored_patches(images)
 
     def encode_all(self) -> None:
         scope = current_scope()
@@ -67,6 +74,8 @@ class _Writer:
             except SourceError as error:
                 if not self._task.skip:
                     raise
+                for shards in self._shards.values():
+                    shards.forget(self._task.job.first_row + place)
                 self.receipt.skipped.append((place, str(error)))
 
     def _add(self, record: Record, row: int) -> None:
@@ -77,16 +86,21 @@ class _Writer:
         extents = list(map(_extent, pictures, images)) if record.partner or len(names) > 1 else []
         partner = record.partner or (extents[0] if extents else None)
         scales = [str(_scale(partner, extent)) for extent in extents] if partner else ["1"]
-        parts = [self._write(number, name, images[number], row) for number, name in enumerate(names)]
+        results = [
+            self._write(number, name, pictures[number], images[number], row) for number, name in enumerate(names)
+        ]
         indexes = {name: _index(image) for name, image in zip(names, images, strict=True) if is_mask(name)}
         for item in record.images.values():
             if isinstance(item, File):
                 item.check_unchanged()
 
-        for name, picture, image, part, scale in zip(names, pictures, images, parts, scales, strict=True):
+        for name, picture, image, (part, patches), scale in zip(names, pictures, images, results, scales, strict=True):
             shown = picture.name + (f" (with {partner.name})" if partner and scale != "1" else "")
             kind = Kind(part.dtype, part.channels, picture.bands, scale)
             self._enter(name, part, (row, *image.shape[:2], picture.orientation), kind, shown)
+            self.receipt.fields[name].infos.append(picture.info)
+            self.receipt.fields[name].foregrounds.append(patches)
+            self.receipt.companions += picture.companions
             for note in picture.notes:
                 self._notes[note] += 1
         for name, (index, ids) in indexes.items():
@@ -94,7 +108,7 @@ class _Writer:
             written.classes.append(index)
             written.ids = united_ids([written.ids, ids])
 
-    def _open(self, record: Record, target: Target) -> tuple[Picture, encode.Prepared]:
+    def _open(self, record: Record, target: Target) -> tuple[Picture, Prepared]:
         options, mask, item = self._task.options, is_mask(target.name), record.images[target.name]
         name = f"{target.name!r} of {record.name}" if record.partner else record.name
         picture = decode(
@@ -105,18 +119,26 @@ class _Writer:
             colours=options.colours,
             mask_dtype=target.mask_dtype,
         )
-        return picture, encode.prepare(picture, options, mask)
+        picture = enlarged(picture, record.partner and record.partner.shown)
+        return picture, prepare(picture, options, mask)
 
-    def _write(self, number: int, name: str, image: encode.Prepared, row: int) -> Part:
-        task = self._task
-        height, width, channels = image.shape
-        side = size_class(height, width)
-        tiling = choose_tiling(image.codec, side, task.options.tile, task.options.overviews)
-        prefix = f"{task.folder}/field{number}"
-        part = design_part(prefix, image.codec, image.dtype, channels, side, tiling, task.job.rows)
-        for level, y_shard, x_shard, tiles in encode.blocks(image, part, is_mask(name)):
-            self._shards[name].add(level, row, y_shard, x_shard, tiles)
-        return part
+    def _write(
+        self, number: int, name: str, picture: Picture, image: Prepared, row: int
+    ) -> tuple[Part, np.ndarray | None]:
+        """Returns its foreground too, if that is known."""
+        task, side, survey = self._task, size_class(*image.shape[:2]), Survey(picture, image)
+        tiling = choose_tiling(image.content.codec, side, task.options.tile, task.options.overviews)
+        if isinstance(image.source, JpegTiles):
+            tiling = ((1, image.source.side), *tiling[1:])
+        part = design_part(f"{task.folder}/field{number}", image.content, side, tiling, task.job.rows)
+        try:
+            for level, y_shard, x_shard, tiles in encode.blocks(image, part, survey):
+                self._shards[name].add(level, row, y_shard, x_shard, tiles)
+        except NotRecut:
+            self._shards[name].forget(row)
+            picture.notes.append(NOT_RECUT)
+            return self._write(number, name, picture, prepare(replace(picture, tiles=None), task.options, False), row)
+        return part, survey.patches()
 
     def _enter(self, name: str, part: Part, place: tuple[int, ...], kind: Kind, shown: str) -> None:
         """Put an image in the receipt. `place` is its layout row after the part."""
@@ -137,17 +159,17 @@ class _Writer:
             written.tile_counts = [shards.tile_counts[entry[ROW]] for entry in written.layout]
 
 
-def _index(mask: encode.Prepared) -> tuple[ClassIndex, list[int] | None]:
+def _index(mask: Prepared) -> tuple[ClassIndex, list[int] | None]:
     """Also its ids, unless they are too many."""
-    raster, (height, width, _) = mask.content, mask.shape
-    assert not isinstance(raster, list)  # masks never get JPEG tiles
+    raster, (height, width, _) = mask.source, mask.shape
+    assert not isinstance(raster, list | JpegTiles)  # masks never get JPEG tiles
     if height * width <= _UNLISTED_PIXELS:
         return UNLISTED, np.unique(raster[:height, :width]).astype(np.int64).tolist()
     index = index_classes(lambda y0, x0, y1, x1: raster[y0:y1, x0:x1], height, width)
     return index, index.counts[:, 0].tolist() or None
 
 
-def _extent(picture: Picture, image: encode.Prepared) -> Extent:
+def _extent(picture: Picture, image: Prepared) -> Extent:
     height, width = image.shape[1::-1] if picture.orientation > 4 else image.shape[:2]
     return Extent(picture.name, height, width, picture.orientation)
 

@@ -14,6 +14,7 @@ from tilestream._read.decode import Out
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._read.field import Field
 from tilestream._read.read import read_into
+from tilestream._read.resize import resample_valid
 from tilestream._sampling.boxes import Boxes
 
 
@@ -91,9 +92,11 @@ def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
     for stage in later:
         sources, pixels = pixels, out if stage is later[-1] else allocate(field, stage.sizes, planar=False)
         method = stage.treatment(field.mask)[0] if stage.method else "nearest"
-        for source, box, target in zip(sources, stage.limits, _padded(stage, field, pixels), strict=True):
+        rows = zip(sources, stage.limits, _padded(stage, field, pixels), read.plan.windows["level"], strict=True)
+        for source, box, target, level in rows:
             if target.size:
-                target[...] = resample_quickly(source, box.tolist(), target.shape[:2], method)
+                missing, size = field.nodata[level], target.shape[:2]
+                target[...] = resample_valid(resample_quickly, missing, source, box.tolist(), size, method)
 
 
 def _padded(stage: Boxes, field: Field, out: Out) -> Out:

@@ -12,9 +12,11 @@ from torch.utils.data import DistributedSampler
 
 from tilestream._common import whole_number
 from tilestream._dataset.splits import strata
+from tilestream._dataset.targets import foreground_areas
 from tilestream._dataset.view import View
 from tilestream._loader.transforms import seeding
 from tilestream._sampling import hashing, order, weighted
+from tilestream._sampling.aim import FOREGROUND
 
 
 @dataclass(frozen=True)
@@ -233,9 +235,11 @@ def _weights(view: View, given: str | np.ndarray) -> np.ndarray:
     if given == "area":
         return weighted.checked_weights("the area", view.sizes(catalog.first_field).prod(axis=1))
     numeric = [name for name in catalog.fields if catalog.kind(name) == "numbers"]
+    if given == FOREGROUND and given not in numeric:
+        return weighted.checked_weights("the area of the foreground", foreground_areas(view))
     if given not in numeric:
         raise ValueError(
-            f"Weighted takes 'area', a numeric field ({numeric or 'there is none'}) or one number for each sample, "
-            f"not {given!r}. For equally many of each label, pass sampler='balanced'"
+            f"Weighted takes 'area', 'foreground', a numeric field ({numeric or 'there is none'}) or one number for "
+            f"each sample, not {given!r}. For equally many of each label, pass sampler='balanced'"
         )
     return weighted.checked_weights(f"field {given!r}", catalog.values(given, view.samples(np.arange(len(view)))))

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Callable
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -31,7 +32,10 @@ def decode_into(field: Field, plan: ReadPlan, tiles: TileBytes, out: Out) -> Non
     is_jpeg = field.facts["jpeg"][windows["level"][rows]]
     jpeg, zstd = rows[is_jpeg], rows[~is_jpeg]
     if len(jpeg):
-        _in_groups(_libjpeg, field, plan, tiles, _kernel(field, plan, tiles, jpeg, out), out)
+        left = _kernel(field, plan, tiles, jpeg, out)
+        independent = field.facts["independent"][windows["level"][left]]
+        _in_groups(_libjpeg, field, plan, tiles, left[~independent], out)
+        _in_groups(_libjpeg_by_tile, field, plan, tiles, left[independent], out)
     for at in groups(windows["level"][zstd])[1]:
         _in_groups(_zstd, field, plan, tiles, zstd[at], out)
 
@@ -55,13 +59,50 @@ def _kernel(field: Field, plan: ReadPlan, tiles: TileBytes, rows: np.ndarray, ou
     records["out"], records["channels"], records["strides"][:, 2] = places[:, 0] + shift, places[:, 3], places[:, 6]
     records["box"], records["image_size"] = windows["decoded"], windows["image_size"]
     records["tile"], records["first_tile"] = field.facts["tile"][windows["level"]], plan.first_tile[taken]
+    if (independent := field.facts["independent"][windows["level"]]).any():
+        records, taken = _tile_by_tile(records, independent, taken, windows["tile_count"])
     return np.union1d(rows[scaled], taken[~kernel.decode(records, tiles.buffers, tiles.starts, tiles.ends)])
+
+
+class _Pieces(NamedTuple):
+    """Windows of independent tiles, divided so that each tile is an image of its own."""
+
+    owner: np.ndarray
+    number: np.ndarray
+    """Each piece's window, and its tile's place among that window's."""
+    box: np.ndarray
+    """In its tile."""
+    corner: np.ndarray
+    """In its window."""
+
+    @classmethod
+    def of(cls, boxes: np.ndarray, sides: np.ndarray, counts: np.ndarray) -> "_Pieces":
+        owner, number, _ = expand(counts)
+        near, far, side = boxes[owner, :2], boxes[owner, 2:], sides[owner, None]
+        across = (far[:, 1] - 1) // side[:, 0] - near[:, 1] // side[:, 0] + 1
+        origin = (near // side + np.column_stack(np.divmod(number, across))) * side
+        low, high = np.maximum(near - origin, 0), np.minimum(far - origin, side)
+        return cls(owner, number, np.hstack([low, high]), origin + low - near)
+
+
+def _tile_by_tile(
+    records: np.ndarray, independent: np.ndarray, rows: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel's records with a piece in the place of each independent window, and the row of each."""
+    pieces = _Pieces.of(records["box"], records["tile"], counts * independent)
+    own = records[pieces.owner]
+    own["box"], own["image_size"] = pieces.box, own["tile"][:, None]
+    own["first_tile"] += pieces.number
+    own["out"] += (pieces.corner * own["strides"][:, :2]).sum(axis=1)
+    return np.concatenate([records[~independent], own]), np.concatenate([rows[~independent], rows[pieces.owner]])
 
 
 def _in_groups(
     decode: Callable[..., None], field: Field, plan: ReadPlan, tiles: TileBytes, rows: np.ndarray, out: Out
 ) -> None:
     """A call costs as much as several small windows, so it takes as many as fit in little memory."""
+    if not len(rows):
+        return
     counts = plan.windows["tile_count"][rows]
     pixels = counts * field.facts["tile"][plan.windows["level"][rows]] ** 2
     weight = field.channels * field.dtype.itemsize if decode is _zstd else 0.25
@@ -87,6 +128,17 @@ def _libjpeg(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarr
     for i, (shrink, turn) in enumerate(windows[["shrink", "orientation"]].tolist()):
         target = out[rows[i]]
         copy_pixels(orientation.upright(splicer.pixels(i, shrink, rgbx=target.shape[2] > 2), turn), target)
+
+
+def _libjpeg_by_tile(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
+    sides = field.facts["tile"][windows["level"]]
+    owner, _, boxes, corners = _Pieces.of(windows["decoded"], sides, windows["tile_count"])
+    splicer = Splicer(list(tiles.each()), sides[owner], boxes, np.tile(sides[owner, None], 2))
+    facts = np.column_stack([rows[owner], windows["shrink"][owner], windows["orientation"][owner], corners])
+    for i, (row, shrink, turn, top, left) in enumerate(facts.tolist()):
+        target = orientation.stored(out[row], turn)[top // shrink :, left // shrink :]
+        pixels = splicer.pixels(i, shrink, rgbx=target.shape[2] > 2)
+        copy_pixels(pixels, target[: pixels.shape[0], : pixels.shape[1]])
 
 
 def _zstd(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:

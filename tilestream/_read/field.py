@@ -6,15 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilestream._format import nodata
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.manifest import Role
+from tilestream._format.nodata import NoData
 from tilestream._format.part import Part
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._storage import Store
 
 _INDEX_CACHE_BYTES = 64 << 20
 _NUMBERS = ("reduction", "tile", "shard_rows", "shard_tiles", "band", "margin")
-_FACTS = np.dtype([("jpeg", bool), *((name, np.int64) for name in _NUMBERS)])
+_FACTS = np.dtype([("jpeg", bool), ("shrinks", bool), ("independent", bool), *((name, np.int64) for name in _NUMBERS)])
+
+
+def _facts(level: Part) -> tuple[int, ...]:
+    jpeg = level.codec == "jpeg"
+    shrinks = jpeg and level.nodata is None  # libjpeg would blend the gaps in
+    return jpeg, shrinks, level.independent, *attrgetter(*_NUMBERS)(level)
 
 
 class Shard(NamedTuple):
@@ -35,7 +43,8 @@ class Field:
         self.role, self.channels, self.dtype, self.stores = role, channels, dtype, stores
         self.mask = role is Role.MASK
         self.levels = [(store, level) for store, part in parts for level in part.levels]
-        self.facts = np.array([(p.codec == "jpeg", *attrgetter(*_NUMBERS)(p)) for _, p in self.levels], _FACTS)
+        self.nodata = [nodata.value(level.nodata, level.dtype) for _, level in self.levels]
+        self.facts = np.array([_facts(level) for _, level in self.levels], _FACTS)
         """Of each level, for looking up many at once."""
         self.level_counts = counts = np.array([len(part.levels) for _, part in parts])
         self.first_level = counts.cumsum() - counts
@@ -47,6 +56,9 @@ class Field:
 
     def part(self, number: int) -> Part:
         return self.levels[self.first_level[number]][1]
+
+    def nodata_of(self, parts: np.ndarray) -> list[NoData]:
+        return [self.nodata[level] for level in self.first_level[parts].tolist()]
 
     def describe(self, shard: Shard) -> str:
         return self.stores[shard.store].describe(shard.key)

@@ -14,6 +14,7 @@ from tilestream._arrays import expand, groups
 from tilestream._format import chunks, orientation, shard
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
 from tilestream._format.part import FINEST_REDUCTION
+from tilestream._read.downsampling import SHOWN, choose_levels, factors_of
 from tilestream._read.field import Field, Shard
 from tilestream._storage import read_from
 from tilestream._storage.scope import current_scope
@@ -35,7 +36,10 @@ WINDOW = np.dtype([
     ("image_size", np.int64, 2),  # in the level
     ("box", np.int64, 4),  # the level's pixels that the window needs
     ("shrink", np.int64),  # they are decoded this many times smaller
-    ("inner", float, 4),  # the window in the decoded pixels
+    ("step", float),  # if not 0, they are then downsampled to means of this side
+    ("origin", float, 2),  # where the level's first such mean would start
+    ("means", np.int64, 4),  # those that the window needs
+    ("inner", float, 4),  # the window in the decoded pixels, or in their means
     ("out_size", np.int64, 2),  # what it is resized to, or zeros
     ("cached", np.int64),  # 1 if its pixels come from the pixel cache
     ("decoded", np.int64, 4),  # what the tiles are for: `box`, the whole image for the cache, or nothing
@@ -51,7 +55,7 @@ class Windows(NamedTuple):
     samples: np.ndarray
     layout: np.ndarray
     boxes: np.ndarray
-    """In the upright images. Their corners may lie between pixels."""
+    """In the upright images as they are shown, which may be downsampled. Their corners may lie between pixels."""
     sizes: np.ndarray | None = None
     """What each box is resized to, if that is not its own size."""
     bounds: np.ndarray | None = None
@@ -82,37 +86,59 @@ class ReadPlan:
 
 
 def plan(field: Field, wanted: Windows) -> ReadPlan:
-    part, turn, stored = wanted.layout[:, PART], wanted.layout[:, ORIENTATION], wanted.layout[:, HEIGHT : WIDTH + 1]
-    boxes = orientation.to_stored(wanted.boxes, stored, turn)
+    layout, turn, shown = wanted.layout, wanted.layout[:, ORIENTATION], wanted.layout[:, SHOWN]
+    boxes = orientation.to_stored(wanted.boxes, shown, turn)
     windows = np.zeros(len(boxes), WINDOW)
-    windows["sample"], windows["row"], windows["orientation"] = wanted.samples, wanted.layout[:, ROW], turn
+    windows["sample"], windows["row"], windows["orientation"] = wanted.samples, layout[:, ROW], turn
     extents = boxes[:, 2:] - boxes[:, :2]
     sizes = extents if wanted.sizes is None else orientation.turned(wanted.sizes, turn)
-
     scale = _coarsest_scale(extents, sizes, _MASK_OVERSAMPLING if field.mask else _OVERSAMPLING)
-    scale = np.minimum(scale, FINEST_REDUCTION) if wanted.finest else scale
-    windows["level"] = level = field.first_level[part] + (field.reductions[part] <= scale).sum(axis=1) - 1
-    reduction = field.facts["reduction"][level, None]
-    shrink = np.minimum(scale // reduction, np.where(field.facts["jpeg"][level, None], _MOST_SHRINK, 1))
-    windows["shrink"], windows["image_size"] = shrink[:, 0], -(-stored // reduction)
+    unit = _choose_levels(field, layout, np.minimum(scale, FINEST_REDUCTION) if wanted.finest else scale, windows)
 
-    scaled, visible = boxes / (reduction * shrink), sizes.all(axis=1, keepdims=True)
+    scaled, visible = boxes / unit, sizes.all(axis=1, keepdims=True)
     resized = ((sizes != extents).any(axis=1) | (boxes % 1 != 0).any(axis=1))[:, None]
     reached = scaled
     if wanted.bounds is not None and not field.mask:
         reach = _FILTER_REACH * np.maximum(extents / np.maximum(sizes, 1), 1) * resized
-        bounds = orientation.to_stored(wanted.bounds, stored, turn)
+        bounds = orientation.to_stored(wanted.bounds, shown, turn)
         reached = (boxes + np.hstack([-reach, reach])).clip(np.tile(bounds[:, :2], 2), np.tile(bounds[:, 2:], 2))
-        reached = reached / (reduction * shrink)
+        reached = reached / unit
     low, high = np.floor(reached[:, :2]), np.ceil(reached[:, 2:])
-    windows["box"] = np.hstack([low * shrink, np.minimum(high * shrink, windows["image_size"])]) * visible
-    windows["inner"] = scaled - np.hstack([low, low])
-    windows["out_size"] = sizes * (resized & visible)
-    windows["decoded"] = windows["box"]
+    windows["inner"], windows["out_size"] = scaled - np.hstack([low, low]), sizes * (resized & visible)
+    windows["box"] = windows["decoded"] = _level_boxes(windows, low, high) * visible
     if field.cache is not None:
         # Overviews and shrunken decodes give other pixels than a resize of the cached image would.
-        _use_cache(windows, ((reduction * shrink == 1) & visible)[:, 0], field.cache.held[wanted.samples])
+        full_size = field.facts["reduction"][windows["level"]] * windows["shrink"] == 1
+        _use_cache(windows, full_size & sizes.all(axis=1), field.cache.held[wanted.samples])
     return locate(field, windows)
+
+
+def _choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """Fill in how windows that can be reduced by `scale` are read. Returns the shown pixels to one that is read."""
+    first = field.first_level[layout[:, PART]]
+    level = first + (field.reductions[layout[:, PART]] <= scale).sum(axis=1) - 1
+    reduction = field.facts["reduction"][level, None]
+    shrink = np.minimum(scale // reduction, np.where(field.facts["shrinks"][level, None], _MOST_SHRINK, 1))
+    unit = reduction * shrink
+    if len(rows := np.flatnonzero(factors_of(layout) != 1)):
+        chosen = choose_levels(field, layout[rows], scale[rows])
+        level[rows], shrink[rows], unit[rows] = first[rows] + chosen.rung, 1, chosen.unit
+        windows["step"][rows], windows["origin"][rows] = chosen.step[:, 0], chosen.origin
+    windows["level"], windows["shrink"] = level, shrink[:, 0]
+    windows["image_size"] = -(-layout[:, HEIGHT : WIDTH + 1] // field.facts["reduction"][level, None])
+    return unit
+
+
+def _level_boxes(windows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The level's pixels under boxes of those that are read."""
+    size, shrink, step = windows["image_size"], windows["shrink"][:, None], windows["step"][:, None]
+    boxes = np.hstack([low * shrink, np.minimum(high * shrink, size)])
+    if not step.any():
+        return boxes
+    windows["means"], origin = np.hstack([low, high]), windows["origin"]
+    windows["step"][((step == 1) & (origin == 0) & (high <= size)).all(axis=1)] = 0  # the level is the image
+    near, far = np.floor(origin + low * step).clip(0, size - 1), np.ceil(origin + high * step).clip(1, size)
+    return np.where(step > 0, np.hstack([near, far]), boxes)
 
 
 def _use_cache(windows: np.ndarray, cached: np.ndarray, held: np.ndarray) -> None:
@@ -144,7 +170,7 @@ def on_reduced_pixels(boxes: np.ndarray, sizes: np.ndarray, layout: np.ndarray) 
     """Upright boxes, drawn in to whole pixels of the resolution that they will be read at to be resized to `sizes`."""
     step = _coarsest_scale(boxes[:, 2:] - boxes[:, :2], sizes, _OVERSAMPLING)
     step = np.where(sizes.min(axis=1, keepdims=True) < _SMALLEST_DRAWN_IN, 1, step)
-    origin = orientation.stored_origin(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
+    origin = orientation.stored_origin(layout[:, SHOWN], layout[:, ORIENTATION])
     low, high = boxes[:, :2] + (origin - boxes[:, :2]) % step, boxes[:, 2:] - (boxes[:, 2:] - origin) % step
     return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), boxes)
 

@@ -12,7 +12,8 @@ from tilestream._read.field import Field
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._read.plan import ReadPlan, Windows, locate
 from tilestream._read.plan import plan as plan_windows
-from tilestream._read.resize import Resampler, resample
+from tilestream._read.reduce import between
+from tilestream._read.resize import Resampler, resample, resample_valid
 from tilestream._storage.scope import timed
 
 _PIXELS_AT_ONCE = 1 << 20  # that wait to be resized
@@ -33,12 +34,16 @@ def read_into(
     """Write each window to its place in `out`. A `resampler` must take RGB with a fourth, meaningless channel."""
     windows = plan.windows
     with timed("decode"):
-        if not windows["cached"].any() and not windows["out_size"].any():
+        if not windows["cached"].any() and _as_decoded(windows):
             decode_into(field, plan, tiles, out)
             return
         waiting = _decoded_sizes(windows).prod(axis=1) * (windows["cached"] == 0)
         for rows in runs(waiting, _PIXELS_AT_ONCE):
             _read_indirectly(field, plan[rows], tiles[plan.tiles_of(rows)], out[rows], method, resampler)
+
+
+def _as_decoded(windows: np.ndarray) -> bool:
+    return not windows["out_size"].any() and not windows["step"].any()
 
 
 def _decoded_sizes(windows: np.ndarray) -> np.ndarray:
@@ -58,17 +63,22 @@ def _read_indirectly(
             read_into(field, late, fetch(field, late), [out[i] for i in np.flatnonzero(~held)], method, resampler)
         elif _copy_alike(cache, windows, out):
             return
-    for i, (sample, turn, cached) in enumerate(windows[["sample", "orientation", "cached"]].tolist()):
+    facts = windows[["sample", "level", "orientation", "cached", "step"]].tolist()
+    for i, (sample, level, turn, cached, step) in enumerate(facts):
         y0, x0, y1, x1 = windows["box"][i].tolist()
         if y1 == y0 or (cached and not held[i]):
             continue
         pixels = cache.image(sample)[y0:y1, x0:x1] if cache and cached else sources[i]
+        if step:
+            (top, left, bottom, right), (y, x) = windows["means"][i].tolist(), windows["origin"][i].tolist()
+            ys, xs = y + np.arange(top, bottom + 1) * step, x + np.arange(left, right + 1) * step
+            pixels = between(pixels, ys - y0, xs - x0, field.mask, field.nodata[level])
         box, size = windows["inner"][i : i + 1], windows["out_size"][i].tolist()
         if size[0] and method == "nearest-floor":  # its steps count from the upright image's corner
             box = orientation.to_upright(box, np.array([pixels.shape[:2]]), windows["orientation"][i : i + 1])
             pixels, size, turn = orientation.upright(pixels, turn), out[i].shape[:2], 1
         if size[0]:
-            pixels = resampler(pixels, box[0].tolist(), size, method)
+            pixels = resample_valid(resampler, field.nodata[level], pixels, box[0].tolist(), size, method)
         copy_pixels(orientation.upright(pixels, turn), out[i])
 
 
@@ -78,6 +88,7 @@ def _decode_as_stored(field: Field, plan: ReadPlan, tiles: TileBytes) -> list[np
     windows["orientation"] = 1
     # A fourth channel makes whole pixels quicker to resize and to take apart, and a JPEG decoder adds it for nothing.
     padded = field.facts["jpeg"][windows["level"]] & (field.channels == 3) & (windows["inner"] % 1 == 0).all(axis=1)
+    padded &= windows["step"] == 0
     shapes = np.column_stack([_decoded_sizes(windows), field.channels + padded])
     sources = [np.empty(0)] * len(windows)
     for i in (rows := np.flatnonzero(windows["tile_count"])).tolist():
@@ -91,7 +102,7 @@ def _decode_as_stored(field: Field, plan: ReadPlan, tiles: TileBytes) -> list[np
 
 def _copy_alike(cache: PixelCache, windows: np.ndarray, out: Out) -> bool:
     """Copy in one step, if all windows are the same box of cached images of one size, as small images' are."""
-    plain = windows["cached"].all() and (windows["orientation"] == 1).all() and not windows["out_size"].any()
+    plain = windows["cached"].all() and (windows["orientation"] == 1).all() and _as_decoded(windows)
     if alike := isinstance(out, np.ndarray) and cache.uniform and plain and (windows["box"] == windows["box"][0]).all():
         y0, x0, y1, x1 = windows["box"][0].tolist()
         copy_pixels(cache.stack()[windows["sample"], y0:y1, x0:x1], np.asarray(out))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
+from tilestream._format import nodata
 from tilestream._format.part import FINEST_REDUCTION
 
 UNFILTERED = "bilinear without antialiasing"
@@ -37,6 +38,27 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
     # Band by band: Pillow has no modes for the rest, and would weight four bands by the last as if it were alpha.
     working = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
     return cast(np.stack([resized(working[..., band]) for band in range(pixels.shape[2])], axis=2), pixels.dtype)
+
+
+def resample_valid(
+    resampler: Resampler,
+    missing: nodata.NoData,
+    pixels: np.ndarray,
+    box: Sequence[float],
+    size: Sequence[int],
+    method: str,
+) -> np.ndarray:
+    """Missing values get no weight. A result is missing if they would have had more than half."""
+    if missing is None or method.startswith("nearest"):
+        return resampler(pixels, box, size, method)
+    gaps = nodata.missing(pixels, missing)
+    if not gaps.any():
+        return nodata.marked(resampler(pixels, box, size, method), np.asarray(False), missing)
+    if gaps.all():
+        return np.full((*size, pixels.shape[2]), missing)
+    known, shares = pixels[~gaps], resample((~gaps).astype(np.float32), box, size, method)
+    values = resample(np.where(gaps, 0, pixels).astype(np.float32), box, size, method) / np.maximum(shares, 0.5)
+    return nodata.marked(cast(values, pixels.dtype).clip(known.min(), known.max()), shares < 0.5, missing)
 
 
 def aliasing(patches: Sequence[np.ndarray]) -> float:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from tilestream._common import whole_number
 
+FOREGROUND = "foreground"
+
 
 class Aim(NamedTuple):
     on: str
@@ -21,7 +23,9 @@ def as_aim(on: Any, classes: Any, p: Any = 1) -> Aim | None:
             raise ValueError("classes= and p= say what to aim at, so they need on=, such as on='masks'")
         return None
     if not isinstance(on, str):
-        raise TypeError(f"on must be the name of a mask field, not {on!r}")
+        raise TypeError(f"on must be 'foreground' or the name of a mask field, not {on!r}")
+    if on == FOREGROUND and classes is not None:
+        raise ValueError(f"on={FOREGROUND!r} has no classes; leave classes= out, or aim at a mask field")
     if isinstance(classes, Mapping):
         raise TypeError(f"classes must be a list of ids or names, which are chosen equally often, not {classes!r}")
     if classes is not None:

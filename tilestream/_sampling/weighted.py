@@ -11,7 +11,8 @@ from tilestream._sampling import hashing
 class Weighted:
     """A sampler for `Dataset.pytorch`, whose epoch is `samples` draws, by default as many as the dataset has.
 
-    `weights` is "area", the name of a numeric field, or one number for each sample.
+    `weights` is "area", "foreground" for the area of tissue or valid data, the name of a numeric field, or one
+    number for each sample.
     """
 
     def __init__(self, weights: Any, samples: int | None = None) -> None:

@@ -9,9 +9,9 @@ import simplejpeg
 
 from tilestream._format.jpeg import huffman, splice
 from tilestream._format.jpeg.entropy_encode import code_regions
-from tilestream._format.jpeg.markers import ALL_COEFFICIENTS, APP14, DHT, DQT, DRI, SOF0, SOF1, SOS, pack
+from tilestream._format.jpeg.markers import ALL_COEFFICIENTS, DHT, DQT, DRI, SOF0, SOF1, SOS, pack
 from tilestream._format.jpeg.parse import Coefficients, Unsupported, parse
-from tilestream._format.jpeg.tile import APP9, DIRECTORY, SIGNATURE, SOI
+from tilestream._format.jpeg.tile import APP9, DIRECTORY, RGB_MARKER, SIGNATURE, SOI
 
 MAX_SIDE = 65_408
 """libjpeg stops at 65,500 pixels, and a spliced width is rounded up to whole segments."""
@@ -29,7 +29,7 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
     if mcu_width * mcu_height > 64 and image.width <= _UNINTERPOLATED:
         raise Unsupported("subsampled and very narrow")
 
-    segment = min(math.gcd(tile, _segment_width(image)) // mcu_width, image.mcu_columns)
+    segment = min(math.gcd(tile, best_segment_width(image)) // mcu_width, image.mcu_columns)
     segment_width = segment * mcu_width
     padded_columns = -(-image.mcu_columns // segment) * segment
     # The frame may state the true width only if that takes the same MCUs, and the last segment alone decodes alike.
@@ -43,28 +43,41 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
         for y in range(0, image.mcu_rows, down)
         for x in range(0, padded_columns, across)
     ]
+    sizes = [
+        (min(tile, image.height - top * mcu_height), min(tile, coded_width - left * mcu_width))
+        for top, _, left, _ in regions
+    ]
+    return (image.height, image.width, channels), write_tiles(image, regions, sizes, segment, edge)
+
+
+def write_tiles(
+    image: Coefficients,
+    regions: list[tuple[int, int, int, int]],
+    sizes: list[tuple[int, int]],
+    segment: int,
+    edge: bytes = b"",
+) -> list[bytes]:
+    """A tile for each region (top, bottom, left, right, in MCUs), whose frame states one of `sizes`."""
+    channels, unit = len(image.sampling), (image.mcu_height, segment * image.mcu_width)
     tables, scans, ends = _encode(image, regions, segment)
     lengths = np.diff(ends, prepend=0).astype(">u2")
-
+    markers = {size: tables + _frame(image, *size) for size in set(sizes)}
     tiles, done, start = [], 0, 0
-    for top, bottom, left, right in regions:
-        rows, columns = bottom - top, (right - left) // segment
-        y = top * mcu_height
-        height, width = min(tile, image.height - y), min(tile, coded_width - left * mcu_width)
-        markers = tables + _frame(image, height, width)
+    for (top, bottom, left, right), size in zip(regions, sizes, strict=True):
+        rows, columns, y = bottom - top, (right - left) // segment, top * image.mcu_height
         directory = (
-            DIRECTORY.pack(SIGNATURE, channels, mcu_height, segment_width, rows, columns, height, width, len(markers))
+            DIRECTORY.pack(SIGNATURE, channels, *unit, rows, columns, *size, len(markers[size]))
             + lengths[done : done + rows * columns].tobytes()
-            + (edge[y * channels : (y + height) * channels] if right == padded_columns else b"")
+            + (edge[y * channels : (y + size[0]) * channels] if right >= image.mcu_columns else b"")
         )
         done += rows * columns
-        tiles.append(b"".join([SOI, pack(APP9[1], directory), markers, scans[start : ends[done - 1]].data]))
+        tiles.append(b"".join([SOI, pack(APP9[1], directory), markers[size], scans[start : ends[done - 1]].data]))
         start = ends[done - 1]
     try:
         simplejpeg.decode_jpeg(tiles[-1])
     except ValueError as error:
         raise Unsupported("a sampling that the decoder refuses") from error
-    return (image.height, image.width, channels), tiles
+    return tiles
 
 
 def join(tiles: list[bytes], tile: int, height: int, width: int) -> bytes:
@@ -73,7 +86,7 @@ def join(tiles: list[bytes], tile: int, height: int, width: int) -> bytes:
     return _strip(padded, 0, replace(padded, width=width).mcu_columns, width)
 
 
-def _segment_width(image: Coefficients) -> int:
+def best_segment_width(image: Coefficients) -> int:
     """Narrower segments decode fewer spare pixels, but each costs about six bytes, which a smooth picture feels."""
     column_bytes = image.coded_bits / 8 / image.mcu_rows / image.width
     return 32 if 32 * column_bytes >= 76 else 64 if 64 * column_bytes >= 32 else 128
@@ -121,7 +134,7 @@ def _encode(
 
     distinct = list(dict.fromkeys(image.quantisation))
     steps = b"".join(bytes([16 * (len(table) > 64) + slot]) + table for slot, table in enumerate(distinct))
-    adobe = pack(APP14, b"Adobe" + struct.pack(">HHHB", 100, 0, 0, 0)) if image.rgb else b""
+    adobe = RGB_MARKER if image.rgb else b""
     markers = adobe + pack(DQT, steps) + pack(DHT, definitions) + pack(DRI, struct.pack(">H", segment))
     return markers, scans, ends
 

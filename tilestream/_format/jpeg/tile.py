@@ -11,6 +11,8 @@ import numpy as np
 SOI, EOI = b"\xff\xd8", b"\xff\xd9"
 APP9 = b"\xff\xe9"
 SIGNATURE = b"TSEG"
+RGB_MARKER = b"\xff\xee\x00\x0eAdobe" + struct.pack(">HHHB", 100, 0, 0, 0)
+"""It follows the APP9 if the components are R, G and B."""
 
 DIRECTORY = struct.Struct(">4sBBHHHHHH")
 """Signature, channels, MCU height, segment width, segment rows, segment columns, coded height, coded width, and the

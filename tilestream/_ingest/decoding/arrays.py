@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import threading
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +11,8 @@ import numpy as np
 
 from tilestream._ingest.decoding import limits
 from tilestream._ingest.decoding.faults import decoding
-from tilestream._ingest.decoding.rasters import bounds, normalised
-from tilestream._ingest.records import Picture, Raster
+from tilestream._ingest.decoding.rasters import normalised
+from tilestream._ingest.records import Picture, Raster, bounds
 from tilestream.errors import SourceError
 
 _MAPPED_AT_ONCE = 32 << 20
@@ -113,12 +115,13 @@ class _Windows:
     def __init__(self, array: Any, name: str) -> None:
         self._array = array
         self._name = name
+        self._lock = nullcontext() if isinstance(array, MappedFile) else threading.Lock()  # it may not be thread-safe
         self.shape = (*map(int, array.shape), 1)[:3]
         self.dtype = np.dtype(array.dtype).newbyteorder("=")
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         top, bottom, left, right = bounds(window, self.shape)
-        with decoding(self._name):
+        with decoding(self._name), self._lock:
             pixels = normalised(np.asarray(self._array[top:bottom, left:right]))
             if pixels.shape != (bottom - top, right - left, self.shape[2]):
                 raise ValueError(f"the slice [{top}:{bottom}, {left}:{right}] has the shape {pixels.shape}")

@@ -27,7 +27,8 @@ def fit_channels(picture: Picture, channels: int | None) -> Picture:
     if picture.bands or count < 3:
         return replace(picture, pixels=lambda: raster)
     grey = converted(raster, lambda pixels: _to_grey(pixels, alpha=channels == 2))
-    return replace(picture, pixels=lambda: grey, jpeg=None, notes=[*picture.notes, "colour converted to grey"])
+    notes, info = [*picture.notes, "colour converted to grey"], picture.info._replace(channel_names=None)
+    return replace(picture, pixels=lambda: grey, jpeg=None, tiles=None, notes=notes, info=info)
 
 
 def _is_grey(jpeg: bytes) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tilestream._common import warn
-from tilestream._ingest.decoding import arrays, axes, formats, heif, jpeg2000, npy, pillow, tiff
+from tilestream._ingest.decoding import arrays, axes, formats, gdal, heif, jpeg2000, npy, pillow, slides, tiff
 from tilestream._ingest.decoding.colour import fit_channels
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.files import File
@@ -64,27 +64,36 @@ def _from_array(array: Any, name: str, wanted: Wanted) -> Picture:
 
 
 def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
+    path, extension = file.local_path, formats.extension(file.path)
+    if extension in formats.SLIDES and (extension == ".mrxs" or not formats.sniff(file.head(formats.HEAD))):
+        return slides.from_file(file.open, path, file.name, formats.SLIDES[extension])  # a MIRAX file is its preview
+    if extension in formats.GDAL_DRIVERS and not formats.sniff(file.head(formats.HEAD)):
+        return gdal.from_path(path, file.name, wanted)
     if file.size > _READ_AT_ONCE:
         head = file.head(formats.HEAD)
         if head.startswith(npy.MAGIC):
-            if not file.remote and file.member is None and file.content is None:
-                return npy.from_path(file.location)
+            if path and file.content is None:
+                return npy.from_path(path)
         elif _format(head, file.name) == "TIFF":
-            return tiff.from_stream(file.open, file.name, wanted)
-    return _from_bytes(file.read(), file.name, wanted)
+            return tiff.from_stream(file.open, None if file.content else path, file.name, wanted)
+    return _from_bytes(file.read(), file.name, wanted, path)
 
 
-def _from_bytes(data: bytes, name: str, wanted: Wanted) -> Picture | np.ndarray:
+def _from_bytes(data: bytes, name: str, wanted: Wanted, path: str | None = None) -> Picture | np.ndarray:
     if data.startswith(npy.MAGIC):
         return npy.from_bytes(data, name)
     kind = _format(data[: formats.HEAD], name)
     if kind == "TIFF":
-        return tiff.from_stream(lambda: io.BytesIO(data), name, wanted)
+        return tiff.from_stream(lambda: io.BytesIO(data), path, name, wanted)
     if kind == "HEIF":
         return heif.from_bytes(data, name)
     if kind == "JPEG2000" and not (header := jpeg2000.header(data)).for_pillow(wanted):
-        return jpeg2000.from_bytes(data, header, name)
-    return pillow.from_bytes(data, kind, name, wanted)
+        picture = jpeg2000.from_bytes(data, header, name)
+    else:
+        picture = pillow.from_bytes(data, kind, name, wanted)
+    if path and gdal.has_sidecar(path, kind):
+        return gdal.georeferenced(picture, kind, path)
+    return gdal.georeferenced(picture, kind, data) if kind == "JPEG2000" and gdal.is_geo_jp2(data) else picture
 
 
 def _format(head: bytes, name: str) -> str:

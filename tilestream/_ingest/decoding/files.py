@@ -86,6 +86,11 @@ class File:
     def remote(self) -> bool:
         return self.root.archive.remote if self.root.archive else self.root.fs is not None
 
+    @property
+    def local_path(self) -> str | None:
+        """For libraries that open files themselves, and look beside them."""
+        return None if self.remote or self.member else self.location
+
     def read(self) -> bytes:
         if self.member is not None:
             with self._unzipped(_BLOCK) as stream:

@@ -12,6 +12,20 @@ EXTENSIONS = frozenset(
     | {".heic", ".heif", ".hif", ".avif", ".jp2", ".j2k", ".j2c", ".jpx", ".jpf", ".pbm", ".pgm", ".ppm", ".pnm"}
 )
 
+SLIDES = {
+    ".mrxs": "MIRAX", ".vms": "Hamamatsu VMS", ".vmu": "Hamamatsu VMU", ".dcm": "DICOM", ".czi": "Zeiss CZI",
+    ".svslide": "Sakura",
+}  # fmt: skip
+"""Those that are no TIFFs. OpenSlide too knows them by their extension."""
+SEVERAL_FILES = frozenset({".mrxs", ".vms", ".vmu"})
+
+GDAL_DRIVERS = {
+    ".vrt": ["VRT"], ".img": ["HFA", "ENVI"], ".bil": ["ENVI", "EHdr"], ".bsq": ["ENVI", "EHdr"],
+    ".bip": ["ENVI", "EHdr"], ".dat": ["ENVI"], ".ntf": ["NITF"], ".nitf": ["NITF"], ".asc": ["AAIGrid"],
+    ".hgt": ["SRTMHGT"], ".dt0": ["DTED"], ".dt1": ["DTED"], ".dt2": ["DTED"], ".dem": ["USGSDEM"], ".gpkg": ["GPKG"],
+    ".nc": ["netCDF"], ".grib2": ["GRIB"], ".grb2": ["GRIB"], ".pix": ["PCIDSK"], ".ers": ["ERS"],
+}  # fmt: skip
+
 # Only these reach a decoder. Pillow knows more, but some of its plugins, such as EPS, run other programs.
 _SIGNATURES = {
     kind: re.compile(pattern, re.DOTALL)
@@ -43,6 +57,18 @@ def extension(path: str) -> str:
 def named_as_array(path: str) -> bool:
     """Such a file is read where it is named as an image or mask, but is never taken for one in a folder of images."""
     return extension(path) == ".npy"
+
+
+def named_as_slide_or_raster(path: str) -> bool:
+    """Such a file is read where it is named, and in a folder that has no other images."""
+    return extension(path) in SLIDES or extension(path) in GDAL_DRIVERS
+
+
+def belongs_to(path: str, slide: str) -> bool:
+    """Whether a file is part of a MIRAX or Hamamatsu slide of several files."""
+    stem = re.escape(slide.rpartition(".")[0])
+    inside = rf"{stem}/.*" if extension(slide) == ".mrxs" else rf"{stem}(\(.*\)|_map\d*|_macro)?\.(jpg|ngr|opt)"
+    return re.fullmatch(inside, path, re.IGNORECASE) is not None
 
 
 def named_as_image(path: str) -> bool:

@@ -18,6 +18,7 @@ class Header(NamedTuple):
     width: int
     depths: bytes
     """For each component, its bits less one, plus 128 if it is signed."""
+    subsampled: bool
 
     def for_pillow(self, wanted: Wanted) -> bool:
         """Whether to let Pillow fill 8 bits. Unequal depths, such as 5-6-5 colour, make sense only when scaled."""
@@ -30,7 +31,8 @@ def header(data: bytes) -> Header:
     """From the SIZ segment (ITU-T T.800, A.5.1)."""
     at = _codestream(data)
     right, bottom, left, top, count = struct.unpack_from(">4I16xH", data, at + 8)
-    return Header(bottom - top, right - left, data[at + 42 : at + 42 + 3 * count : 3])
+    components = data[at + 42 : at + 42 + 3 * count]
+    return Header(bottom - top, right - left, components[::3], max(components[1::3], default=1) > 1)
 
 
 def from_bytes(data: bytes, header: Header, name: str) -> Picture:

@@ -1,7 +1,5 @@
 """Turn a picture into one channel of class ids."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from tilestream._ingest.decoding.rasters import converted
@@ -23,8 +21,16 @@ def as_mask(picture: Picture, colours: Colours | None, dtype: str | None = None)
             found = _integers(_one_channel(pixels, picture.name, picture.bands), picture.name)
         return found if dtype is None else _cast(found, np.dtype(dtype), picture.name)
 
-    notes = picture.notes if picture.jpeg is None else [*picture.notes, "mask read from a JPEG, whose ids may be off"]
-    return replace(picture, pixels=lambda: converted(picture.pixels(), ids), jpeg=None, bands=False, notes=notes)
+    notes = picture.notes + ["mask read from a JPEG, whose ids may be off"] * bool(picture.jpeg or picture.tiles)
+    info = picture.info._replace(channel_names=None, nodata=None if colours else picture.info.nodata)
+    return Picture(
+        picture.name,
+        lambda: converted(picture.pixels(), ids),
+        picture.orientation,
+        notes=notes,
+        info=info,
+        companions=picture.companions,
+    )
 
 
 def _one_channel(pixels: np.ndarray, name: str, bands: bool) -> np.ndarray:

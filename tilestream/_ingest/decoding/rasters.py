@@ -45,13 +45,6 @@ def normalised(pixels: np.ndarray) -> np.ndarray:
     return pixels if pixels.dtype.isnative else pixels.astype(pixels.dtype.newbyteorder("="))
 
 
-def bounds(window: tuple[slice, slice], shape: tuple[int, ...]) -> tuple[int, int, int, int]:
-    """Top, bottom, left and right, inside the image."""
-    top, bottom, _ = window[0].indices(shape[0])
-    left, right, _ = window[1].indices(shape[1])
-    return top, max(top, bottom), left, max(left, right)
-
-
 def converted(raster: Raster, convert: Convert) -> Raster:
     """Apply a function of single pixels: now to an array, or to each window as it is read."""
     return convert(raster) if isinstance(raster, np.ndarray) else _Converted(raster, convert)

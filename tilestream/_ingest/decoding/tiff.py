@@ -1,21 +1,23 @@
-"""What the pixels of a TIFF mean: picture or bands, palette, CMYK and orientation."""
+"""What the pixels of a TIFF mean: picture or bands, palette, CMYK, orientation and mask."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import IO
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
-from tilestream._ingest.decoding import exif, tiff_series
+from tilestream._format import nodata
+from tilestream._ingest.decoding import exif, gdal, jpeg2000, slides, tiff_info, tiff_series
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.pillow import to_rgb
 from tilestream._ingest.decoding.rasters import Convert, Wanted, converted, doubted
-from tilestream._ingest.decoding.tiff_raster import OpenTiff
+from tilestream._ingest.decoding.tiff_jpeg import TiffTiles, can_recut
+from tilestream._ingest.decoding.tiff_raster import OpenTiff, TiffImage
 from tilestream._ingest.records import Picture, Raster
 
-_READ_WHOLE = 32 << 20
+_GLASS = 255
+_JPEG2000_HEAD = 1024
 _JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.JPEG_LOSSY, COMPRESSION.ALT_JPEG)
 _COLOUR_CHANNELS: dict[int, int] = {
     PHOTOMETRIC.MINISWHITE: 1,
@@ -26,30 +28,76 @@ _COLOUR_CHANNELS: dict[int, int] = {
 }
 
 
-def from_stream(open_stream: Callable[[], IO[bytes]], name: str, wanted: Wanted) -> Picture:
-    def open_raster() -> tuple[Raster, tiff_series.Selection]:
-        tiff = OpenTiff(open_stream(), name)
-        selection = tiff_series.select(tiff.file, name, wanted.mask, wanted.channels)
-        return tiff.raster(selection), selection
-
-    # The first call of `pixels` takes this raster over, so that the file closes when its caller drops it.
-    opened = [open_raster()]
-    selection = opened[0][1]
-    page = selection.planes[0].page.keyframe
+def from_stream(open_stream: Callable[[], IO[bytes]], path: str | None, name: str, wanted: Wanted) -> Picture:
+    """`path` is where the same file lies on this machine, if it does."""
+    tiff = OpenTiff(open_stream(), name, path)
+    if vendor := _for_openslide(tiff.file):
+        return slides.from_file(open_stream, path, name, vendor)
+    selection = tiff_series.select(tiff.file, name, wanted.mask, wanted.channels)
+    first, page = selection.planes[0].page, selection.planes[0].page.keyframe
     assert page is not None
-    several = len(selection.planes) > 1  # A palette then only says how to show a channel.
-    convert, notes = (None, []) if several else _conversion(page, wanted.indices)
+    image, several = TiffImage(tiff, selection), len(selection.planes) > 1
+    convert, notes = (None, []) if several else _conversion(page, wanted.indices)  # a palette only shows a channel
+    info = tiff_info.read(tiff.file, selection.planes, page, image.shape[2])
+    # What tiles that the file leaves out are read as: GDAL's value, or glass.
+    missing = nodata.value(info.nodata, page.dtype or "bool")
+    page.nodata = missing.item() if missing is not None else _GLASS if tiff.file.is_svs or tiff.file.is_philips else 0
 
     def pixels() -> Raster:
         with decoding(name):
-            raster, _ = opened.pop() if opened else open_raster()
-            if math.prod(raster.shape) * raster.dtype.itemsize <= _READ_WHOLE:
-                raster = raster[:, :]
-            return converted(raster, convert) if convert else raster
+            return converted(image.pixels(), convert) if convert else image.pixels()
 
-    orientation = exif.valid(page.tags.valueof(exif.ORIENTATION))
-    bands = several or (convert is None and _has_bands(page))
-    return doubted(Picture(name, pixels, orientation, bands=bands, notes=notes + selection.notes), selection.doubt)
+    picture = Picture(
+        name,
+        pixels,
+        exif.valid(page.tags.valueof(exif.ORIENTATION)),
+        bands=several or (convert is None and _has_bands(page)),
+        notes=notes + selection.notes,
+        tiles=TiffTiles(tiff, page) if first is page and not several and can_recut(page) else None,
+        info=info,
+        valid=_own_mask(tiff, page),
+    )
+    if source := path if gdal.has_sidecar(path, "TIFF") else gdal.geo_tags(page):
+        picture = gdal.georeferenced(picture, "TIFF", source)
+    if convert:  # the no-data value is one of the file's own, such as an index into its palette
+        if (missing := nodata.value(picture.info.nodata, page.dtype or "bool")) is not None and not picture.valid:
+            picture.valid = lambda: converted(image.pixels(), lambda own: (own != missing).any(axis=2, keepdims=True))
+        picture.info = picture.info._replace(nodata=None, channel_names=None)
+    return doubted(picture, selection.doubt)
+
+
+def _for_openslide(file: TiffFile) -> str | None:
+    """The kind of a slide whose picture is not simply that of a page."""
+    first = file.pages.first if file.pages else None
+    if first is None:
+        return None
+    if file.is_scn or file.is_bif:  # their regions or tiles have to be stitched
+        return "Leica SCN" if file.is_scn else "Ventana BIF"
+    if first.software.startswith("MedScan") and "OverlapsXY" in first.description:
+        return "Trestle"
+    if first.compression == COMPRESSION.APERIO_JP2000_YCBC and file.is_svs:
+        # Without OpenSlide, the decoder turns YCbCr into RGB only if it can tell by the subsampled chroma.
+        return "YCbCr JPEG 2000" if slides.installed() or not _has_subsampled_chroma(first) else None
+    return None
+
+
+def _has_subsampled_chroma(page: TiffPage) -> bool:
+    handle = page.parent.filehandle
+    handle.seek(next(offset for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True) if count))
+    return jpeg2000.header(handle.read(_JPEG2000_HEAD)).subsampled
+
+
+def _own_mask(tiff: OpenTiff, page: TiffPage) -> Callable[[], Raster] | None:
+    """GDAL's mask of the whole dataset."""
+    masks = (
+        (series.keyframe for series in tiff.file.series[1:] if series.keyframe.is_mask)
+        if len(tiff.file.pages) > 1
+        else ()
+    )
+    mask = next((own for own in masks if own.shaped[2:4] == page.shaped[2:4] and own is not page), None)
+    if mask is None or not any(mask.databytecounts):
+        return None
+    return TiffImage(tiff, tiff_series.Selection([tiff_series.Plane(mask)])).pixels
 
 
 def _conversion(page: TiffPage, indices: bool) -> tuple[Convert | None, list[str]]:

@@ -1,56 +1,82 @@
-"""Read windows of a TIFF's pages in bounded memory. A segment is a tile or a strip."""
+"""The pixels of a TIFF's pages, read by tifffile: whole, or by window in bounded memory and from any thread."""
 
 import io
 import math
 import posixpath
 import weakref
-from typing import IO
+from functools import cached_property
+from typing import IO, Any
 
 import imagecodecs
 import numpy as np
 import tifffile
 
+from tilestream._common import MB, cores
 from tilestream._ingest.decoding import limits
+from tilestream._ingest.decoding.arrays import MappedFile, from_array
 from tilestream._ingest.decoding.faults import decoding
-from tilestream._ingest.decoding.rasters import bounds
 from tilestream._ingest.decoding.tiff_series import Plane, Selection
-from tilestream._ingest.records import Raster
+from tilestream._ingest.parallel import ordered_map
+from tilestream._ingest.records import Raster, bounds
+from tilestream._ingest.spool import Spool
 from tilestream.errors import SourceError
 
-CACHE_BYTES = 512 << 20
-"""Holds the strips under a row of 4096-pixel windows across 40,000 RGB pixels, so that each is decoded once."""
-PIECE_BYTES = 4 << 20
-"""Uncompressed strips, which may hold a whole image, are read in pieces of about this size."""
-
+WHOLE_TILED, WHOLE_STRIPED = 32 * MB, 128 * MB
+"""Up to these decoded sizes, an image is read at once."""
+BAND_BYTES = 8 * MB
 _PIXELS_PER_BYTE = 100_000  # Flat tiles reach about 30,000 under zstd.
 
 
 class OpenTiff:
-    """Owns its stream, and closes it when dropped."""
+    """Owns its stream, and closes it when dropped. `path` is where the same file lies on this machine, if it does."""
 
-    def __init__(self, stream: IO[bytes], name: str) -> None:
+    def __init__(self, stream: IO[bytes], name: str, path: str | None) -> None:
         weakref.finalize(self, stream.close)
-        self.stream = stream
-        self.name = name
+        self.name, self.path = name, path
         self.size = stream.seek(0, io.SEEK_END)
         stream.seek(0)
         # By its name tifffile finds a file in its own OME-XML, and knows the 64-bit offsets of NDPI.
         self.file = tifffile.TiffFile(stream, name=posixpath.basename(name))
+        self.file.filehandle.set_lock(True)
 
-    def raster(self, selection: Selection) -> Raster:
-        room = CACHE_BYTES // len(selection.planes)
-        rasters = [TiffRaster(self, plane, room) for plane in selection.planes]
-        if len(rasters) == 1:
-            return rasters[0]
-        raster = _PagesAsRows(rasters) if selection.rows else _PagesAsBands(rasters)
-        height, width, channels = raster.shape
-        limits.check_shape(self.name, height, width, channels)
-        limits.check_plausible(self.name, height, width, self.size, max(1, _PIXELS_PER_BYTE // channels))
-        return raster
+
+class TiffImage:
+    """The selected pages as one image. It is checked when it is made, and decoded only by `pixels`."""
+
+    def __init__(self, tiff: OpenTiff, selection: Selection) -> None:
+        self._pages, self._rows = [TiffPlane(tiff, plane) for plane in selection.planes], selection.rows
+        self.shape = self._joined(self._pages).shape
+        if len(self._pages) > 1:
+            height, width, channels = self.shape
+            limits.check_shape(tiff.name, height, width, channels)
+            limits.check_plausible(tiff.name, height, width, tiff.size, max(1, _PIXELS_PER_BYTE // channels))
+
+    def _joined(self, pages: list[Any]) -> Raster:
+        return pages[0] if len(pages) == 1 else _PagesAsRows(pages) if self._rows else _PagesAsBands(pages)
+
+    def pixels(self) -> Raster:
+        first = self._pages[0]
+        if math.prod(self.shape) * first.dtype.itemsize <= (WHOLE_TILED if first.page.is_tiled else WHOLE_STRIPED):
+            return self._joined(self._pages)[:, :]
+        if self._rows:
+            return _spooled(self._joined(self._pages), 1)
+        return self._joined([page.for_windows() for page in self._pages])
+
+
+def _spooled(raster: Raster, strip_rows: int) -> Spool:
+    """Strips span the image's width, so each window would decode them again. This decodes each once."""
+    spool, (height, width, channels) = Spool(raster.shape, raster.dtype), raster.shape
+    rows = strip_rows * max(BAND_BYTES // (strip_rows * width * channels * raster.dtype.itemsize), 1)
+
+    def copy(top: int) -> None:
+        spool[top : top + rows, :] = raster[top : top + rows, :]
+
+    list(ordered_map(copy, range(0, height, rows)))
+    return spool
 
 
 class _PagesAsBands:
-    def __init__(self, pages: list["TiffRaster"]) -> None:
+    def __init__(self, pages: list[Raster]) -> None:
         self._pages = pages
         self.shape = (*pages[0].shape[:2], sum(page.shape[2] for page in pages))
         self.dtype = np.result_type(*{page.dtype for page in pages})
@@ -60,27 +86,20 @@ class _PagesAsBands:
 
 
 class _PagesAsRows:
-    def __init__(self, pages: list["TiffRaster"]) -> None:
+    def __init__(self, pages: list[Raster]) -> None:
         self._pages = pages
         self.shape = (len(pages), *pages[0].shape[:2])
         self.dtype = pages[0].dtype
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, bottom, left, right = bounds(window, self.shape)
-        out = np.empty((bottom - top, right - left, self.shape[2]), self.dtype)
-        for row, page in zip(out, self._pages[top:bottom], strict=True):
-            row[:] = page[left:right, :][:, :, 0]
-        return out
+        return np.stack([page[window[1], :][:, :, 0] for page in self._pages[window[0]]])
 
 
-class TiffRaster:
-    """One page, which keeps its file open. For one thread at a time."""
+class TiffPlane:
+    """One page as a raster. It keeps its file open."""
 
-    def __init__(self, tiff: OpenTiff, plane: Plane, cache_bytes: int) -> None:
-        self._tiff = tiff
-        self._name = name = tiff.name
-        self._cache: dict[tuple[int, int, int], np.ndarray] = {}
-        self._cache_bytes = cache_bytes
+    def __init__(self, tiff: OpenTiff, plane: Plane) -> None:
+        self._tiff, self._name = tiff, tiff.name
         # Of the later pages of a series, tifffile reads only where the data lies. The rest is as in its key frame.
         self._frame, self._shift = plane
         page = self._frame.keyframe
@@ -88,95 +107,71 @@ class TiffRaster:
         self.page = page
         if page.dtype is None:
             raise ValueError(f"samples of {page.bitspersample} bits in format {page.sampleformat} are not supported")
-        self.shape = (page.imagelength, page.imagewidth, page.samplesperpixel)
-        self.dtype = page.dtype
-        limits.check_shape(name, *self.shape)
+        self.shape, self.dtype = (page.imagelength, page.imagewidth, page.samplesperpixel), page.dtype
+        limits.check_shape(self._name, *self.shape)
         self._planes, _, _, _, self._samples = page.shaped
         self._height = page.tilelength if page.is_tiled else min(page.rowsperstrip, page.imagelength)
         self._width = page.tilewidth if page.is_tiled else page.imagewidth
-        self._down = math.ceil(page.imagelength / self._height)
-        self._across = math.ceil(page.imagewidth / self._width)
-        self._in_pieces = _is_plain(page) and self._segment_bytes() > PIECE_BYTES
+        self._segment_bytes = self._height * self._width * self._samples * self.dtype.itemsize
+        self._by_row = _is_plain(page) and (self._segment_bytes > BAND_BYTES or bool(self._shift))
         self._check(tiff.size)
+
+    def for_windows(self) -> Raster:
+        page, path = self.page, self._tiff.path
+        if page.is_tiled:
+            return self
+        if path and page.is_final and self._frame.is_contiguous:
+            shape, stored = (
+                (self._planes, *self.shape[:2], self._samples),
+                self.dtype.newbyteorder(page.parent.byteorder),
+            )
+            strides = [math.prod(shape[axis + 1 :]) * stored.itemsize for axis in range(4)]
+            steps = (strides[1], strides[2], strides[0 if self._planes > 1 else 3])
+            mapped = MappedFile(path, self._frame.dataoffsets[0] + self._shift, self.shape, steps, stored)
+            return from_array(mapped, self._name).pixels()
+        return _spooled(self, 1 if self._by_row else self._height)
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         top, bottom, left, right = bounds(window, self.shape)
-        out = np.empty((bottom - top, right - left, self.shape[2]), self.dtype)
-        keys = [
-            (plane, y, x)
-            for plane in range(self._planes)
-            for y in self._tops(top, bottom)
-            for x in range(left - left % self._width, right, self._width)
-        ]
-        # Windows come in row-major order, so only what reaches beyond this one can be needed again.
-        known = {key: self._cache[key] for key in keys if key in self._cache}
-        self._cache, room = {}, self._cache_bytes
         with decoding(self._name):
-            for key in keys:
-                plane, y, x = key
-                segment = known.pop(key) if key in known else self._read(plane, y, x)
-                y0, y1 = max(y, top), min(y + segment.shape[0], bottom)
-                x0, x1 = max(x, left), min(x + segment.shape[1], right)
-                part = segment[y0 - y : y1 - y, x0 - x : x1 - x]
-                out[y0 - top : y1 - top, x0 - left : x1 - left, plane : plane + self._samples] = part
-                if room > 0 and (y + segment.shape[0] > bottom or x + segment.shape[1] > right):
-                    self._cache[key] = segment
-                    room -= segment.nbytes
-        return out
+            if self._by_row:
+                planes = np.stack([self._plain_rows(plane, top, bottom) for plane in range(self._planes)])[
+                    :, :, left:right
+                ]
+            elif (bottom - top, right - left) == self.shape[:2]:
+                planes = self._frame.asarray(squeeze=False, maxworkers=1)
+            else:
+                sides = {"Y": slice(top, bottom), "X": slice(left, right)}
+                planes = self._array[tuple(sides.get(axis, slice(None)) for axis in self.page.axes)]
+            planes = planes.reshape(self._planes, bottom - top, right - left, self._samples)
+        return (planes[0] if self._planes == 1 else np.moveaxis(planes[..., 0], 0, 2)).astype(self.dtype, copy=False)
 
-    def _segment_bytes(self) -> int:
-        return self._height * self._width * self._samples * self.dtype.itemsize
+    @cached_property
+    def _array(self) -> Any:
+        import zarr  # which takes a while, and only large files need it
 
-    def _row_bytes(self) -> int:
-        return math.ceil(self._width * self._samples * self.page.bitspersample / 8)
+        return zarr.open_array(self._frame.aszarr(maxworkers=cores(), read_only=True), mode="r", zarr_format=2)
 
-    def _piece_rows(self) -> int:
-        return max(1, PIECE_BYTES // self._row_bytes()) if self._in_pieces else self._height
-
-    def _tops(self, top: int, bottom: int) -> list[int]:
-        """The first row of each segment, or piece of a strip, between two rows."""
-        step = self._piece_rows()
-        return [
-            y
-            for start in range(top - top % self._height, bottom, self._height)
-            for y in range(start, min(start + self._height, bottom), step)
-            if y + step > top
-        ]
-
-    def _read(self, plane: int, y: int, x: int) -> np.ndarray:
-        page = self.page
-        index = (plane * self._down + y // self._height) * self._across + x // self._width
-        skipped = y % self._height
-        rows = min(self._piece_rows(), self._height - skipped, self.shape[0] - y)
-        shape = (rows, min(self._width, self.shape[1] - x), self._samples)
-        offset, count = self._frame.dataoffsets[index], self._frame.databytecounts[index]
-        if not offset or not count:  # GDAL leaves out segments that hold only the no-data value.
-            return np.broadcast_to(np.array(page.nodata).astype(self.dtype), shape)
-        if self._in_pieces:
-            if (skipped + rows) * self._row_bytes() > count:
+    def _plain_rows(self, plane: int, top: int, bottom: int) -> np.ndarray:
+        """tifffile reads a strip whole, and an uncompressed one may hold the whole image."""
+        page, handle, pieces = self.page, self._tiff.file.filehandle, []
+        row_bytes, down = (
+            math.ceil(self._width * self._samples * page.bitspersample / 8),
+            -(-self.shape[0] // self._height),
+        )
+        for start in range(top - top % self._height, bottom, self._height):
+            index, first = plane * down + start // self._height, max(top - start, 0) * row_bytes
+            if (stop := min(bottom - start, self._height) * row_bytes) > self._frame.databytecounts[index]:
                 raise ValueError(f"strip {index} is too short")
-            data = self._bytes(offset + skipped * self._row_bytes(), rows * self._row_bytes())
-            return self._unpack(data).reshape(shape)
-        tables = self._frame.jpegtables or page.jpegtables
-        segment = page.decode(self._bytes(offset, count), index, jpegtables=tables, jpegheader=page.jpegheader)
-        assert segment[0] is not None
-        return segment[0][0, :rows, : shape[1]].reshape(shape)  # The reshape refuses a segment that came out short.
-
-    def _bytes(self, offset: int, count: int) -> bytes:
-        self._tiff.stream.seek(offset + self._shift)
-        data = self._tiff.stream.read(count)
-        if len(data) < count:
-            raise ValueError("the file is truncated")
-        return data
-
-    def _unpack(self, data: bytes) -> np.ndarray:
-        page = self.page
-        if page.fillorder == 2:
-            data = bytes(imagecodecs.bitorder_decode(data))
-        stored = self.dtype.newbyteorder(page.parent.byteorder)
+            with handle.lock:
+                handle.seek(self._frame.dataoffsets[index] + self._shift + first)
+                pieces.append(handle.read(stop - first))
+        data, stored = b"".join(pieces), self.dtype.newbyteorder(page.parent.byteorder)
+        data = bytes(imagecodecs.bitorder_decode(data)) if page.fillorder == 2 else data
         if page.bitspersample == 8 * self.dtype.itemsize:
-            return np.frombuffer(data, stored)
-        return imagecodecs.packints_decode(data, stored, page.bitspersample, runlen=self._width * self._samples)
+            return np.frombuffer(data, stored).reshape(bottom - top, self._width, self._samples)
+        values = imagecodecs.packints_decode(data, stored, page.bitspersample, runlen=self._width * self._samples)
+        return values.reshape(bottom - top, self._width, self._samples)
 
     def _check(self, file_size: int) -> None:
         page, name = self.page, self._name
@@ -184,14 +179,14 @@ class TiffRaster:
             raise SourceError(f"{name} is a volume of {page.imagedepth} slices; pass the slices as arrays")
         # A tile may overhang a small image, but not by any amount.
         limit = min(limits.MAX_SEGMENT_BYTES, max(1 << 28, 4 * page.nbytes))
-        if not self._in_pieces and self._segment_bytes() > limit:
+        if not self._by_row and self._segment_bytes > limit:
             raise SourceError(
                 f"{name} claims {'tiles' if page.is_tiled else 'compressed strips'} of {self._width:,} x "
                 f"{self._height:,} pixels; the limit for one is {limit:,} bytes. If that is real, rewrite it with "
                 "smaller tiles: gdal_translate -co TILED=YES"
             )
         limits.check_plausible(name, *self.shape[:2], file_size, max(1, _PIXELS_PER_BYTE // self.shape[2]))
-        needed = self._planes * self._down * self._across
+        needed = self._planes * math.ceil(self.shape[0] / self._height) * math.ceil(self.shape[1] / self._width)
         offsets, counts = self._frame.dataoffsets, self._frame.databytecounts
         if min(len(offsets), len(counts)) < needed:
             raise ValueError(f"its size needs {needed:,} tiles or strips, and it has {len(offsets):,}")

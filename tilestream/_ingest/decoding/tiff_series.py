@@ -20,7 +20,6 @@ _BIO_FORMATS_SIDE_IMAGES = ("label image", "macro image")
 _THUMBNAIL_RATIO = 16
 """A first image with this many times fewer pixels than another is its thumbnail, even if nothing says so."""
 _PAGE_NUMBER = 297
-_CONVERT = "convert it to OME-TIFF or a tiled TIFF, as with `vips tiffsave --tile` or bfconvert"
 
 
 class Plane(NamedTuple):
@@ -55,13 +54,11 @@ def select(file: TiffFile, name: str, mask: bool, channels: int | None) -> Selec
     series = _main(images)
     if series.transform is not None:
         raise SourceError(f"{name} is a TIFF of the kind {series.kind!r}, whose values need scaling; pass its array")
-    if series.kind in ("svs", "philips") and not all(series.keyframe.databytecounts):
-        raise SourceError(f"{name} is a slide ({series.kind}) that leaves out tiles of its background; {_CONVERT}")
     selection = _channels(file, series, images, name, mask, channels)
     if max(len(file.pages), _plane_count(series)) > len(selection.planes):
         selection.notes.append(FIRST_FRAME)
     if any(other.keyframe.is_mask for other in file.series):
-        selection.notes.append("TIFF's internal no-data mask left out")
+        selection.notes.append("TIFF's internal no-data mask kept only for on='foreground'")
     return selection
 
 
@@ -69,12 +66,6 @@ def _check_layout(file: TiffFile, name: str) -> None:
     first = file.pages.first
     if first.is_reduced and first.subifds:
         raise SourceError(f"{name} starts with a preview, as camera raw files do; develop it to a TIFF or JPEG")
-    if file.is_scn:
-        raise SourceError(f"{name} is a Leica SCN slide, whose regions have to be placed on a canvas; {_CONVERT}")
-    if file.is_bif:
-        raise SourceError(f"{name} is a Ventana BIF slide, whose tiles have to be stitched; {_CONVERT}")
-    if first.software.startswith("MedScan") and "OverlapsXY" in first.description:
-        raise SourceError(f"{name} is a Trestle slide, whose tiles have to be stitched; {_CONVERT}")
 
 
 def _ends_early(file: TiffFile) -> bool:

@@ -51,7 +51,8 @@ def not_a_file(path: str, places: Places) -> str:
 
 
 def _from_file(file: File) -> Source:
-    if not formats.named_as_image(file.path) and formats.sniff(file.head(formats.HEAD)) is None:
+    named = formats.named_as_image(file.path) or formats.named_as_slide_or_raster(file.path)
+    if not named and formats.sniff(file.head(formats.HEAD)) is None:
         raise SourceError(
             f"source {file.name!r} is not an image, a zip or a manifest (CSV, TSV, JSON Lines or Parquet). "
             "Unpack an archive first; pass a table of another name as ts.Manifest(path)"

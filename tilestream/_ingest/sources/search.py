@@ -1,12 +1,12 @@
 """Find the files below a folder, or those that a glob matches, and tell images from the rest."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tilestream._common import counted
-from tilestream._ingest.decoding import formats
+from tilestream._ingest.decoding import formats, slides
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.sources.places import Places, is_file_url, shown, unescaped
 from tilestream._ingest.sources.threads import overlapped
@@ -76,9 +76,13 @@ def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> Foun
 
 def images_in(found: Found) -> Found:
     """Keep what is named as an image, broken or not, and what turns out to be one."""
+    found = _without_parts_of_slides(found)
     unsure = [file for file in found.files if not _settled(file.path)]
     verdicts = overlapped(_starts_as_image, unsure, any(file.remote for file in unsure[:1]))
     unnamed = {file.path for file, verdict in zip(unsure, verdicts, strict=True) if verdict}
+    if not unnamed and not any(formats.named_as_image(file.path) for file in found.files):
+        unnamed = _slides_and_rasters(found.files)
+    unnamed |= {file.path for file in found.files if formats.extension(file.path) in formats.SEVERAL_FILES}
     images: list[File] = []
     ignored: Counter[str] = Counter()
     for file in found.files:
@@ -89,6 +93,28 @@ def images_in(found: Found) -> Found:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in ignored.most_common(5))
     notes = [f"Ignored {counted(ignored.total(), 'non-image file')} in {found.tree.name} ({kinds})."] if ignored else []
     return Found(found.tree, images, found.notes + notes)
+
+
+def _without_parts_of_slides(found: Found) -> Found:
+    """Those are images too, or start as if they were."""
+    folders = defaultdict(list)
+    for file in found.files:
+        if formats.extension(file.path) in formats.SEVERAL_FILES:
+            folders[file.path.rpartition("/")[0]].append(file.path)
+            folders[file.path.rpartition(".")[0]].append(file.path)
+
+    def is_part(path: str) -> bool:
+        return any(formats.belongs_to(path, slide) for slide in folders.get(path.rpartition("/")[0], ()))
+
+    return found._replace(files=[file for file in found.files if not is_part(file.path)]) if folders else found
+
+
+def _slides_and_rasters(files: list[File]) -> set[str]:
+    """The files of a DICOM slide are its levels, and any one opens them all."""
+    named = [file for file in files if formats.named_as_slide_or_raster(file.path)]
+    dicom = {file.path: file.local_path for file in named if formats.extension(file.path) == ".dcm"}
+    firsts = {slides.series(local) if local else path: path for path, local in reversed(dicom.items())}
+    return {file.path for file in named if file.path not in dicom} | set(firsts.values())
 
 
 def require_images(found: Found) -> Found:

@@ -41,5 +41,14 @@ def to_rgb(
 
 
 @instructions
+def keep_rgb(
+    samples: Memory, red: Value, chroma: Memory, green: Value, blue: Value, out: Memory, to: Value, plane: Value
+) -> None:
+    """As `to_rgb`, for components that are R, G and B already."""
+    for channel, (source, at) in enumerate([(samples, red), (chroma, green), (chroma, blue)]):
+        out.store(to + plane * channel, source.load(I16, at, LANES).resized(I8))
+
+
+@instructions
 def to_grey(samples: Memory, luma: Value, out: Memory, to: Value) -> None:
     out.store(to, samples.load(I16, luma, LANES).resized(I8))

@@ -7,11 +7,13 @@ import numpy as np
 from tilestream._format.jpeg.kernel import scratch
 from tilestream._format.jpeg.kernel.entropy import ZIGZAG, build_codes
 from tilestream._format.jpeg.kernel.machine import Buffer, compiled, load8, region, store16
-from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, SIGNATURE
+from tilestream._format.jpeg.tile import DIRECTORY, DIRECTORY_START, RGB_MARKER, SIGNATURE
 
 _SOF0, _DHT, _SOS, _DQT, _DRI = 0xC0, 0xC4, 0xDA, 0xDB, 0xDD
 _SIGNATURE = int.from_bytes(SIGNATURE)
 _LENGTHS = DIRECTORY_START + DIRECTORY.size
+_RGB_MARKER = np.frombuffer(RGB_MARKER, np.uint8).astype(np.int64)
+_RGB_MARKER_SIZE = len(RGB_MARKER)
 
 
 class Directory(NamedTuple):
@@ -36,6 +38,8 @@ class Frame(NamedTuple):
     """MCUs in a segment."""
     slots: int
     """Each component's quantisation table, in a byte each."""
+    rgb: int
+    """1 if the components are R, G and B, which then stand where Y, Cb and Cr would."""
 
 
 @compiled
@@ -90,11 +94,22 @@ def _read_huffman(memory: Buffer, tile: Buffer, at: int, end: int) -> int:
 
 
 @compiled
+def _says_rgb(tile: Buffer, directory: Directory) -> int:
+    if directory.markers + _RGB_MARKER_SIZE > directory.data:
+        return 0
+    differences = 0
+    for i in range(_RGB_MARKER_SIZE):
+        differences |= load8(tile, directory.markers + i) ^ _RGB_MARKER[np.uint64(i)]
+    return 0 if differences else 1
+
+
+@compiled
 def read_frame(memory: Buffer, tile: Buffer) -> Frame:
-    """Also builds the tables. The markers must be those that `cut` writes for YCbCr or grey, in its order."""
-    refused = Frame(0, 1, 1, 1, 0)
+    """Also builds the tables. The markers must be those that `cut` writes, in its order."""
+    refused = Frame(0, 1, 1, 1, 0, 0)
     directory = read_directory(tile)
-    at, quantisation, huffman, components, h, v, slots = directory.markers, 0, 0, 0, 0, 0, 0
+    rgb = _says_rgb(tile, directory)
+    at, quantisation, huffman, components, h, v, slots = directory.markers + rgb * _RGB_MARKER_SIZE, 0, 0, 0, 0, 0, 0
     for expected in (_DQT, _DHT, _DRI, _SOF0, _SOS):
         if at + 6 > directory.data or _number(tile, at) != 0xFF00 | expected:
             return refused
@@ -118,4 +133,4 @@ def read_frame(memory: Buffer, tile: Buffer) -> Frame:
     width = directory.segment_width
     if not components or huffman != (3 if components == 1 else 15) or not 0 < width <= scratch.WIDEST_SEGMENT:
         return refused
-    return refused if width % (8 * h) else Frame(components, h, v, width // (8 * h), slots)
+    return refused if width % (8 * h) else Frame(components, h, v, width // (8 * h), slots, rgb)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilestream._format.jpeg.kernel import entropy, output, scratch
 from tilestream._format.jpeg.kernel.call import SCRATCH_BYTES, WINDOW
-from tilestream._format.jpeg.kernel.colour import interpolate, to_grey, to_rgb
+from tilestream._format.jpeg.kernel.colour import interpolate, keep_rgb, to_grey, to_rgb
 from tilestream._format.jpeg.kernel.idct import inverse_dct
 from tilestream._format.jpeg.kernel.machine import (
     GROUP,
@@ -186,6 +186,8 @@ def _convert_rows(memory: Buffer, image: Image, frame: Frame, strip: Strip, out:
             x = min(start, width - LANES) if direct else start
             if frame.components == 1:
                 to_grey(samples, luma + x, target, to + x)
+            elif frame.rgb:
+                keep_rgb(samples, luma + x, chroma, blue + x, red + x, target, to + x, plane)
             else:
                 to_rgb(samples, luma + x, chroma, blue + x, red + x, target, to + x, plane)
         to += row

@@ -1,0 +1,75 @@
+"""What a TIFF says of its pixels' size and its channels' names. What cannot be understood is not known."""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from xml.etree import ElementTree
+
+from tifffile import RESUNIT, TiffFile, TiffPage
+
+from tilestream._format import nodata
+from tilestream._format.info import Info
+from tilestream._ingest.decoding.tiff_series import Plane
+
+GDAL_METADATA, GDAL_NODATA, _X_RESOLUTION = 42112, 42113, 282
+
+_MICROMETRES = {"m": 1e6, "cm": 1e4, "mm": 1e3, "µm": 1, "um": 1, "micron": 1, "microns": 1, "\\u00B5m": 1, "nm": 1e-3}
+_RESOLUTION_UNITS: dict[int, float] = {
+    RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1,
+}  # fmt: skip
+_COARSEST_MICROSCOPE = 20
+"""Micrometres a pixel. Any program writes a resolution, such as 72 or 300 dots an inch, which is meant for paper."""
+_MALFORMED = (ElementTree.ParseError, ValueError, LookupError, TypeError, ZeroDivisionError)
+
+
+def read(file: TiffFile, planes: Sequence[Plane], page: TiffPage, channels: int) -> Info:
+    mpp, names, missing = None, None, None
+    with suppress(*_MALFORMED):
+        mpp = _mpp(file, page)
+    with suppress(*_MALFORMED):
+        names = _channel_names(file, planes, page, channels)
+    with suppress(*_MALFORMED):
+        missing = nodata_text(page.tags[GDAL_NODATA].value.strip().replace(",", "."))
+    known = names is not None and len(names) == channels and any(names)
+    return Info(mpp if mpp and 0 < mpp < math.inf else None, None, None, missing, tuple(names or ()) if known else None)
+
+
+def nodata_text(text: str) -> str:
+    """One spelling for each value."""
+    value = nodata.number(text)
+    return str(int(value) if abs(value) < 2**63 and value == int(value) else value)
+
+
+def _ome_pixels(file: TiffFile, page: TiffPage) -> ElementTree.Element:
+    size = str(page.imagelength), str(page.imagewidth)
+    every = ElementTree.fromstring(file.ome_metadata or "").iterfind(".//{*}Pixels")
+    return [pixels for pixels in every if (pixels.get("SizeY"), pixels.get("SizeX")) == size][0]  # noqa: RUF015
+
+
+def _mpp(file: TiffFile, page: TiffPage) -> float | None:
+    if file.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*([\d.,]+)", page.description)):
+        return float(match[1].replace(",", "."))
+    if file.is_philips:
+        spacings = re.findall(r'"DICOM_PIXEL_SPACING"[^>]*>[^\d<]*([\d.]+(?:e-?\d+)?)', file.philips_metadata or "")
+        return 1e3 * min(map(float, spacings))
+    if file.is_ome and "PhysicalSizeX" in (pixels := _ome_pixels(file, page)).attrib:
+        return float(pixels.attrib["PhysicalSizeX"]) * _MICROMETRES[pixels.get("PhysicalSizeXUnit", "µm")]
+    pixels_per, units = page.tags[_X_RESOLUTION].value
+    if file.is_imagej and (unit := (file.imagej_metadata or {}).get("unit")) in _MICROMETRES:
+        return _MICROMETRES[unit] * units / pixels_per
+    mpp = _RESOLUTION_UNITS[page.resolutionunit] * units / pixels_per
+    return mpp if mpp <= _COARSEST_MICROSCOPE else None
+
+
+def _channel_names(file: TiffFile, planes: Sequence[Plane], page: TiffPage, channels: int) -> list[str | None] | None:
+    if file.is_ome:
+        return [channel.get("Name") for channel in _ome_pixels(file, page).iterfind("{*}Channel")]
+    if file.is_qpi:
+        descriptions = (ElementTree.fromstring(plane.page.aspage().description) for plane in planes)
+        return [own.findtext("Biomarker") or own.findtext("Name") for own in descriptions]
+    if file.is_imagej and channels > 1:
+        return list(map(str, (file.imagej_metadata or {})["Labels"][:channels]))
+    items = ElementTree.fromstring(page.tags[GDAL_METADATA].value).iterfind("Item[@role='description']")
+    names = {int(item.attrib["sample"]): item.text for item in items}
+    return [names.get(channel) for channel in range(channels)]

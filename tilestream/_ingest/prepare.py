@@ -1,0 +1,82 @@
+"""Deciding how an opened picture is stored."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from tilestream._format import nodata
+from tilestream._format.info import NO_INFO
+from tilestream._format.manifest import DTYPES
+from tilestream._format.part import Content, default_tile
+from tilestream._ingest import lossy
+from tilestream._ingest.options import Options
+from tilestream._ingest.records import JpegTiles, Picture, Raster
+from tilestream.errors import SourceError
+
+_NEGLIGIBLE_PIXELS = 64 * 64  # the room that so few take as zstd is not worth a note
+_WHOLE_PIXELS, _WHOLE_SIDE = 1 << 26, 65_000  # of a photo that `codec="jpeg"` makes one JPEG of
+NOT_RECUT = "JPEG of a kind that cannot be re-cut, stored as zstd"
+
+
+@dataclass
+class Prepared:
+    """An image whose shape and codec are settled."""
+
+    shape: tuple[int, ...]
+    content: Content
+    source: list[bytes] | JpegTiles | Raster
+    """Tiles that are cut already, tiles that are still to be re-cut, or pixels."""
+    mask: bool = False
+    quality: int = 0
+    """For pixels that become JPEG tiles."""
+
+
+def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
+    tile, tiles = options.tile or default_tile("jpeg"), picture.tiles
+    if options.codec == "exact" and tiles and options.tile in (None, tiles.side):
+        return Prepared(tiles.shape, Content("jpeg", "uint8", tiles.shape[2], True, _nodata(picture, "uint8")), tiles)
+    if picture.jpeg is not None and options.codec == "exact":
+        from tilestream._format.jpeg import cut, parse  # numba takes a while to import, and only JPEGs need it
+
+        try:
+            shape, pieces = cut.cut(picture.jpeg, tile)
+            return Prepared(shape, Content("jpeg", "uint8", shape[2]), pieces)
+        except parse.Truncated:
+            raise SourceError(f"{picture.name} is truncated or damaged: its JPEG data ends early") from None
+        except parse.Unsupported:
+            pass
+    raster = picture.pixels()
+    height, width, channels = raster.shape
+    if picture.jpeg is not None and options.codec == "exact" and height * width > _NEGLIGIBLE_PIXELS:
+        picture.notes.append(NOT_RECUT)
+    if tiles and options.codec == "exact":
+        picture.notes.append(f"JPEG tiles of {tiles.side} stored as zstd, since tile={tile}; leave it out to keep them")
+    dtype = _dtype_name(raster.dtype)
+    if dtype not in DTYPES:
+        raise SourceError(f"{picture.name} has pixels of type {dtype}, which Zarr cannot store")
+    missing = None if mask else _nodata(picture, dtype)
+    if options.codec != "jpeg" or mask:
+        return Prepared(raster.shape, Content("zstd", dtype, channels, False, missing), raster, mask)
+    if dtype != "uint8" or channels not in (1, 3):
+        raise SourceError(
+            f"codec='jpeg' takes 8-bit grey or RGB images, but {picture.name} is {height}x{width}x{channels} {dtype}; "
+            "use codec='exact'"
+        )
+    photo = picture.info == NO_INFO and not picture.scene
+    if photo and height * width <= _WHOLE_PIXELS and max(height, width) <= _WHOLE_SIDE:
+        pieces = lossy.photo_tiles(raster[:height, :width], options.quality, tile)
+        return Prepared(raster.shape, Content("jpeg", dtype, channels), pieces)
+    if missing is not None:
+        picture.notes.append("no-data value made inexact at the edges of its areas by codec='jpeg'")
+    return Prepared(raster.shape, Content("jpeg", dtype, channels, True, missing), raster, quality=options.quality)
+
+
+def _nodata(picture: Picture, dtype: str) -> str | None:
+    return None if nodata.value(picture.info.nodata, dtype) is None else picture.info.nodata
+
+
+@cache
+def _dtype_name(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy works out anew each time, in longer than it takes to compress a tiny image."""
+    return dtype.name

@@ -1,0 +1,66 @@
+"""How a downsampled image lies over the stored one.
+
+With a factor `f`, upright pixel (y, x) covers the upright image from (y f, x f) to ((y + 1) f, (x + 1) f).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilestream._format import orientation
+from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
+from tilestream._read.field import Field
+
+SHOWN, FACTOR = slice(5, 7), 7
+"""What readers' layouts have after the stored entries: the downsampled height and width, and the factor's bits."""
+
+_TOLERANCE = 1.02
+"""A picture's level may be this much coarser than is asked for, as scanners differ by so much at one magnification."""
+
+
+def shown_sizes(sizes: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
+    """Rounded up for a whole factor, as overviews are, and else to the nearest."""
+    reduced = sizes / factors
+    return np.where(np.mod(factors, 1) == 0, np.ceil(reduced), np.rint(reduced).clip(1)).astype(np.int64)
+
+
+def with_factors(layout: np.ndarray, factors: np.ndarray | None, unit: int) -> np.ndarray:
+    """A reader's layout from a stored one. Sizes stay multiples of `unit`, so that fields keep their scales."""
+    sizes = layout[:, HEIGHT : WIDTH + 1]
+    if factors is None:
+        factors = np.ones(len(layout))
+    else:
+        sizes = shown_sizes(sizes // unit, factors[:, None]) * unit
+    return np.column_stack([layout, sizes, factors.view(np.int64)])
+
+
+def factors_of(layout: np.ndarray) -> np.ndarray:
+    return layout[:, FACTOR].astype(np.int64).view(np.float64)
+
+
+class Levels(NamedTuple):
+    """For each window, where its pixels come from."""
+
+    rung: np.ndarray
+    """The level's place among its part's."""
+    unit: np.ndarray
+    """Shown pixels to a side of the means that are taken: 1, unless the window is then made far smaller."""
+    step: np.ndarray
+    """The level's pixels to a side of those means."""
+    origin: np.ndarray
+    """Where in the level the first mean starts. The upright image's corner may be another than the stored one's."""
+
+
+def choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray) -> Levels:
+    """The nearest finer level for windows that can be reduced by a further `scale`. Arrays have a column or two."""
+    factors, reductions = factors_of(layout)[:, None], field.reductions[layout[:, PART]]
+    wanted, tolerance = factors * scale, 1 if field.mask else _TOLERANCE
+    usable = reductions <= wanted * tolerance
+    if field.mask:  # the id that an overview holds must lie within the shown pixel
+        usable &= (wanted % reductions == 0) | (reductions <= wanted / 2)
+    rung = np.maximum(usable.sum(axis=1) - 1, 0)
+    reduction = reductions[np.arange(len(rung)), rung, None]
+    unit = 1 << np.ceil(np.log2(np.maximum(reduction / (factors * tolerance), 1)) * (rung > 0)[:, None]).astype(int)
+    overhang = layout[:, SHOWN] * factors - layout[:, HEIGHT : WIDTH + 1]
+    origin = -overhang * orientation.flipped_axes(layout[:, ORIENTATION]) / reduction
+    return Levels(rung, unit, factors * unit / reduction, origin)
