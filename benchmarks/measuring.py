@@ -16,11 +16,13 @@ from .baseline import checkout, compile_kernel
 
 
 def arguments(
-    description: str | None, photos: bool = False, baseline: bool = False, only: bool = False
+    description: str | None, photos: bool = False, baseline: bool = False, only: bool = False, slide: bool = False
 ) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     if photos:
         parser.add_argument("--photos", type=Path, required=True, help="holds aerial/, a folder of 12 MP JPEGs")
+    if slide:
+        parser.add_argument("--slide", type=Path, required=True, help="OpenSlide's CMU-1-Small-Region.svs")
     parser.add_argument("--work", type=Path, required=True, help="keeps generated images and stores between runs")
     if baseline:
         parser.add_argument("--baseline", type=checkout, metavar="FOLDER", help="only compare with this checkout")

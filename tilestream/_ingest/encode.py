@@ -21,7 +21,8 @@ from tilestream._ingest.spool import Spool, scratch
 from tilestream._ingest.survey import Survey
 from tilestream._read.reduce import reduce
 
-_OVERVIEW_QUALITY = 90
+_OVERVIEW_QUALITY = 90  # of a photo
+_OVERVIEW_SHARE = 0.28  # of the bytes of independent tiles, so that a slide stays about as large as its file
 _BLOCK_PIXELS, _BLOCK_BYTES = 1 << 21, 12 * MB
 
 Window = tuple[slice, slice]
@@ -51,7 +52,12 @@ def blocks(image: Prepared, part: Part, survey: Survey) -> Iterator[Block]:
             first = scratch(
                 (ceil_div(height, FINEST_REDUCTION), ceil_div(width, FINEST_REDUCTION), channels), part.dtype
             )
-        yield from _level_blocks(image, part, first, survey)
+        stored = 0
+        for block in _level_blocks(image, part, first, survey):
+            stored += sum(map(len, block.tiles.values()))
+            yield block
+        if part.independent and part.overviews:
+            image = replace(image, quality=lossy.step_for(first, _OVERVIEW_SHARE * stored))
     for level in part.overviews:
         pixels = _reduced(first, level.reduction // FINEST_REDUCTION, image)
         if level.codec == "jpeg" and not level.independent:
@@ -59,9 +65,7 @@ def blocks(image: Prepared, part: Part, survey: Survey) -> Iterator[Block]:
                 level, lossy.photo_tiles(pixels[:, :], _OVERVIEW_QUALITY, level.tile), pixels.shape[1]
             )
         else:
-            yield from _level_blocks(
-                replace(image, shape=pixels.shape, source=pixels, quality=_OVERVIEW_QUALITY), level
-            )
+            yield from _level_blocks(replace(image, shape=pixels.shape, source=pixels), level)
     if survey.cell:
         survey.add_means(_reduced(first, survey.cell // FINEST_REDUCTION, image)[:, :])
 

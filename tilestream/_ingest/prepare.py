@@ -28,7 +28,7 @@ class Prepared:
     source: list[bytes] | JpegTiles | Raster
     """Tiles that are cut already, tiles that are still to be re-cut, or pixels."""
     mask: bool = False
-    quality: int = 0
+    quality: int | lossy.Step = 0
     """For pixels that become JPEG tiles."""
 
 

@@ -93,7 +93,12 @@ def _decode_as_stored(field: Field, plan: ReadPlan, tiles: TileBytes) -> list[np
     sources = [np.empty(0)] * len(windows)
     for i in (rows := np.flatnonzero(windows["tile_count"])).tolist():
         cached = cache is not None and windows["cached"][i]
-        sources[i] = cache.image(windows["sample"][i]) if cache and cached else np.empty(shapes[i], field.dtype)
+        if cache and cached:
+            sources[i] = cache.image(windows["sample"][i])
+        elif windows["step"][i]:  # means are taken plane by plane
+            sources[i] = np.empty(shapes[i, [2, 0, 1]], field.dtype).transpose(1, 2, 0)
+        else:
+            sources[i] = np.empty(shapes[i], field.dtype)
     decode_into(field, replace(plan, windows=windows), tiles, sources)
     if cache is not None:
         cache.held[windows["sample"][rows[windows["cached"][rows] == 1]]] = True

@@ -1,5 +1,9 @@
 """Making pixels larger: each becomes the mean of the area that it covers or, of class ids, the one at its centre."""
 
+import functools
+import operator
+from typing import NamedTuple
+
 import numpy as np
 from PIL import Image
 
@@ -7,6 +11,7 @@ from tilestream._format import nodata
 from tilestream._read.resize import cast
 
 _VALUES_AT_ONCE = 1 << 20
+_ONE = 256
 
 
 def reduce(pixels: np.ndarray, factor: int, mask: bool, missing: nodata.NoData = None) -> np.ndarray:
@@ -29,65 +34,70 @@ def between(pixels: np.ndarray, ys: np.ndarray, xs: np.ndarray, mask: bool, miss
     """
     if mask or pixels.dtype == bool:
         return pixels[_centres(ys, pixels.shape[0])][:, _centres(xs, pixels.shape[1])]
-    working = np.dtype(np.float32 if pixels.itemsize <= 2 else np.result_type(pixels.dtype, np.float64))
-    (rows, down), across = _taps(ys, pixels.shape[0], working), _taps(xs, pixels.shape[1], working)
-    out = np.empty((len(ys) - 1, len(xs) - 1, pixels.shape[2]), pixels.dtype)
-    step = max(_VALUES_AT_ONCE // (pixels[0].size * len(rows)), 1)
-    for start in range(0, len(out), step):
-        some = slice(start, start + step)
-        first, last = rows[0, start], rows[-1, some][-1]
-        strip, own = pixels[first : last + 1], (rows[:, some] - first, down[:, some])
-        if missing is None:
-            out[some] = _rounded(_weighted(strip, own, across), pixels.dtype)
-            continue
-        gaps = nodata.missing(strip, missing)
-        means, shares = _weighted(np.where(gaps, 0, strip), own, across), None
-        if gaps.any():
-            shares = _weighted(~gaps, own, across)
-            np.divide(means, shares, out=means, where=(shares > 0) & (_weighted(gaps, own, across) > 0))
-        out[some] = nodata.marked(_rounded(means, pixels.dtype), np.asarray(shares == 0), missing)
-    return out
+    down, across = _taps(ys, pixels.shape[0]), _taps(xs, pixels.shape[1])
+    planes = np.moveaxis(pixels, 2, 0)  # NumPy is slow along a short last axis
+    out = np.empty((len(planes), len(ys) - 1, len(xs) - 1), pixels.dtype)
+    step = max(_VALUES_AT_ONCE // (pixels[0].size * len(down.places)), 1)
+    for start in range(0, len(ys) - 1, step):
+        places, ends = down.places[:, start : start + step], down.ends[:, start : start + step]
+        strip = np.ascontiguousarray(planes[:, places[0, 0] : places[-1, -1] + 1])
+        out[:, start : start + step] = _means(strip, _Taps(places - places[0, 0], ends), across, missing)
+    return np.moveaxis(out, 0, 2)
 
 
-Taps = tuple[np.ndarray, np.ndarray]
-"""With a column for each result: the pixels under it, and their weights."""
+class _Taps(NamedTuple):
+    """With a column for each result. Surplus rows repeat the last pixel, and add nothing."""
+
+    places: np.ndarray
+    """The pixels under it."""
+    ends: np.ndarray
+    """The share of its area up to the end of each."""
+
+    def weights(self, dtype: np.dtype) -> np.ndarray:
+        """They add up to 1 or, as integers, to `_ONE`."""
+        return np.diff(np.rint(self.ends * _ONE) if dtype.kind == "u" else self.ends, axis=0, prepend=0).astype(dtype)
 
 
 def _centres(edges: np.ndarray, length: int) -> np.ndarray:
     return ((edges[:-1] + edges[1:]) // 2).astype(np.intp).clip(0, length - 1)
 
 
-def _taps(edges: np.ndarray, length: int, dtype: np.dtype) -> Taps:
-    """An area that lies outside the pixels takes the nearest. Surplus taps repeat the last, with no weight."""
+def _taps(edges: np.ndarray, length: int) -> _Taps:
+    """An area that lies outside the pixels takes the nearest."""
     low, high = edges[:-1].clip(0, length - 1e-3), edges[1:].clip(1e-3, length)
     first, last = np.floor(low).astype(np.intp), np.ceil(high).astype(np.intp) - 1
     places = first + np.arange((last - first).max() + 1)[:, None]
-    weights = (np.minimum(places + 1, high) - np.maximum(places, low)).clip(0) / (high - low)
-    return np.minimum(places, last), weights.astype(np.finfo(dtype).dtype)
+    return _Taps(np.minimum(places, last), (np.minimum(places + 1, high) - low) / (high - low))
 
 
-def _weighted(pixels: np.ndarray, down: Taps, across: Taps) -> np.ndarray:
+def _means(planes: np.ndarray, down: _Taps, across: _Taps, missing: nodata.NoData) -> np.ndarray:
+    if planes.dtype == np.uint8 and missing is None:  # in fixed point, which is three times as fast
+        sums = _weighted(planes, down, across, np.dtype(np.uint16), np.dtype(np.uint32))
+        sums += _ONE**2 // 2
+        sums //= _ONE**2
+        return sums.astype(np.uint8)
+    working = np.dtype(np.float32 if planes.itemsize <= 2 else np.result_type(planes.dtype, np.float64))
+    weighted = functools.partial(_weighted, down=down, across=across, first=working, second=working)
+    if missing is None or not (gaps := nodata.missing(planes, missing)).any():
+        means = cast(weighted(planes), planes.dtype)
+        return means if missing is None else nodata.marked(means, np.asarray(False), missing)
+    sums, shares = weighted(np.where(gaps, 0, planes)), weighted(~gaps)
+    np.divide(sums, shares, out=sums, where=(shares > 0) & (weighted(gaps) > 0))
+    return nodata.marked(cast(sums, planes.dtype), shares == 0, missing)
+
+
+def _weighted(planes: np.ndarray, down: _Taps, across: _Taps, first: np.dtype, second: np.dtype) -> np.ndarray:
+    """Down in the `first` dtype, and across in the `second`."""
     with np.errstate(invalid="ignore", over="ignore"):  # rasters hold infinities
-        return _along_rows(_turned(_along_rows(pixels, *down)), *across).swapaxes(0, 1)
+        turned = np.ascontiguousarray(_along_rows(planes, down, first).swapaxes(1, 2))
+        return _along_rows(turned, across, second).swapaxes(1, 2)
 
 
-def _along_rows(pixels: np.ndarray, places: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    total = pixels[places[0]] * weights[0, :, None, None]
-    for own, weight in zip(places[1:], weights[1:], strict=True):
-        total += pixels[own] * weight[:, None, None]
-    return total
+def _along_rows(planes: np.ndarray, taps: _Taps, dtype: np.dtype) -> np.ndarray:
+    def term(places: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        rows = planes.take(places, axis=1).astype(dtype, copy=False)
+        rows *= weights[:, None]
+        return rows
 
-
-def _turned(pixels: np.ndarray) -> np.ndarray:
-    """Columns as rows. NumPy moves whole pixels far faster than their channels."""
-    whole = np.ascontiguousarray(pixels).view(f"V{pixels[0, 0].nbytes}")
-    return np.ascontiguousarray(whole.swapaxes(0, 1)).view(pixels.dtype)
-
-
-def _rounded(means: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Halves go up, as in Pillow."""
-    return (
-        (means + means.dtype.type(0.5)).astype(dtype)
-        if dtype.kind == "u" and dtype.itemsize <= 2
-        else cast(means, dtype)
-    )
+    terms = map(term, taps.places, taps.weights(dtype))
+    return functools.reduce(operator.iadd, terms)
