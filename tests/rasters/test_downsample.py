@@ -40,7 +40,9 @@ def test_a_pixel_is_the_mean_of_its_area_or_the_id_near_its_centre(pairs, factor
         rounded = np.ceil if factor % 1 == 0 else np.rint
         assert list(image.shape) == shape.tolist() == [*rounded(np.divide(full.shape[:2], factor)), 3]
         expected = area_means(full, factor, image.shape)
-        assert abs(image - expected).max() <= (0.5 if factor == 2 else 0.8) if factor < 3.9 else psnr(image, expected) > 31
+        assert (
+            abs(image - expected).max() <= (0.5 if factor == 2 else 0.8) if factor < 3.9 else psnr(image, expected) > 31
+        )
         centres = [
             ((np.arange(n) + 0.5) * factor).astype(int).clip(0, m - 1)
             for n, m in zip(mask.shape, ids.shape, strict=True)

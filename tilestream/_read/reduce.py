@@ -8,6 +8,8 @@ import numpy as np
 from PIL import Image
 
 from tilestream._format import nodata
+from tilestream._format.jpeg.kernel import loading
+from tilestream._format.jpeg.kernel.call import MEANS_RUN
 from tilestream._read.resize import cast
 
 _VALUES_AT_ONCE = 1 << 20
@@ -35,14 +37,17 @@ def between(pixels: np.ndarray, ys: np.ndarray, xs: np.ndarray, mask: bool, miss
     if mask or pixels.dtype == bool:
         return pixels[_centres(ys, pixels.shape[0])][:, _centres(xs, pixels.shape[1])]
     down, across = _taps(ys, pixels.shape[0]), _taps(xs, pixels.shape[1])
-    planes = np.moveaxis(pixels, 2, 0)  # NumPy is slow along a short last axis
+    planes = pixels.transpose(2, 0, 1)  # NumPy is slow along a short last axis
+    if pixels.dtype == np.uint8 and missing is None and pixels.shape[1] >= MEANS_RUN and (kernel := loading.kernel()):
+        taps = (np.array([own.places, own.weights(np.dtype(np.uint16))]) for own in (down, across))
+        return kernel.means(planes, *taps).transpose(1, 2, 0)
     out = np.empty((len(planes), len(ys) - 1, len(xs) - 1), pixels.dtype)
     step = max(_VALUES_AT_ONCE // (pixels[0].size * len(down.places)), 1)
     for start in range(0, len(ys) - 1, step):
         places, ends = down.places[:, start : start + step], down.ends[:, start : start + step]
         strip = np.ascontiguousarray(planes[:, places[0, 0] : places[-1, -1] + 1])
         out[:, start : start + step] = _means(strip, _Taps(places - places[0, 0], ends), across, missing)
-    return np.moveaxis(out, 0, 2)
+    return out.transpose(1, 2, 0)
 
 
 class _Taps(NamedTuple):
@@ -55,7 +60,9 @@ class _Taps(NamedTuple):
 
     def weights(self, dtype: np.dtype) -> np.ndarray:
         """They add up to 1 or, as integers, to `_ONE`."""
-        return np.diff(np.rint(self.ends * _ONE) if dtype.kind == "u" else self.ends, axis=0, prepend=0).astype(dtype)
+        weights = np.rint(self.ends * _ONE) if dtype.kind == "u" else self.ends.copy()
+        weights[1:] -= weights[:-1].copy()
+        return weights.astype(dtype)
 
 
 def _centres(edges: np.ndarray, length: int) -> np.ndarray:
@@ -64,14 +71,14 @@ def _centres(edges: np.ndarray, length: int) -> np.ndarray:
 
 def _taps(edges: np.ndarray, length: int) -> _Taps:
     """An area that lies outside the pixels takes the nearest."""
-    low, high = edges[:-1].clip(0, length - 1e-3), edges[1:].clip(1e-3, length)
+    low, high = np.minimum(np.maximum(edges[:-1], 0), length - 1e-3), np.minimum(np.maximum(edges[1:], 1e-3), length)
     first, last = np.floor(low).astype(np.intp), np.ceil(high).astype(np.intp) - 1
     places = first + np.arange((last - first).max() + 1)[:, None]
     return _Taps(np.minimum(places, last), (np.minimum(places + 1, high) - low) / (high - low))
 
 
 def _means(planes: np.ndarray, down: _Taps, across: _Taps, missing: nodata.NoData) -> np.ndarray:
-    if planes.dtype == np.uint8 and missing is None:  # in fixed point, which is three times as fast
+    if planes.dtype == np.uint8 and missing is None:  # in fixed point, as the kernel does it
         sums = _weighted(planes, down, across, np.dtype(np.uint16), np.dtype(np.uint32))
         sums += _ONE**2 // 2
         sums //= _ONE**2

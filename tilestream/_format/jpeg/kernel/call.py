@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-ENTRY = "tilestream_decode_windows"
+ENTRY, MEANS_ENTRY = "tilestream_decode_windows", "tilestream_take_means"
 SCRATCH_BYTES = 17 << 16
 
 WINDOW = np.dtype([
@@ -19,6 +19,11 @@ WINDOW = np.dtype([
     ("decoded", np.int64),  # set by the kernel; 0 if the tiles are damaged, or of a kind that it does not take
 ])  # fmt: skip
 
+MEANS = np.dtype([(name, np.int64, 4) for name in ("planes", "out", "down", "across")])
+"""The address and the shape of each array."""
+MEANS_RUN = 32
+"""The pixels that it sums at once, and so the least width that it takes."""
+
 
 class Kernel:
     def __init__(self, code: bytes) -> None:
@@ -29,6 +34,7 @@ class Kernel:
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         self._function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(engine.get_function_address(ENTRY))
+        self._means = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2)(engine.get_function_address(MEANS_ENTRY))
         engine.detach()  # never free the code: a daemon thread may still run it while the interpreter exits
 
     def decode(self, windows: np.ndarray, buffers: list[bytes], starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -38,6 +44,18 @@ class Kernel:
         scratch = np.empty(SCRATCH_BYTES, np.uint8)
         self._function(windows.ctypes.data, len(windows), tiles.ctypes.data, len(tiles), scratch.ctypes.data)
         return windows["decoded"] != 0
+
+    def means(self, planes: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
+        """Of uint8 (channels, height, width). Taps are (2, taps, results): places, and weights that add up to 256."""
+        arrays = [np.ascontiguousarray(planes)]
+        for taps in (down, across):  # it makes results eight at a time
+            arrays.append(np.zeros((*taps.shape[:2], taps.shape[2] + -taps.shape[2] % 8), np.int64))
+            arrays[-1][..., : taps.shape[2]] = taps
+        arrays.insert(1, out := np.empty((len(planes), arrays[1].shape[2], arrays[2].shape[2]), np.uint8))
+        record = np.array([(array.ctypes.data, *array.shape) for array in arrays], np.int64)
+        scratch = np.empty(32 * (planes.shape[2] + 32), np.uint8)
+        self._means(record.ctypes.data, scratch.ctypes.data)
+        return out[:, : down.shape[2], : across.shape[2]]
 
 
 def host() -> tuple[str, str]:

@@ -93,6 +93,10 @@ class Value:
         cast = self.builder.sext if item.width > self.llvm.type.element.width else self.builder.trunc
         return self._new(cast(self.llvm, ir.VectorType(item, len(self))))
 
+    def widened(self, item: ir.IntType) -> "Value":
+        """Each lane zero-extended."""
+        return self._new(self.builder.zext(self.llvm, ir.VectorType(item, len(self))))
+
     def viewed(self, item: ir.IntType) -> "Value":
         """The same bits in lanes of another width."""
         count = len(self) * self.llvm.type.element.width // item.width
