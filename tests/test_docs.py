@@ -1,12 +1,14 @@
-"""Runs the `python` blocks of each page, in a folder that holds only `photos/`."""
+"""Runs the `python` blocks of each page, in a folder that holds only `photos/`, a slide and a scene."""
 
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tilestream as ts
-from tests.support.pictures import jpeg, photo
+from tests.rasters.support import aperio, jpeg_tiff, scene, stained
+from tests.support.pictures import jpeg, noise, photo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,6 +24,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         path = tmp_path / "photos" / ("cats", "dogs")[i % 2] / f"{i}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(jpeg(photo(400 + 20 * i, 600, i)))
+    if page.name == "slides.md":
+        jpeg_tiff(tmp_path / "slide.svs", stained(1200, 1600)[0], 240, **aperio(0.499))
+        scene(tmp_path / "scene.tif", np.pad(noise(300, 400, 4, dtype="uint16"), [(0, 0), (200, 0), (0, 0)]), nodata=0)
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in blocks(page):
