@@ -140,14 +140,19 @@ def test_counts_statistics_and_aims_are_of_the_smaller_masks(pairs):
         assert (batch["masks"] == 255).flatten(1).any(dim=1).float().mean() > 0.9
 
 
-def test_fields_of_other_sizes_keep_their_scale(tmp_path):
-    ds = store(
-        [{"images": photo(100, 148), "masks": noise(25, 37), "fine_images": photo(200, 296)}], tmp_path / "store"
-    )
-    view = ds.downsample(3)
-    assert [view[name][0].shape[:2] for name in ("images", "masks", "fine_images")] == [(36, 52), (9, 13), (72, 104)]
-    (batch,) = view.pytorch(crop=16)
-    assert np.array_equal(batch["masks"][0], under(view.masks[0], batch["box"][0] // 4))
+@pytest.mark.parametrize(
+    ("factor", "size", "mask_size"), [(2, (48, 76), (12, 19)), (3, (32, 51), (32, 51)), (4, (24, 38), (24, 38))]
+)
+def test_fields_of_other_sizes_do_not_change_the_images(factor, size, mask_size, tmp_path):
+    ids = noise(24, 38) % 2
+    ds = store([{"images": photo(96, 152), "masks": ids, "fine_images": photo(192, 304)}], tmp_path / "store")
+    view = ds.downsample(factor)
+    shapes = [view[name][0].shape[:2] for name in ("images", "masks", "fine_images")]
+    assert shapes == [size, mask_size, (2 * size[0], 2 * size[1])]
+    rows, columns = (((np.arange(n) + 0.5) * factor * size[0] / mask_size[0] / 4).astype(int) for n in mask_size)
+    assert np.array_equal(view.masks[0], ids[np.ix_(rows, columns)])
+    (batch,) = view.pytorch(crop=ts.RandomCrop(16, on="masks"))
+    assert np.array_equal(batch["masks"][0], under(view.masks[0], batch["box"][0] * mask_size[0] // size[0]))
 
 
 def test_windows_keep_their_place_and_grids_still_stitch(pairs):

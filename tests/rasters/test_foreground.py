@@ -52,7 +52,7 @@ def test_valid_data_is_found_to_the_pixel(kind, most, tmp_path, monkeypatch):
     for size in (23, 64):
         every, kept = ds.grid(size).box, {*map(tuple, ds.grid(size, on="foreground").box)}
         wanted = {*map(tuple, every[shares(valid, every) > 0])}
-        assert wanted <= kept if kind == "mask" else wanted == kept  # a file's own mask is known cell by cell
+        assert wanted <= kept if (kind, most) == ("mask", 40) else wanted == kept  # only cells are left of it
         assert len(kept) < 0.6 * len(every)
     if kind != "mask":
         windows = ds.grid(23, on="foreground")

@@ -114,6 +114,44 @@ def test_tiles_that_a_sparse_file_leaves_out(layout, tmp_path):
     assert np.array_equal(store(path, tmp_path / "store").images[0], by_gdal(path)[0])
 
 
+@pytest.mark.parametrize(
+    ("pixels", "options"),
+    [
+        (terrain("float32", np.nan, (300, 700))[0], {"compress": "lerc", "nodata": np.nan}),
+        (np.dstack([photo(300, 400), (noise(300, 400) > 99) * np.uint8(255)]), {"compress": "lerc", "alpha": "yes"}),
+        (photo(300, 400), {"compress": "jpeg", "photometric": "minisblack"}),
+        (photo(300, 400), {"compress": "jpeg", "interleave": "band"}),
+        (np.zeros((300, 400), np.int16), {"sparse_ok": True, "nodata": 0}),
+    ],
+)
+def test_geotiffs_that_tifffile_misreads(pixels, options, tmp_path):
+    path = scene(tmp_path / "a.tif", pixels, tiled=True, **options)
+    ds, (expected, _, facts) = store([path.read_bytes()], tmp_path / "store"), by_gdal(path)
+    assert np.array_equal(ds.images[0], expected, True)
+    assert_same_place(ds.images.info(0), facts)
+
+
+def test_a_photo_s_no_data_value_beside_it(tmp_path):
+    pixels = np.pad(np.full((64, 64, 3), 100, np.uint8), [(0, 0), (64, 0), (0, 0)])
+    ds = store(scene(tmp_path / "a.jpg", pixels, driver="JPEG", nodata=0), tmp_path / "store")
+    assert ds.images.mean_std(progress=False)[0] == pytest.approx(100) and len(ds.grid(64, on="foreground")) == 1
+
+
+def test_the_report_names_what_is_not_kept_or_does_not_fit(tmp_path, capsys):
+    image, mask = (
+        scene(tmp_path / "a.tif", noise(40, 40, 3)),
+        scene(tmp_path / "b.tif", noise(40, 40), transform=ROTATED),
+    )
+    with rasterio.open(image, "r+") as dataset:
+        dataset.scales = [0.1] * 3
+    fitting = scene(tmp_path / "c.tif", noise(20, 20), transform=rasterio.Affine(20, 0, 500_000, 0, -20, 4_600_000))
+    ds = ts.ingest([{"images": image, "masks": mask, "other_masks": fitting}], tmp_path / "store")
+    report = capsys.readouterr().out
+    assert "without the scale and offset" in report and report.count("lies elsewhere") == 1 and "'masks' lies" in report
+    ds.update({"images": [noise(40, 40, 3)]})
+    assert "georeference and no-data value of 'images' gone" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("dtype", "nodata"), GAPS)
 def test_no_data_is_never_blended_or_counted(dtype, nodata, tmp_path):
     pixels, gaps = terrain(dtype, nodata)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -232,31 +233,47 @@ class Catalog:
             where = self.stores[member[~sound][0]].describe(piece.values.path)
             raise CorruptError(f"{where} is corrupt: it places an image outside the limits of its part")
         layout[:, PART] = parts.numbers[entry]
+        sizes = layout[:, HEIGHT : WIDTH + 1]
         if not self.downsampled:
-            return downsampling.with_factors(layout, None, 1)
-        return downsampling.with_factors(layout, self.factors(samples), self._unit(field))
+            return downsampling.as_shown(layout, sizes, np.ones(len(layout)))
+        factors, rescaled = self.factors(samples), float(self.stored_scale(field) / self.scale(field))
+        return downsampling.as_shown(layout, self._shown_sizes(field, sizes, factors[:, None]), factors * rescaled)
 
-    def _unit(self, field: str) -> int:
-        """The field's pixels to one of the smallest image field's."""
-        return int(self.scale(field) * math.lcm(*(self.scale(name).denominator for name in self.images)))
+    def _shown_sizes(self, field: str, sizes: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
+        """They follow from those of the first image field, so that the fields have whole scales."""
+        stored, shown = self.stored_scale(field), self.scale(field)
+        first = downsampling.shown_sizes(sizes * stored.denominator // stored.numerator, factors)
+        return first * shown.numerator // shown.denominator
 
     def parts(self, field: str) -> list[Part]:
         return [part for images in self._images(field) for part in images.used_parts]
 
     def scale(self, field: str) -> Fraction:
-        """The field's size over the first image field's."""
+        """The field's size over the first image field's, as they are shown.
+
+        A smaller field is brought to the first's size if downsampling would leave it with parts of pixels.
+        """
+        scale = self.stored_scale(field)
+        return Fraction(1) if self.downsampled and scale < 1 and self._common_divisor % scale.denominator else scale
+
+    @cached_property
+    def _common_divisor(self) -> int:
+        """Of all sides in the first image field."""
+        return int(np.gcd.reduce(self.layout(self.first_field, np.arange(len(self)))[:, downsampling.SHOWN], axis=None))
+
+    def stored_scale(self, field: str) -> Fraction:
         return Fraction(*self._images(field)[0].scale)
 
     def size_range(self, field: str) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest upright (height, width). It reads the table only if factors differ."""
-        sizes, unit = [], self._unit(field)
+        sizes = []
         for number, (member, images) in enumerate(zip(self.members, self._images(field), strict=True)):
             if isinstance(member.factors, np.ndarray):
                 layout = self.layout(field, np.arange(*self.starts[number : number + 2]))
                 sizes.append(orientation.turned(layout[:, downsampling.SHOWN], layout[:, ORIENTATION]))
             else:
                 extremes = np.array([images.smallest, images.largest])
-                sizes.append(downsampling.shown_sizes(extremes // unit, member.factors) * unit)
+                sizes.append(self._shown_sizes(field, extremes, member.factors))
         return np.vstack(sizes).min(axis=0), np.vstack(sizes).max(axis=0)
 
     def stored_bytes(self, field: str) -> int:

@@ -100,7 +100,7 @@ class Foreground:
                 for pixels, _, (y0, x0, y1, x1) in blocks:
                     means[y0:y1, x0:x1] = pixels
             patches = foreground.tissue(means[: ceil_div(height, side), : ceil_div(width, side)], height, width)
-        elif self._field.dtype.kind in "fc" or (not self._bands and self._field.channels % 2 == 0):
+        elif foreground.may_have_gaps(self._field.dtype, self._field.channels, self._bands):
             patches = self._valid_patches(image)
         else:
             patches = foreground.everything(height, width)

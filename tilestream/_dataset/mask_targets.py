@@ -206,13 +206,14 @@ class MaskTargets:
 
     def nearest_shown(self, images: View, points: np.ndarray, regions: np.ndarray) -> np.ndarray:
         """For points in downsampled images, where a class's rim may have vanished: a neighbour that shows it."""
-        own, low, high = (corner * self._up // self._down for corner in (points, regions[:, :2], regions[:, 2:]))
-        near = np.maximum(own - self._up, low)
-        boxes = np.hstack([near, np.maximum(np.minimum(own + 2 * self._up, high), near + 1)])
+        up, down = images.catalog.scale(self._field).as_integer_ratio()
+        own, low, high = (corner * up // down for corner in (points, regions[:, :2], regions[:, 2:]))
+        near = np.maximum(own - up, low)
+        boxes = np.hstack([near, np.maximum(np.minimum(own + 2 * up, high), near + 1)])
         for row, ids in enumerate(images.read(self._field, np.arange(len(images)), boxes)):
             if len(found := np.argwhere(self._wants(ids[..., 0])) + near[row]):
                 own[row] = found[np.square(found - own[row]).sum(axis=1).argmin()]
-        return own * self._down // self._up
+        return own * down // up
 
 
 def _nearby(index: ClassIndex, box: list[int], side: int) -> ClassIndex:

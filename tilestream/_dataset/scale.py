@@ -19,12 +19,13 @@ def infos(view: View, field: str, positions: np.ndarray) -> list[Info]:
     catalog, samples, first = view.catalog, view.samples(positions), view.catalog.first_field
     found = list(map(Info.from_json, catalog.column(field, "info").read(samples)))
     for row, content in enumerate(catalog.column(first, "info").read(samples) if field != first else ()):
-        own, beside = found[row], Info.from_json(content).seen(float(1 / catalog.scale(field)))
+        own, beside = found[row], Info.from_json(content).seen(float(1 / catalog.stored_scale(field)))
         found[row] = own._replace(mpp=own.mpp or beside.mpp, crs=own.crs or beside.crs)
         if beside.transform and not own.transform:
             found[row] = found[row]._replace(crs=beside.crs, transform=beside.transform)
     corners = [[0, 0]] * len(found) if view.windows is None else view.frames(field, positions)[:, :2].tolist()
-    rows = zip(found, catalog.factors(samples).tolist(), corners, strict=True)
+    factors = catalog.factors(samples) * float(catalog.stored_scale(field) / catalog.scale(field))
+    rows = zip(found, factors.tolist(), corners, strict=True)
     return [info.seen(factor, *corner) for info, factor, corner in rows]
 
 
@@ -60,7 +61,7 @@ def _factors_for(view: View, mpp: float) -> list[float | np.ndarray]:
         others = f", nor do {len(unknown) - 1:,} more" if len(unknown) > 1 else ""
         raise ValueError(
             f"mpp={mpp:g} needs each image's own micrometres a pixel, but {view.describe(unknown.min())} states "
-            f"none{others}; pass a factor, as in ds.downsample(4)"
+            f"none{others}; pass a factor, as in ds.downsample(4). If an earlier release stored it, ingest it anew"
         )
     wanted = mpp / stated
     wanted = np.where(np.isclose(wanted, np.rint(wanted), rtol=1e-7, atol=0), np.rint(wanted), wanted)

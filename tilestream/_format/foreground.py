@@ -23,8 +23,7 @@ _DARKER_THAN_GLASS, _STAIN, _BLACK = 12, 8, 20
 _STAINED_SHARE = 0.1
 
 
-def cell_side(height: int, width: int) -> int:
-    side = _SMALLEST_CELL
+def cell_side(height: int, width: int, side: int = _SMALLEST_CELL) -> int:
     while ceil_div(height, side) * ceil_div(width, side) > _MOST_CELLS:
         side *= 2
     return side
@@ -39,9 +38,18 @@ def may_be_slide(dtype: np.dtype | str, bands: bool) -> bool:
     return np.dtype(dtype) == np.uint8 and not bands
 
 
+def _has_alpha(channels: int, bands: bool) -> bool:
+    return not bands and channels in (2, 4)
+
+
+def may_have_gaps(dtype: np.dtype | str, channels: int, bands: bool) -> bool:
+    """Whether `valid_pixels` could find any in an image that has no no-data value."""
+    return np.dtype(dtype).kind in "fc" or _has_alpha(channels, bands)
+
+
 def valid_pixels(pixels: np.ndarray, missing: nodata.NoData, bands: bool) -> np.ndarray:
     """(height, width): where alpha is not zero and some channel is not missing, as in GDAL's mask of a dataset."""
-    alpha = not bands and pixels.shape[2] in (2, 4)
+    alpha = _has_alpha(pixels.shape[2], bands)
     valid = pixels[..., -1] != 0 if alpha else np.ones(pixels.shape[:2], bool)
     if missing is not None or pixels.dtype.kind in "fc":
         gaps = nodata.missing(pixels[..., :-1] if alpha else pixels, missing)
@@ -52,8 +60,9 @@ def valid_pixels(pixels: np.ndarray, missing: nodata.NoData, bands: bool) -> np.
 class Cells:
     """Counts an image's valid pixels, which come block by block."""
 
-    def __init__(self, height: int, width: int) -> None:
-        self._size, self._side = (height, width), cell_side(height, width)
+    def __init__(self, height: int, width: int, fine: bool = False) -> None:
+        """`fine` is for a mask that the stored pixels do not show, so that no reader can look again."""
+        self._size, self._side = (height, width), cell_side(height, width, 1 if fine else _SMALLEST_CELL)
         self._counts, self._points = np.zeros((2, ceil_div(height, self._side), ceil_div(width, self._side)), np.int64)
         """A point is `y << 32 | x`, so that the greater of two is one of them."""
 

@@ -36,7 +36,7 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
     tile, tiles = options.tile or default_tile("jpeg"), picture.tiles
     if options.codec == "exact" and tiles and options.tile in (None, tiles.side):
         return Prepared(tiles.shape, Content("jpeg", "uint8", tiles.shape[2], True, _nodata(picture, "uint8")), tiles)
-    if picture.jpeg is not None and options.codec == "exact":
+    if picture.jpeg is not None and options.codec == "exact" and _nodata(picture, "uint8") is None:
         from tilestream._format.jpeg import cut, parse  # numba takes a while to import, and only JPEGs need it
 
         try:

@@ -2,13 +2,15 @@
 
 import math
 import os
+import shutil
 import tempfile
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import product
+from typing import IO
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from tilestream._common import MB
 from tilestream._format import chunks
 from tilestream._ingest.records import bounds
 from tilestream._storage.per_process import PerProcess
-from tilestream.errors import StorageError
+from tilestream.errors import StorageError, TilestreamError
 
 _IN_MEMORY = 32 * MB
 _BLOCK_SIDE = 256
@@ -28,18 +30,20 @@ def scratch(shape: tuple[int, ...], dtype: np.dtype | str) -> "np.ndarray | Spoo
 
 
 @contextmanager
-def temporary_folder() -> Iterator[None]:
+def _temporary_folder() -> Iterator[None]:
     """For writes to it, whose failure is no fault of the file that is being ingested."""
     try:
         yield
+    except TilestreamError:
+        raise
     except OSError as error:
         folder = tempfile.gettempdir()
         raise StorageError(f"writing to {folder} failed ({error}); set TMPDIR to a folder with room") from error
 
 
-def temporary_file(owner: object, suffix: str = "") -> str:
+def _temporary_file(owner: object, suffix: str = "") -> str:
     """The path of an empty file, which is deleted with its owner."""
-    with temporary_folder():
+    with _temporary_folder():
         descriptor, path = tempfile.mkstemp(suffix, "tilestream-")
     os.close(descriptor)
     weakref.finalize(owner, _remove, path, os.getpid())
@@ -51,12 +55,22 @@ def _remove(path: str, owner: int) -> None:
         os.unlink(path)
 
 
+class LocalFile:
+    """For libraries that open only paths. A file that has no `path` on this machine is copied, for this one's life."""
+
+    def __init__(self, open_stream: Callable[[], IO[bytes]], path: str | None, suffix: str) -> None:
+        self.path = os.path.abspath(path) if path else _temporary_file(self, suffix)
+        if not path:
+            with open_stream() as stream, _temporary_folder(), open(self.path, "wb") as copy:
+                shutil.copyfileobj(stream, copy)
+
+
 class Spool:
     """A raster in compressed blocks. Each pixel is assigned once, from any thread, before any is read."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype | str) -> None:
         self.shape, self.dtype = shape, np.dtype(dtype)
-        self._path, self._lock = temporary_file(self), PerProcess(threading.Lock)
+        self._path, self._lock = _temporary_file(self), PerProcess(threading.Lock)
         self._blocks: defaultdict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
         """Top, bottom, left, right, first byte and length."""
 
@@ -68,7 +82,7 @@ class Spool:
             for y, x in product(range(top, bottom, _BLOCK_SIDE), range(left, right, width))
         ]
         pieces = [chunks.compress(pixels[y0 - top : y1 - top, x0 - left : x1 - left]) for y0, y1, x0, x1 in boxes]
-        with self._lock.get(), temporary_folder(), open(self._path, "ab") as file:
+        with self._lock.get(), _temporary_folder(), open(self._path, "ab") as file:
             for box, data in zip(boxes, pieces, strict=True):
                 block = (*box, file.tell(), file.write(data))
                 for cell in _cells(*box):

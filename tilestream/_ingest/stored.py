@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tilestream._common import MB
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.jpeg_files import jpeg_file, tiles_under
 from tilestream._format import chunks
-from tilestream._format.foreground import BOX
+from tilestream._format.foreground import BOX, everything
 from tilestream._format.info import Info
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Role
 from tilestream._format.part import Part, design_part, size_class
@@ -52,8 +52,13 @@ class StoredImage(NamedTuple):
             picture = Picture(name, lambda: _Raster(self), bands=bands, tiles=tiles)
         # A file's own mask is not stored, but the foreground that it gave is.
         scene, patches = bool(self.info.transform), stored_patches([self])[0]
-        valid = (lambda: _Patches(self, patches, factors_of(layout)[0])) if scene and patches is not None else None
+        masked = scene and patches is not None and self.info.nodata is None and not _is_everything(patches, self.layout)
+        valid = (lambda: _Patches(self, patches, factors_of(layout)[0])) if masked else None
         return replace(picture, info=self.info, scene=scene, valid=None if picture.jpeg else valid)
+
+
+def _is_everything(patches: np.ndarray, layout: list[int]) -> bool:
+    return np.array_equal(patches, everything(layout[HEIGHT], layout[WIDTH]))
 
 
 def stored_patches(images: Sequence[StoredImage]) -> list[np.ndarray | None]:
@@ -77,7 +82,7 @@ class _Patches:
 
     dtype = np.dtype(bool)
 
-    def __init__(self, image: StoredImage, patches: np.ndarray, factor: float) -> None:
+    def __init__(self, image: StoredImage, patches: Any, factor: float) -> None:
         boxes = patches[:, BOX] / factor - image.frame[:2] * 2
         self._boxes = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(np.int64)
         self.shape = (*image.frame[2:], 1)

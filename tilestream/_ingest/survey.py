@@ -21,17 +21,17 @@ class Survey:
         self.cell = 0
         self._cells: foreground.Cells | None = None
         self._patches: np.ndarray | None = None
-        self.needs_pixels = False
+        self._needs_pixels = False
         scene = picture.scene or self._nodata is not None or self._valid is not None
         if image.mask or not (scene or picture.info.mpp or picture.tiles or self._size[0] * self._size[1] > _LARGE):
             return
         if not scene and foreground.may_be_slide(image.content.dtype, picture.bands):
             self.cell = foreground.cell_side(*self._size)
             return
-        alpha = not picture.bands and image.shape[2] in (2, 4)
-        self.needs_pixels = self._nodata is not None or alpha or np.dtype(image.content.dtype).kind in "fc"
-        if self.needs_pixels or self._valid is not None:
-            self._cells = foreground.Cells(*self._size)
+        gaps = foreground.may_have_gaps(image.content.dtype, image.shape[2], picture.bands)
+        self._needs_pixels = gaps or self._nodata is not None
+        if self._needs_pixels or self._valid is not None:
+            self._cells = foreground.Cells(image.shape[0], image.shape[1], fine=self._valid is not None)
         else:
             self._patches = foreground.everything(*self._size)
 
@@ -40,7 +40,7 @@ class Survey:
         if self._cells is None:
             return None
         valid: Any = True if self._valid is None else self._valid[window][..., 0] != 0
-        if pixels is not None and self.needs_pixels:
+        if pixels is not None and self._needs_pixels:
             valid = valid & foreground.valid_pixels(pixels, self._nodata, self._bands)
         return self._cells.survey(valid, window[0].start, window[1].start)
 

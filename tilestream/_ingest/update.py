@@ -111,7 +111,11 @@ class Update:
                     self._notes.update(receipt.notes)
                     bar.update(len(job.records))
         for name, collector in images.items():
-            yield name, replace(collector.finish(self._notes), classes=self._mask_classes(name))
+            new = replace(collector.finish(self._notes), classes=self._mask_classes(name))
+            bare = name in catalog.images and "info" not in new.columns
+            if bare and (lost := sum(map(bool, catalog.column(name, "info").read(self._samples)))):
+                self._notes[f"scale, georeference and no-data value of {name!r} gone with the old image"] += lost
+            yield name, new
         yield from ((name, collector.finish()) for name, collector in columns.items())
 
     def _check_options(self, images: list[str]) -> None:

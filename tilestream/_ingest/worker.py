@@ -98,6 +98,9 @@ class _Writer:
             shown = picture.name + (f" (with {partner.name})" if partner and scale != "1" else "")
             kind = Kind(part.dtype, part.channels, picture.bands, scale)
             self._enter(name, part, (row, *image.shape[:2], picture.orientation), kind, shown)
+            first = picture.info.transform and pictures[0].info.seen(float(Fraction(scales[0]) / Fraction(scale)))
+            if first and not picture.info.lies_on(first, *image.shape[:2]):
+                self._notes[f"{name!r} lies elsewhere on the map than {names[0]!r}, but is paired pixel by pixel"] += 1
             self.receipt.fields[name].infos.append(picture.info)
             self.receipt.fields[name].foregrounds.append(patches)
             self.receipt.companions += picture.companions

@@ -24,13 +24,8 @@ def shown_sizes(sizes: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
     return np.where(np.mod(factors, 1) == 0, np.ceil(reduced), np.rint(reduced).clip(1)).astype(np.int64)
 
 
-def with_factors(layout: np.ndarray, factors: np.ndarray | None, unit: int) -> np.ndarray:
-    """A reader's layout from a stored one. Sizes stay multiples of `unit`, so that fields keep their scales."""
-    sizes = layout[:, HEIGHT : WIDTH + 1]
-    if factors is None:
-        factors = np.ones(len(layout))
-    else:
-        sizes = shown_sizes(sizes // unit, factors[:, None]) * unit
+def as_shown(layout: np.ndarray, sizes: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """A reader's layout, from a stored one."""
     return np.column_stack([layout, sizes, factors.view(np.int64)])
 
 

@@ -68,7 +68,7 @@ def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
     if extension in formats.SLIDES and (extension == ".mrxs" or not formats.sniff(file.head(formats.HEAD))):
         return slides.from_file(file.open, path, file.name, formats.SLIDES[extension])  # a MIRAX file is its preview
     if extension in formats.GDAL_DRIVERS and not formats.sniff(file.head(formats.HEAD)):
-        return gdal.from_path(path, file.name, wanted)
+        return gdal.from_file(file.open, path, file.name, wanted, tiff=False)
     if file.size > _READ_AT_ONCE:
         head = file.head(formats.HEAD)
         if head.startswith(npy.MAGIC):

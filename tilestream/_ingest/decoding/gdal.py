@@ -2,14 +2,16 @@
 
 import io
 import os
+import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import tifffile
@@ -18,13 +20,14 @@ from tilestream._format.info import Info
 from tilestream._ingest.decoding import formats, limits
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.rasters import Wanted
-from tilestream._ingest.decoding.tiff_info import nodata_text
+from tilestream._ingest.decoding.tiff_info import SCALED, nodata_text
 from tilestream._ingest.records import Picture, bounds
+from tilestream._ingest.spool import LocalFile
 from tilestream._storage.per_process import PerProcess
 from tilestream.errors import SourceError
 
 INSTALL = "pip install 'tilestream[geo]'"
-NO_RASTERIO = f"georeference left out, since that needs rasterio: {INSTALL}"
+NO_RASTERIO = f"georeference left out, since that needs rasterio: {INSTALL}, and ingest into a new store"
 _CONTROL_POINTS = "georeference by control points or RPCs left out; to keep it, warp the file first, as with gdalwarp"
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # GeoTIFF's six, and RPCs
@@ -33,6 +36,7 @@ _WORLD_FILES = {
     "TIFF": (".tfw", ".tifw"), "JPEG": (".jgw", ".jpgw"), "PNG": (".pgw", ".pngw"), "JPEG2000": (".j2w", ".jp2w"),
 }  # fmt: skip
 _DRIVERS = {"TIFF": "GTiff", "JPEG": "JPEG", "PNG": "PNG", "JPEG2000": "JP2OpenJPEG"}
+_TELLING = re.compile(rb"<(SRS|GeoTransform|GCPList|NoDataValue|Description)\b")  # many hold only statistics
 _CACHE_MB = 256
 _opening = PerProcess(threading.Lock)
 
@@ -60,7 +64,9 @@ def has_sidecar(path: str | None, kind: str) -> bool:
         return False
     stem, extension = os.path.splitext(path)
     suffixes = [suffix.upper() if extension.isupper() else suffix for suffix in (*_WORLD_FILES[kind], ".wld")]
-    return any(map(os.path.exists, [*(stem + suffix for suffix in suffixes), f"{path}.aux.xml"]))
+    if any(os.path.exists(stem + suffix) for suffix in suffixes):
+        return True
+    return os.path.isfile(notes := f"{path}.aux.xml") and _TELLING.search(Path(notes).read_bytes()) is not None
 
 
 def geo_tags(page: tifffile.TiffPage) -> bytes | None:
@@ -126,17 +132,18 @@ def _crs_name(wkt: str) -> str:
     return code if code and CRS.from_user_input(code) == crs else wkt
 
 
-def from_path(path: str | None, name: str, wanted: Wanted) -> Picture:
-    """A file of one of `formats.GDAL_DRIVERS`."""
+def from_file(open_stream: Callable[[], IO[bytes]], path: str | None, name: str, wanted: Wanted, tiff: bool) -> Picture:
+    """A `tiff`, or a file of one of `formats.GDAL_DRIVERS`. `path` is where it lies on this machine, if it does."""
     if not installed():
         raise SourceError(f"{name} is a raster that only GDAL reads, which needs another package: {INSTALL}")
-    if path is None:
+    if path is None and not tiff:
         raise SourceError(
             f"{name} may need the files beside it, so GDAL reads it only from a local folder; copy it there"
         )
     from rasterio.enums import ColorInterp, MaskFlags
 
-    raster = _Windows(os.path.abspath(path), formats.GDAL_DRIVERS[formats.extension(path)], name)
+    file = LocalFile(open_stream, path, ".tif")
+    raster = _Windows(file, ["GTiff"] if tiff else formats.GDAL_DRIVERS[formats.extension(file.path)], name)
     dataset = raster.dataset
     info, notes = _info(dataset)
     if len(set(map(repr, dataset.nodatavals))) > 1:
@@ -148,9 +155,11 @@ def from_path(path: str | None, name: str, wanted: Wanted) -> Picture:
         or (alpha and len(kinds) in (1, 3))
         or (dataset.count == 3 and kinds[:1] == [ColorInterp.red])
     )
+    notes += [SCALED] if {*dataset.scales} != {1} or {*dataset.offsets} != {0} else []
+    notes += ["palette kept as its indices"] if kinds == [ColorInterp.palette] and not wanted.mask else []
     masked = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset] and not wanted.mask
     companions = sum(os.path.getsize(own) for own in dataset.files[1:] if os.path.isfile(own))
-    valid = (lambda: _Windows(raster.path, raster.drivers, name, masks=True)) if masked else None
+    valid = (lambda: _Windows(file, raster.drivers, name, masks=True)) if masked else None
     return Picture(
         name, lambda: raster, bands=bands, notes=notes, info=info, scene=True, valid=valid, companions=companions
     )
@@ -159,9 +168,9 @@ def from_path(path: str | None, name: str, wanted: Wanted) -> Picture:
 class _Windows:
     """A dataset serves one thread at a time, so each read takes one that is idle, or opens another."""
 
-    def __init__(self, path: str, drivers: Sequence[str], name: str, masks: bool = False) -> None:
-        self.path, self.drivers, self._name, self._masks = path, drivers, name, masks
-        self.dataset = dataset = open_dataset(path, drivers)
+    def __init__(self, file: LocalFile, drivers: Sequence[str], name: str, masks: bool = False) -> None:
+        self._file, self.drivers, self._name, self._masks = file, drivers, name, masks
+        self.dataset = dataset = open_dataset(file.path, drivers)
         if not dataset.count or len(set(dataset.dtypes)) > 1:
             raise SourceError(
                 f"{name} holds {'bands of several dtypes' if dataset.count else 'several rasters, or none'}; "
@@ -180,7 +189,7 @@ class _Windows:
             try:
                 dataset = self._idle.pop()
             except IndexError:
-                dataset = open_dataset(self.path, self.drivers)
+                dataset = open_dataset(self._file.path, self.drivers)
             area = ((top, bottom), (left, right))
             planes = dataset.read_masks([1], window=area) if self._masks else dataset.read(window=area)
         self._idle.append(dataset)

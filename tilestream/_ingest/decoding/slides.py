@@ -1,7 +1,6 @@
 """Slides in their vendors' own layouts, through the optional OpenSlide."""
 
 import os
-import shutil
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,8 +12,9 @@ from PIL import Image
 from tilestream._format.info import Info
 from tilestream._ingest.decoding import formats, limits
 from tilestream._ingest.decoding.faults import decoding
+from tilestream._ingest.decoding.tiff_info import one_mpp
 from tilestream._ingest.records import Picture, bounds
-from tilestream._ingest.spool import temporary_file, temporary_folder
+from tilestream._ingest.spool import LocalFile
 from tilestream.errors import SourceError
 
 
@@ -34,25 +34,18 @@ def _openslide(name: str, kind: str) -> Any:
 
 def from_file(open_stream: Callable[[], IO[bytes]], path: str | None, name: str, kind: str) -> Picture:
     """`path` is where the file lies on this machine. Any other is copied to the temporary folder."""
-    library, raster = _openslide(name, kind), _Windows(name)
-    if path is None:
-        if (extension := formats.extension(name)) in formats.SEVERAL_FILES:
-            raise SourceError(
-                f"{name} needs the files beside it, so it is read only from a local folder; copy it there"
-            )
-        path = temporary_file(raster, extension if extension in formats.SLIDES else ".tif")
-        with open_stream() as stream, temporary_folder(), open(path, "wb") as copy:
-            shutil.copyfileobj(stream, copy)
-        companions = 0
-    else:
-        companions = sum(own.stat().st_size for own in _companions(Path(path)))
+    library, extension = _openslide(name, kind), formats.extension(name)
+    if path is None and extension in formats.SEVERAL_FILES:
+        raise SourceError(f"{name} needs the files beside it, so it is read only from a local folder; copy it there")
+    file = LocalFile(open_stream, path, extension if extension in formats.SLIDES else ".tif")
     try:
-        slide = library.OpenSlide(path)
+        slide = library.OpenSlide(file.path)
     except library.OpenSlideError as error:
         raise SourceError(f"{name} looks like a {kind} slide, but OpenSlide cannot read it ({error})") from error
-    raster.open(slide)
+    raster = _Windows(slide, file, name)
+    companions = sum(own.stat().st_size for own in _companions(Path(path))) if path else 0
     sizes = [float(slide.properties.get(f"openslide.mpp-{axis}", 0)) for axis in "xy"]
-    info = Info(mpp=sum(sizes) / 2 if min(sizes) > 0 else None)
+    info = Info(mpp=one_mpp(*sizes))
     return Picture(name, lambda: raster, notes=[f"{kind} slide read by OpenSlide"], info=info, companions=companions)
 
 
@@ -84,13 +77,9 @@ class _Windows:
     """The full-size level. Where nothing was scanned, it has the slide's background colour."""
 
     dtype = np.dtype(np.uint8)
-    shape: tuple[int, ...]
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def open(self, slide: Any) -> None:
-        self._slide, self.shape = slide, (*slide.dimensions[::-1], 3)
+    def __init__(self, slide: Any, file: LocalFile, name: str) -> None:
+        self._slide, self._file, self._name, self.shape = slide, file, name, (*slide.dimensions[::-1], 3)
         self._background = "#" + slide.properties.get("openslide.background-color", "ffffff")
         limits.check_shape(self._name, *self.shape)
 

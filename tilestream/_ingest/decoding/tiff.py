@@ -5,7 +5,7 @@ from functools import partial
 from typing import IO
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffFile, TiffPage
 
 from tilestream._format import nodata
 from tilestream._ingest.decoding import exif, gdal, jpeg2000, slides, tiff_info, tiff_series
@@ -33,6 +33,8 @@ def from_stream(open_stream: Callable[[], IO[bytes]], path: str | None, name: st
     tiff = OpenTiff(open_stream(), name, path)
     if vendor := _for_openslide(tiff.file):
         return slides.from_file(open_stream, path, name, vendor)
+    if tiff.file.pages and _for_gdal(tiff.file.pages.first):
+        return gdal.from_file(open_stream, path, name, wanted, tiff=True)
     selection = tiff_series.select(tiff.file, name, wanted.mask, wanted.channels)
     first, page = selection.planes[0].page, selection.planes[0].page.keyframe
     assert page is not None
@@ -52,7 +54,7 @@ def from_stream(open_stream: Callable[[], IO[bytes]], path: str | None, name: st
         pixels,
         exif.valid(page.tags.valueof(exif.ORIENTATION)),
         bands=several or (convert is None and _has_bands(page)),
-        notes=notes + selection.notes,
+        notes=notes + selection.notes + [tiff_info.SCALED] * tiff_info.is_scaled(page),
         tiles=TiffTiles(tiff, page) if first is page and not several and can_recut(page) else None,
         info=info,
         valid=_own_mask(tiff, page),
@@ -79,6 +81,16 @@ def _for_openslide(file: TiffFile) -> str | None:
         # Without OpenSlide, the decoder turns YCbCr into RGB only if it can tell by the subsampled chroma.
         return "YCbCr JPEG 2000" if slides.installed() or not _has_subsampled_chroma(first) else None
     return None
+
+
+def _for_gdal(page: TiffPage) -> bool:
+    """Whether it is one of the rasters that GDAL writes and tifffile reads wrongly, or not at all."""
+    if page.compression == COMPRESSION.LERC:  # NaN and alpha lie in a mask, which tifffile drops
+        masked = page.sampleformat == SAMPLEFORMAT.IEEEFP or bool(page.extrasamples)
+        return masked and (page.is_geotiff or (page.is_gdal and gdal.installed()))
+    as_bands = page.planarconfig == PLANARCONFIG.SEPARATE or page.photometric == PHOTOMETRIC.MINISBLACK
+    jpeg_bands = page.compression == COMPRESSION.JPEG and page.samplesperpixel > 1 and as_bands
+    return page.is_geotiff and (jpeg_bands or not any(page.databytecounts))
 
 
 def _has_subsampled_chroma(page: TiffPage) -> bool:

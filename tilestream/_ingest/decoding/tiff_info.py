@@ -12,14 +12,16 @@ from tilestream._format import nodata
 from tilestream._format.info import Info
 from tilestream._ingest.decoding.tiff_series import Plane
 
-GDAL_METADATA, GDAL_NODATA, _X_RESOLUTION = 42112, 42113, 282
+GDAL_METADATA, GDAL_NODATA, _X_RESOLUTION, _Y_RESOLUTION = 42112, 42113, 282, 283
+SCALED = "values kept as stored, without the scale and offset that the file states"
 
 _MICROMETRES = {"m": 1e6, "cm": 1e4, "mm": 1e3, "µm": 1, "um": 1, "micron": 1, "microns": 1, "\\u00B5m": 1, "nm": 1e-3}
 _RESOLUTION_UNITS: dict[int, float] = {
     RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1,
 }  # fmt: skip
 _COARSEST_MICROSCOPE = 20
-"""Micrometres a pixel. Any program writes a resolution, such as 72 or 300 dots an inch, which is meant for paper."""
+"""Micrometres a pixel. Any program writes a resolution, such as 72 or 300 dots an inch, which is meant for paper.
+In inches, a fifth of it, since flatbed scanners reach 4,800."""
 _MALFORMED = (ElementTree.ParseError, ValueError, LookupError, TypeError, ZeroDivisionError)
 
 
@@ -33,6 +35,16 @@ def read(file: TiffFile, planes: Sequence[Plane], page: TiffPage, channels: int)
         missing = nodata_text(page.tags[GDAL_NODATA].value.strip().replace(",", "."))
     known = names is not None and len(names) == channels and any(names)
     return Info(mpp if mpp and 0 < mpp < math.inf else None, None, None, missing, tuple(names or ()) if known else None)
+
+
+def one_mpp(*sides: float) -> float | None:
+    """Of pixels that are about square."""
+    return sum(sides) / len(sides) if 0 < max(sides) < 1.05 * min(sides) else None
+
+
+def is_scaled(page: TiffPage) -> bool:
+    found = re.findall(r'role="(scale|offset)"[^>]*>([^<]*)', str(page.tags.valueof(GDAL_METADATA, "")))
+    return any(not re.fullmatch(rf"{int(role == 'scale')}(\.0*)?", value.strip()) for role, value in found)
 
 
 def nodata_text(text: str) -> str:
@@ -54,12 +66,13 @@ def _mpp(file: TiffFile, page: TiffPage) -> float | None:
         spacings = re.findall(r'"DICOM_PIXEL_SPACING"[^>]*>[^\d<]*([\d.]+(?:e-?\d+)?)', file.philips_metadata or "")
         return 1e3 * min(map(float, spacings))
     if file.is_ome and "PhysicalSizeX" in (pixels := _ome_pixels(file, page)).attrib:
-        return float(pixels.attrib["PhysicalSizeX"]) * _MICROMETRES[pixels.get("PhysicalSizeXUnit", "µm")]
-    pixels_per, units = page.tags[_X_RESOLUTION].value
+        keys = [key for key in ("PhysicalSizeX", "PhysicalSizeY") if key in pixels.attrib]
+        return one_mpp(*(float(pixels.attrib[key]) * _MICROMETRES[pixels.get(f"{key}Unit", "µm")] for key in keys))
+    sizes = [units / count for count, units in (page.tags[code].value for code in (_X_RESOLUTION, _Y_RESOLUTION))]
     if file.is_imagej and (unit := (file.imagej_metadata or {}).get("unit")) in _MICROMETRES:
-        return _MICROMETRES[unit] * units / pixels_per
-    mpp = _RESOLUTION_UNITS[page.resolutionunit] * units / pixels_per
-    return mpp if mpp <= _COARSEST_MICROSCOPE else None
+        return one_mpp(*(_MICROMETRES[unit] * size for size in sizes))
+    mpp = one_mpp(*(_RESOLUTION_UNITS[page.resolutionunit] * size for size in sizes))
+    return mpp if mpp and mpp <= _COARSEST_MICROSCOPE / (5 if page.resolutionunit == RESUNIT.INCH else 1) else None
 
 
 def _channel_names(file: TiffFile, planes: Sequence[Plane], page: TiffPage, channels: int) -> list[str | None] | None:
