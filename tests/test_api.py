@@ -11,7 +11,12 @@ import tilestream as ts
 SIGNATURES = {
     ts.ingest: "source, dest, *, mode='create', on_error='raise', classes=None, channels=None, codec='exact', "
     "tile=None, overviews=True, executor=None, storage_options=None, progress=True",
-    ts.Manifest: "table, *, images=None, labels=None, masks=None, root=None, label_sep=None",
+    ts.Manifest: "table, *, images=None, labels=None, masks=None, root=None, label_sep=None, boxes=None, "
+    "box_format=None",
+    ts.Coco: "annotations, root=None, masks=False",
+    ts.Yolo: "data, split=None",
+    ts.Voc: "folder, split=None",
+    ts.Objects: "boxes, labels, format='xyxy', **attributes",
     ts.open: "url, *, storage_options=None, memory_cache_mb=0, disk_cache=None, disk_cache_mb=None",
     ts.concat: "datasets",
     ts.show: "batch, *, classes=None",

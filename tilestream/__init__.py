@@ -3,6 +3,7 @@
 from tilestream import errors
 from tilestream._api import Dataset, concat, ingest, open, show
 from tilestream._ingest.sources import Manifest
+from tilestream._ingest.sources.annotated import Coco, Objects, Voc, Yolo
 from tilestream._sampling.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
 from tilestream._sampling.weighted import Weighted
 
@@ -10,12 +11,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CenterCrop",
+    "Coco",
     "Dataset",
     "Manifest",
+    "Objects",
     "RandomCrop",
     "RandomResizedCrop",
     "Resize",
+    "Voc",
     "Weighted",
+    "Yolo",
     "concat",
     "errors",
     "ingest",

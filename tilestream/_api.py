@@ -10,7 +10,7 @@ import numpy as np
 from tilestream._common import megabytes, whole_number
 from tilestream._dataset import frames, scale, splits, subsets, upkeep
 from tilestream._dataset.catalog import Caches, Catalog, Member, Skipped, open_member
-from tilestream._dataset.fields import ImageField, MaskField, ValueField, is_single
+from tilestream._dataset.fields import ImageField, MaskField, ObjectsField, ValueField, is_single
 from tilestream._dataset.verify import verify
 from tilestream._dataset.view import View, concatenate
 from tilestream._sampling.aim import as_aim
@@ -79,6 +79,8 @@ class Dataset:
         if isinstance(key, str):
             if key not in self._view.catalog.fields:
                 raise KeyError(f"there is no field {key!r}; the dataset has {self.fields}")
+            if key in self._view.catalog.objects:
+                return ObjectsField(self._view, key)
             images = self._view.catalog.images.get(key)
             return (ValueField if images is None else MaskField if images.mask else ImageField)(self._view, key)
         if isinstance(key, tuple):
@@ -138,8 +140,9 @@ class Dataset:
 
         Args:
             values: For each field, a list, array or generator with a value for each sample, or a folder whose files
-                match "paths" by stem. On all samples, a field is added or replaced, and None drops it.
-            classes: Names for the ids of "labels" or, if there are none in `values`, of masks; also mask colours.
+                match "paths" by stem. On all samples, a field is added or replaced, and None drops it. Objects are
+                `Objects`, a source of them such as `Coco`, or what `stitch` merges.
+            classes: Names for the ids of the objects in `values`, else of "labels", else of masks; also mask colours.
             codec: For new images, as in `ingest`. So are `tile`, `overviews` and `executor`.
             progress: Whether to show a progress bar and print a closing report.
         """
@@ -190,16 +193,18 @@ class Dataset:
         """A view of windows that cover every pixel, image by image. The last ones move in to end at the edge.
 
         With ``on="masks"``, it has only the windows that hold one of `classes`: ids or names, by default all but 0.
-        With ``on="foreground"``, it has those that hold tissue, or valid data.
+        With ``on="foreground"``, it has those that hold tissue or valid data, and with ``on="objects"`` those that
+        hold some of a box.
         """
         return Dataset(subsets.grid(self._view, size, stride, as_aim(on, classes)))
 
-    def stitch(self, outputs: Any, *, argmax: bool = False) -> Iterator[np.ndarray]:
+    def stitch(self, outputs: Any, *, argmax: bool = False) -> Iterator[Any]:
         """Whole images from a model's outputs for these windows, with overlaps blended.
 
         Args:
             outputs: Batches of (windows, channels, height, width), in the order of ``pytorch(shuffle=False)``. They
-                may lie on any device, and have a lower resolution.
+                may lie on any device, and have a lower resolution. If each batch is a list of a detector's dicts, with
+                "boxes" and "labels", each image is one such dict, with duplicates from overlapping windows merged.
             argmax: Yield each image as (height, width) ids, and not as (height, width, channels) float32.
         """
         return Stitched(self._view, outputs, argmax)
@@ -241,7 +246,7 @@ class Dataset:
             seed: With the epoch, fixes the order, the crops and the randomness in transforms.
             drop_last: Leave out the samples that do not fill a batch on every rank.
             fields: The fields to load. By default all.
-            as_tuple: Yield tuples of `fields`, or by default of every field but "paths".
+            as_tuple: Yield tuples of `fields`, or by default of every field but "paths" and objects' "image_id".
             transform: ``f(sample)``, or ``{field: f}``. It runs in worker processes.
             image_type: What `transform` gets: "tensor" (C, H, W), "pil", "numpy" (H, W, C), or "lazy", which is like
                 "numpy" but reads only what is sliced.
@@ -265,7 +270,8 @@ class Dataset:
         view = self._view
         schedule = Schedule(view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size)
         builder = SampleBuilder(view, crop, fields, transform, image_type, collate_fn)
-        tuple_keys = [key for key in builder.keys if fields is not None or key != "paths"] if as_tuple else None
+        names = ["paths", *["image_id"] * bool(view.catalog.objects)] if fields is None else []
+        tuple_keys = [key for key in builder.keys if key not in names] if as_tuple else None
         return Loader(builder, schedule, shuffle_buffer_mb, tuple_keys, batch_transform, num_workers, device)
 
     def torch_dataset(
@@ -297,7 +303,7 @@ class Dataset:
         export(self._view, folder, progress)
 
     def show(self, index: Any = None, *, box: Sequence[int] | None = None) -> Any:
-        """A picture of some samples, with labels and masks; or of one, with the tiles that `box` touches."""
+        """A picture of some samples, with labels, masks and boxes; or of one, with the tiles that `box` touches."""
         from tilestream._display.samples import show_samples
 
         return show_samples(self._view, index, box)
@@ -354,13 +360,15 @@ def ingest(
     Running the same call again resumes it, or writes nothing if it had finished.
 
     Args:
-        source: A folder, glob, zip, list of paths or `Manifest`; an iterable of arrays, PIL images or dicts; a dict
-            of folders whose files are matched by stem; or a dataset or view, whose tiles are copied as they are.
+        source: A folder, glob, zip, list of paths, `Manifest`, `Coco`, `Yolo` or `Voc`; an iterable of arrays, PIL
+            images or dicts; a dict of folders whose files are matched by stem; or a dataset or view, whose tiles are
+            copied as they are.
         dest: A new or empty folder, ``s3://bucket/path`` or any other fsspec URL.
         mode: "create", "append", "append_new" for only the files whose path the store lacks, or "overwrite". A view
             that overwrites its own store drops the other samples, and writes no tile.
         on_error: "raise", or "skip" to leave unreadable inputs out and list them in `Dataset.skipped`.
         classes: Class names in the order of their ids, or a dict from names or from mask colours (r, g, b) to ids.
+            They are those of the objects, if there are any.
         channels: The channel count of pictures. By default colour if any has it, and alpha if all have it.
         codec: "exact" keeps JPEGs as JPEG tiles and the rest as zstd; "zstd" is exact in any Zarr library; "jpeg" or
             "jpeg:90" is lossy, except for masks.
@@ -392,7 +400,7 @@ def concat(datasets: Sequence[Dataset]) -> Dataset:
 
 
 def show(batch: Any, *, classes: Sequence[str] | None = None) -> Any:
-    """A picture of a loader's batch, with its labels and masks. `classes`, such as `ds.labels.classes`, names them."""
+    """A picture of a loader's batch, with labels, masks and boxes. `classes`, as `ds.labels.classes`, names them."""
     from tilestream._display.batches import show_batch
 
     return show_batch(batch, classes)

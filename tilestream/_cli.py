@@ -12,6 +12,7 @@ import tilestream as ts
 from tilestream._common import counted, format_bytes, format_sizes
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
+_COLUMNS = ("images", "labels", "masks", "label_sep", "boxes", "box_format")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,9 +40,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"tilestream: warning: {message}", file=sys.stderr)
 
 
-def _ingest(options: argparse.Namespace) -> None:
-    source: Any = options.source[0] if len(options.source) == 1 else options.source
-    table = {name: getattr(options, name) for name in ("images", "labels", "masks", "root", "label_sep")}
+def _listed(source: Any, options: argparse.Namespace) -> Any:
+    table = {name: getattr(options, name) for name in (*_COLUMNS, "root")}
     as_manifest = any(value is not None for value in table.values())
     if (as_manifest or options.field) and len(options.source) > 1:
         raise ValueError(f"--field and the options for manifests take one source, not {len(options.source)}")
@@ -50,9 +50,27 @@ def _ingest(options: argparse.Namespace) -> None:
     if as_manifest:
         if options.labels and len(options.labels) == 1:
             table["labels"] = options.labels[0]
-        source = ts.Manifest(source, **table)
-    elif options.field:
-        source = {"images": source, **dict(options.field)}
+        return ts.Manifest(source, **table)
+    return {"images": source, **dict(options.field)} if options.field else source
+
+
+def _annotated(options: argparse.Namespace) -> Any:
+    source, *others = options.source
+    kind = options.format or ("coco" if options.draw_masks else "yolo" if source.endswith((".yaml", ".yml")) else None)
+    if kind is None or others:
+        raise ValueError("a set of objects is one source, with --format coco, yolo or voc")
+    for name in (*_COLUMNS, "field", *(["split"] if kind == "coco" else ["root", "draw_masks"])):
+        if getattr(options, name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to --format {kind}")
+    if kind == "coco":
+        return ts.Coco(source, options.root, options.draw_masks)
+    return (ts.Yolo if kind == "yolo" else ts.Voc)(source, options.split)
+
+
+def _ingest(options: argparse.Namespace) -> None:
+    source: Any = options.source[0] if len(options.source) == 1 else options.source
+    annotated = options.format or options.split or options.draw_masks
+    source = _annotated(options) if annotated else _listed(source, options)
     classes = options.classes
     if options.colour:
         classes = {name: i for i, name in enumerate(classes or ())} | dict(options.colour)
@@ -86,9 +104,9 @@ def _info(options: argparse.Namespace) -> None:
             sizes = format_sizes(*catalog.size_range(field))
             stored = format_bytes(catalog.stored_bytes(field))
             kind = f"{sizes}, {counted(reader.channels, 'channel')}, {reader.dtype}, {stored}"
-        elif kind in ("class", "classes"):
+        elif kind in ("class", "classes", "objects"):
             names = ", ".join(catalog.classes[field][:10]) + (", ..." if len(catalog.classes[field]) > 10 else "")
-            several = ", several to a sample" if kind == "classes" else ""
+            several = {"classes": ", several to a sample", "objects": " of boxes"}.get(kind, "")
             kind = f"{counted(len(catalog.classes[field]), 'class', 'classes')} ({names}){several}"
         lines.append(f"{field}: {kind}")
     if skipped := dataset.skipped:
@@ -153,7 +171,9 @@ def _parser() -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=purpose, description=purpose)
         own.set_defaults(run=run)
         if run is _ingest:
-            own.add_argument("source", nargs="+", help="a folder, zip, glob or manifest, or image files")
+            own.add_argument(
+                "source", nargs="+", help="a folder, zip, glob, manifest or annotation file, or image files"
+            )
         if run is not _demo:
             own.add_argument("store", help="a folder, or a URL such as s3://bucket/photos.zarr")
             own.add_argument("--storage-options", type=_json_object, metavar="JSON", help="as for s3fs")
@@ -178,6 +198,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--masks", metavar="COLUMN", help="the column of mask files")
     add("--root", metavar="FOLDER", help="the folder or zip that the file names refer to")
     add("--label-sep", metavar="TEXT", help="what separates several labels in one cell")
+    add("--boxes", type=_names, metavar="XMIN,YMIN,XMAX,YMAX", help="the columns of a box, if each row is one")
+    add("--box-format", choices=["xyxy", "xywh", "cxcywh"], help="what those columns hold")
+    add = ingest.add_argument_group("objects").add_argument
+    add("--format", choices=["coco", "yolo", "voc"], help="a COCO file and a data.yaml are known without it")
+    add("--split", help="for YOLO and VOC: train, val or another")
+    add("--draw-masks", action="store_true", help="for COCO: also store its segmentations as masks")
 
     command("info", _info, "show what a store holds")
     command("verify", _verify, "read every stored byte and name what is damaged")

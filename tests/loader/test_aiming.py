@@ -204,7 +204,7 @@ def test_what_cannot_be_aimed_at_is_refused_by_name(ds, tmp_path):
         (ds, {"on": "masks", "classes": ["plane"]}, "no class 'plane'; its classes are 'ground'"),
         (ds, {"on": "masks", "classes": [4]}, "no class 4; its ids are 0, 1, 2, 3, 255"),
         (binary, {"on": "masks", "classes": [1]}, "no class 1; its ids are 0, 255"),
-        (ds, {"on": "images"}, r"name a mask field, and the dataset has \['masks'\]"),
+        (ds, {"on": "images"}, r"a mask field, and the dataset has \['masks'\]"),
         (ds, {"on": "masks", "classes": []}, "classes is empty"),
         (ds, {"classes": [1]}, "need on="),
     ]:

@@ -18,7 +18,6 @@ from tilestream._format.channels import common_channels, common_dtype
 from tilestream._format.column import Column
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Role, StoredField
 from tilestream._format.part import Part
-from tilestream._format.piece import CLASS_KINDS
 from tilestream._format.root import read_root
 from tilestream._format.table import TableReader
 from tilestream._read import downsampling
@@ -121,6 +120,7 @@ class Catalog:
         self.fields = tuple(members[0].manifest.fields)
         self._check_fields()
         self.images = {name: self._image_field(name) for name in members[0].manifest.images}
+        self.objects = [name for name, stored in members[0].manifest.fields.items() if stored.role is Role.OBJECTS]
         self.first_field = next(iter(self.images))
         self.classes = {
             name: list(dict.fromkeys(own for stored in self.stored(name) for own in stored.classes))
@@ -129,7 +129,7 @@ class Catalog:
         """Each field's class names, if it has any."""
         self.mask_ids: dict[str, tuple[int, ...]] = {}
         self.class_indexes = BoundedCache(_CLASS_INDEX_BYTES)
-        """These two keep what has been worked out from masks."""
+        """These two keep what has been worked out for aiming."""
         self.readings = Readings()
         self.downsampled = any(member.downsampled for member in members)
         self._full_size: Catalog | None = None
@@ -151,6 +151,8 @@ class Catalog:
         def outline(stored: StoredField) -> str:
             if stored.images:
                 return f"images at scale {Fraction(*stored.images.scale)}"
+            if stored.role is Role.OBJECTS:
+                return "objects"
             return stored.columns["values"].pieces[0].kind if stored.has_class_labels else "values"
 
         first, *others = ({name: outline(own) for name, own in m.manifest.fields.items()} for m in self.members)
@@ -288,18 +290,28 @@ class Catalog:
         return sum(math.ceil(images.decoded_bytes * np.mean(np.power(m.factors, -2.0))) for images, m in sizes)
 
     def kind(self, field: str) -> str:
-        """That of a column's `Form`, or "images"."""
-        return "images" if field in self.images else self.column(field).form.kind
+        """That of a column's `Form`, or "images" or "objects"."""
+        return (
+            "images" if field in self.images else "objects" if field in self.objects else self.column(field).form.kind
+        )
+
+    def shared_ids(self, field: str, ids: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        """Class ids, each of one sample's store, as `classes` numbers them."""
+        if len(self.members) == 1:
+            return ids
+        own = self._class_ids[field]
+        return np.concatenate(own)[ids + np.cumsum([0, *map(len, own)])[self.member_of(samples)]]
 
     def values(self, field: str, samples: np.ndarray, multi_hot: bool = True) -> np.ndarray | list[Any]:
         """An array for numbers and classes, else a list. Several classes a sample are `multi_hot`, or arrays of ids."""
+        if field in self.objects:
+            raise ValueError(f"field {field!r} holds objects, not a value for each sample; try its counts()")
         kind, values = self.kind(field), self.column(field).read(samples)
-        if kind in CLASS_KINDS and len(self.members) > 1:
+        if kind == "class":
+            values = self.shared_ids(field, values, samples)
+        elif kind == "classes" and len(self.members) > 1:
             ids, members = self._class_ids[field], self.member_of(samples)
-            if kind == "class":
-                values = np.concatenate(ids)[values + np.cumsum([0, *map(len, ids)])[members]]
-            else:
-                values = [ids[member][own] for member, own in zip(members.tolist(), values, strict=True)]
+            values = [ids[member][own] for member, own in zip(members.tolist(), values, strict=True)]
         return self.multi_hot(field, values) if kind == "classes" and multi_hot else values
 
     def multi_hot(self, field: str, class_ids: np.ndarray | list[Any]) -> np.ndarray:

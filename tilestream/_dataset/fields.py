@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tilestream._dataset import comparing, masks, pixels, scale
+from tilestream._dataset import comparing, masks, objects, pixels, scale
 from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.slicing import as_slice, index_image
 from tilestream._dataset.view import View
@@ -99,6 +99,30 @@ class MaskField(ImageField):
     def counts(self, *, progress: bool = True) -> np.ndarray:
         """(samples, classes): the pixels of each class. Ids that are no class, such as an ignored 255, are left out."""
         return masks.class_counts(self._view, self._name, progress)
+
+
+class ObjectsField(Field):
+    """For each sample a dict of arrays: "boxes" as (x0, y0, x1, y1), "labels", and any attributes."""
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each class id."""
+        return list(self._view.catalog.classes[self._name])
+
+    def counts(self) -> np.ndarray:
+        """(samples, classes): the objects of each class."""
+        return objects.class_counts(self._view, self._name)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = objects.of_view(self._view, self._name, self._view.positions(key)).each()
+        return found[0] if is_single(key) else found
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        for _, found in objects.in_pieces(self._view, self._name):
+            yield from found.each()
+
+    def __repr__(self) -> str:
+        return f"<field {self._name!r}: the objects of {len(self)} samples, in {len(self.classes)} classes>"
 
 
 class ValueField(Field, NDArrayOperatorsMixin):

@@ -33,7 +33,7 @@ def to_pandas(view: View) -> Any:
         if kind == "class":
             ids = catalog.values(field, view.samples(positions))
             columns[field] = ids if are_numbers(names) else pd.Categorical.from_codes(ids, names)
-        elif kind != "images":
+        elif kind not in ("images", "objects"):
             values = named_values(view, field, positions)
             scalars = kind == "text" or (kind == "numbers" and values.ndim == 1)
             columns[field] = values if scalars else pd.Series(np.fromiter(values, object, len(view)), dtype=object)

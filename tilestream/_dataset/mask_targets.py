@@ -73,7 +73,7 @@ class MaskTargets:
         for run, indexes in self._stored_indexes(samples[first]):
             some, rows = first[run], np.flatnonzero((place >= run.start) & (place < run.stop))
             spots = self._spots_inside(indexes, samples[some], layout[some], boxes[some])
-            picked[rows] = _pick(spots, place[rows] - run.start, random[rows])
+            picked[rows] = pick(spots, place[rows] - run.start, random[rows])
         points, rows = picked[:, [Y, X]], np.flatnonzero(picked[:, Y] >= 0)
         wanted = Windows(samples[rows], _as_stored(layout[rows]), boxes[rows])
         points[rows] = self._within_cells(picked[rows], wanted, reach[rows] * self._up / self._down, random[rows, 2])
@@ -245,7 +245,7 @@ def _class_heads(spots: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.append(True, (spots[1:, OWNER] != spots[:-1, OWNER]) | (spots[1:, ID] != spots[:-1, ID])))
 
 
-def _pick(spots: np.ndarray, places: np.ndarray, random: np.ndarray) -> np.ndarray:
+def pick(spots: np.ndarray, places: np.ndarray, random: np.ndarray) -> np.ndarray:
     """For each place, one of its classes with equal chances, and then a spot of that in proportion to its pixels."""
     if not len(spots):
         return np.full((len(places), 5), -1)

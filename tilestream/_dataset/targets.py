@@ -8,6 +8,7 @@ import numpy as np
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.foreground import Foreground
 from tilestream._dataset.mask_targets import MaskTargets
+from tilestream._dataset.object_targets import ObjectTargets
 from tilestream._dataset.view import View
 from tilestream._sampling.aim import FOREGROUND
 
@@ -21,10 +22,12 @@ class Targets(Protocol):
 
 
 def targets_on(catalog: Catalog, on: Any, classes: Sequence[int | str] | None) -> Targets:
-    names = [name for name, field in catalog.images.items() if field.mask]
+    if on in catalog.objects:
+        return ObjectTargets(catalog, on, classes)
+    names = [name for name, field in catalog.images.items() if field.mask] + catalog.objects
     if on != FOREGROUND and on not in names:
         raise ValueError(
-            f"on={on!r} must be {FOREGROUND!r} or name a mask field, and the dataset has {names or 'none'}"
+            f"on={on!r} must be {FOREGROUND!r}, or name objects or a mask field, and the dataset has {names or 'none'}"
         )
     targets = Foreground(catalog.full_size) if on == FOREGROUND else MaskTargets(catalog.full_size, on, classes)
     return _Downsampled(catalog, targets) if catalog.downsampled else targets

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tilestream._common import counted
-from tilestream._display import colours
+from tilestream._display import boxes, colours
 from tilestream._display.picture import Panel, Picture, shown
 from tilestream._display.unpack import Contents, channels_last, to_numpy, unpack
 
@@ -20,7 +20,7 @@ def show_batch(batch: Any, classes: Sequence[str] | None = None) -> Picture:
     fields = contents.pictures or contents.masks
     total = len(next(iter(fields.values()))[0])
     count = min(total, max(_MOST_PANELS // sum(map(len, fields.values())), 1))
-    layers = _layers(contents, count)
+    layers = _layers(contents, count, classes)
     panels = []
     for row in range(count):
         heading, *details = _caption(contents.others, row, total, classes)
@@ -31,7 +31,7 @@ def show_batch(batch: Any, classes: Sequence[str] | None = None) -> Picture:
     return shown(Picture(title, panels))
 
 
-def _layers(contents: Contents, count: int) -> dict[str, list[Image.Image]]:
+def _layers(contents: Contents, count: int, classes: Sequence[str] | None) -> dict[str, list[Image.Image]]:
     """The images of each field and view. Masks lie over the same view of the first field."""
     layers = {}
     for name, views in contents.pictures.items():
@@ -46,6 +46,11 @@ def _layers(contents: Contents, count: int) -> dict[str, list[Image.Image]]:
             under = layers.get((first, number), blank)
             key = first if first and len(contents.masks) == 1 else name
             layers[key, number] = list(map(colours.overlay, under, masks))
+    for name, views in contents.objects.items() if first else ():
+        for number, view in enumerate(views[: len(contents.pictures[first])]):
+            sizes = [channels_last(sample).shape[:2] for sample in contents.pictures[first][number][:count]]
+            rows = zip(layers[first, number], view, sizes, strict=False)
+            layers[first if len(contents.objects) == 1 else name, number] = [boxes.drawn(*own, classes) for own in rows]
     several_fields, several_views = (len(set(names)) > 1 for names in zip(*layers, strict=True))
     return {
         ", ".join([name] * several_fields + [f"view {number}"] * several_views): images

@@ -54,6 +54,11 @@ def resized(image: Image.Image, side: int) -> Image.Image:
     return image.resize((width, height), method)
 
 
+def of_class(label: int) -> tuple[int, ...]:
+    """For an object, whose ids start at 0."""
+    return tuple(_MASK_COLOURS[label % len(_MASK_COLOURS)].tolist())
+
+
 def overlay(image: Image.Image, mask: np.ndarray) -> Image.Image:
     """Tint the image by a mask of any size. Class 0 stays clear, and a class has the same colour everywhere."""
     rows = ((np.arange(image.height) + 0.5) * mask.shape[0] / image.height).astype(int)

@@ -22,6 +22,7 @@ _KINDS = {
     "classes": "several classes each",
     "ragged": "lists of numbers",
     "npy": "arrays",
+    "objects": "boxes with a class each",
     "json": "JSON values",
     "mixed": "values of several kinds",
 }
@@ -101,7 +102,9 @@ def _describe(view: View, field: str) -> str:
     if kind == "numbers":
         form = catalog.column(field).form
         return markup.escape(form.dtype.name + (f" {form.shape}" if form.shape else ""))
-    return _KINDS.get(kind, kind) + (f", of {len(catalog.classes[field]):,}" if kind in ("class", "classes") else "")
+    return _KINDS.get(kind, kind) + (
+        f", of {len(catalog.classes[field]):,}" if kind in ("class", "classes", "objects") else ""
+    )
 
 
 def _thumbnails(view: View) -> str:

@@ -3,10 +3,12 @@
 import numpy as np
 from PIL import Image
 
+from tilestream._dataset import objects
 from tilestream._dataset.view import View
-from tilestream._display import colours
+from tilestream._display import boxes, colours
 from tilestream._display.picture import Panel
 from tilestream._format.manifest import PART
+from tilestream._sampling.boxes import Boxes
 
 _MIDDLE_SIDE = 1024
 
@@ -42,7 +44,7 @@ def sample_panels(view: View, positions: np.ndarray, side: int, most_pixels: int
 
 
 def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: int) -> dict[str, list[Image.Image]]:
-    """Boxes (y0, x0, y1, x1) of the first image field, as each field shows them. Masks lie over the first picture."""
+    """Boxes (y0, x0, y1, x1) of the first image field, as each field shows them. Masks and boxes lie over the first."""
 
     def read(field: str) -> list[np.ndarray]:
         scale = view.catalog.scale(field)
@@ -62,6 +64,14 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
     for field in masks:
         tinted = [colours.overlay(image, mask[..., 0]) for image, mask in zip(under, read(field), strict=True)]
         layers[name if name and len(masks) == 1 else field] = tinted
+    name, under = next(iter(layers.items()))
+    for field in view.catalog.objects:
+        catalog, sizes = view.catalog, corners[:, 2:] - corners[:, :2]
+        shown = Boxes.whole(sizes).moved(view.frames(catalog.first_field, positions)[:, :2] + corners[:, :2])
+        found = objects.in_boxes(catalog, field, view.samples(positions), shown).each()
+        layers[name if len(catalog.objects) == 1 else field] = [
+            boxes.drawn(*own, catalog.classes[field]) for own in zip(under, found, sizes, strict=True)
+        ]
     return layers
 
 

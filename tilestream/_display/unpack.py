@@ -18,6 +18,7 @@ class Contents:
 
     pictures: dict[str, list[Any]] = field(default_factory=dict)
     masks: dict[str, list[Any]] = field(default_factory=dict)
+    objects: dict[str, list[Any]] = field(default_factory=dict)
     others: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,6 +64,9 @@ def _named(batch: Any) -> dict[str, Any]:
 def _sort(named: Mapping[str, Any]) -> Contents:
     contents = Contents()
     for name, value in named.items():
+        if views := _views_of_objects(value):
+            contents.objects[name] = views
+            continue
         shape = _shape(value)
         if not shape or 0 in shape:
             continue
@@ -77,6 +81,15 @@ def _sort(named: Mapping[str, Any]) -> Contents:
         else:
             contents.others[name] = value
     return contents
+
+
+def _views_of_objects(value: Any) -> list[Any]:
+    """For a list of detectors' dicts, or a list of such lists."""
+    for views in ([value], value) if isinstance(value, list | tuple) and value else ():
+        first = views[0][0] if isinstance(views[0], list | tuple) and views[0] else None
+        if isinstance(first, Mapping) and {"boxes", "labels"} <= first.keys():
+            return list(views)
+    return []
 
 
 def _looks_like_mask(value: Any, contents: Contents) -> bool:

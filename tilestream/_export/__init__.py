@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tilestream._common import cores, progress_bar
 from tilestream._dataset.view import View
-from tilestream._export import images, names, table
+from tilestream._export import coco, images, names, table
 from tilestream.errors import ConflictError
 
 _AT_ONCE = 1024
@@ -35,4 +35,8 @@ def export(view: View, folder: str | os.PathLike[str], progress: bool) -> None:
             for written in pool.map(write, range(start, min(start + _AT_ONCE, len(view)))):
                 files.append(written)
                 bar.update()
+    names_of = ["annotations", *(f"annotations-{names.safe(field)}" for field in view.catalog.objects[1:])]
+    for field, name in zip(view.catalog.objects, names.distinct(names_of), strict=False):
+        types.objects[field] = f"{name}.json"
+        coco.write(view, field, [row[0] for row in files], root / types.objects[field])
     table.write(root, {field: [row[n] for row in files] for n, field in enumerate(folders)} | values, types)

@@ -23,11 +23,11 @@ _AT_ONCE = 4096
 def gather(view: View) -> tuple[dict[str, list[Any]], Types]:
     """The cells of every field that is not an image, and what it takes to read them back."""
     catalog = view.catalog
-    classes = catalog.classes.get("labels") or next(filter(None, catalog.classes.values()), [])
+    classes = catalog.classes.get("labels") or next(filter(None, map(catalog.classes.get, catalog.images)), [])
     cells, types = {}, Types(list(catalog.images), {}, list(classes))
     for field in catalog.fields:
         kind = catalog.kind(field)
-        if kind == "images":
+        if kind in ("images", "objects"):
             continue
         values: list[Any] = []
         for start in range(0, len(view), _AT_ONCE):

@@ -29,6 +29,7 @@ class Role(StrEnum):
     PICTURE = "picture"
     BANDS = "bands"
     MASK = "mask"
+    OBJECTS = "objects"
     COLUMN = "column"
 
 
@@ -84,7 +85,7 @@ class Images:
 class StoredField:
     role: Role
     columns: dict[str, Column]
-    """"values" for a column. Images have "layout", masks also "counts" and "positions", and some
+    """"values" for a column or objects. Images have "layout", masks also "counts" and "positions", and some
     "info" and "foreground"."""
     classes: tuple[str, ...] = ()
     images: Images | None = None

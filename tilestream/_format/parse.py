@@ -62,9 +62,12 @@ def _field(content: dict[str, Any]) -> StoredField:
     if content["role"] not in tuple(Role):
         raise ValueError(f"a field has the unknown role {content['role']!r}; upgrade tilestream")
     role, columns = Role(content["role"]), {name: _column(column) for name, column in content["columns"].items()}
-    return StoredField(
-        role, columns, tuple(content["classes"]), None if role is Role.COLUMN else images(content["images"])
-    )
+    if role is Role.OBJECTS:
+        for own in columns["values"].pieces:
+            if (own.kind, own.values.dtype, own.values.shape[1:]) != ("ragged", "float32", (5,)):
+                raise ValueError(f"{own.values.path} does not hold rows of a box and a class")
+    tiled = role not in (Role.COLUMN, Role.OBJECTS)
+    return StoredField(role, columns, tuple(content["classes"]), images(content["images"]) if tiled else None)
 
 
 def images(content: dict[str, Any]) -> Images:

@@ -1,20 +1,26 @@
 """The driver's side of an ingest: check that its records make one dataset, and write their table."""
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tilestream._dataset.masks import check_renaming, common_names
+from tilestream._format.column import Spans
 from tilestream._format.manifest import Manifest, Role, StoredField
 from tilestream._format.piece import CLASS_KINDS, Encoded
+from tilestream._ingest import edits
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.columns import Classes, encode_values
+from tilestream._ingest.drawn import DrawnMask, mask_classes
 from tilestream._ingest.images import ImageCollector
 from tilestream._ingest.jobs import Job, Target
+from tilestream._ingest.objects import ObjectCollector
 from tilestream._ingest.options import Options
 from tilestream._ingest.receipt import Receipt
-from tilestream._ingest.records import Record, Source
+from tilestream._ingest.records import Extent, Record, Source
 from tilestream._ingest.table import TableWriter
 from tilestream.errors import SourceError
 
@@ -29,7 +35,15 @@ class Collector:
             raise ValueError(f"channels={options.channels} is not what the store has, and an append cannot change that")
         self._as_is = options.keeps_tiles and not base.fields
         self._known_classes = known_classes(base)
-        self._classes = Classes(self._known_classes, options.classes, source.classes)
+        self._options, self._source = options, source
+        self._classes = Classes((), None, None)
+        self._objects: dict[str, ObjectCollector] = {}
+        self._drawn = False
+        self._rows: list[np.ndarray] = []
+        """For each sample, its row among the images that are stored."""
+        self._stored = 0
+        self._shared: dict[Hashable, int | str] = {}
+        """The row of images that records share, or why those were skipped."""
         self._images: dict[str, ImageCollector] = {}
         self._columns: list[str] = []
         self._values: dict[str, list[Any]] = {}
@@ -39,10 +53,15 @@ class Collector:
         self.skipped: list[list[str]] = []
         self.notes: Counter[str] = Counter()
         if base.fields:
-            self._set_fields(list(base.images), [name for name in base.fields if name not in base.images])
+            objects = [name for name, stored in base.fields.items() if stored.role is Role.OBJECTS]
+            self._set_fields(list(base.images), [name for name in base.fields if name not in base.images], objects)
 
-    def _set_fields(self, images: list[str], columns: list[str]) -> None:
-        self._columns = columns
+    def _set_fields(self, images: list[str], columns: list[str], objects: list[str]) -> None:
+        self._columns, fixed = columns, self._options.classes
+        self._classes = Classes(self._known_classes, None if objects else fixed, self._source.classes)
+        for name in objects:
+            existing = self._base.fields[name].classes if self._base.fields else ()
+            self._objects[name] = ObjectCollector(name, existing, fixed, self._source.object_classes.get(name))
         for name in images:
             channels = self._channels
             if self._view is not None and not self._base.fields and not channels:
@@ -62,15 +81,25 @@ class Collector:
             return
         fields = self._view.catalog.fields if self._view is not None else record.values
         columns = [name for name in fields if name not in record.images]
+        objects = [name for name, value in record.values.items() if isinstance(value, Annotations)]
         if not self._images:
             if not record.images:
                 raise SourceError(f"{record.name} has no image; its fields are {columns}")
-            self._set_fields(list(record.images), columns)
+            self._set_fields(list(record.images), columns, objects)
             self._first = record.name
         if record.images.keys() != self._images.keys() or set(columns) != set(self._columns):
             own, wanted = [*record.images, *columns], [*self._images, *self._columns]
             raise SourceError(f"{record.name} has the fields {own}, but {self._first} has {wanted}{self._way_out(own)}")
-        if "labels" in record.values:
+        if differing := set(objects) ^ self._objects.keys():
+            name = differing.pop()
+            has, lacks = (record.name, self._first) if name in objects else (self._first, record.name)
+            raise SourceError(f"{name!r} is ts.Objects in {has}, but not in {lacks}; for none, pass ts.Objects([], [])")
+        for name in objects:
+            record.problem = record.problem or self._objects[name].problem(record.values[name], record.name)
+        if isinstance(mask := record.images.get("masks"), DrawnMask):
+            self._drawn, names = True, mask_classes(self._objects["objects"].classes)
+            mask.ids = {name: number for number, name in enumerate(names)}
+        if "labels" in record.values and "labels" not in objects:
             self._classes.observe(record.values["labels"], record.name)
 
     def _way_out(self, fields: list[str]) -> str:
@@ -85,15 +114,32 @@ class Collector:
         )
 
     def add(self, job: Job, receipt: Receipt) -> None:
-        reasons = dict(receipt.skipped)
-        for place, reason in reasons.items():
+        reasons, rows = dict(receipt.skipped), []
+        for place, record in enumerate(job.records):
+            if record.repeats:
+                if isinstance(row := self._shared[record.shared], str):
+                    reasons[place] = row
+            else:
+                row = reasons.get(place, self._stored)
+                self._stored += place not in reasons
+                if record.shared is not None:
+                    self._shared[record.shared] = row
+            rows += [row] * (place not in reasons)
+        self._rows.append(np.array(rows, np.uint32))
+        for place, reason in sorted(reasons.items()):
             record = job.records[place]
             self.skipped.append([str(record.values.get("paths", record.name)), reason])
         kept = [record for place, record in enumerate(job.records) if place not in reasons]
         for name, written in receipt.fields.items():
             self._images[name].add(written)
         for name in kept[0].values if kept else ():
-            self._values.setdefault(name, []).extend(record.values[name] for record in kept)
+            if name not in self._objects:
+                self._values.setdefault(name, []).extend(record.values[name] for record in kept)
+        for name, collector in self._objects.items() if kept else ():
+            layout = receipt.fields[next(iter(self._images))].layout
+            for record, (*_, height, width, turn) in zip(kept, layout, strict=True):
+                size = (width, height) if turn > 4 else (height, width)
+                collector.add(record.values[name], Extent(record.name, *size, turn))
         self.count += len(kept)
         self.notes.update(receipt.notes)
         self.companions += receipt.companions
@@ -104,7 +150,9 @@ class Collector:
             reason = f" The first fault: {self.skipped[0][1]}" if self.skipped else ""
             raise SourceError(f"there is nothing to ingest: the source has no readable image.{reason}")
         fields = {name: collector.finish(self.notes) for name, collector in self._images.items()}
-        if self._view is not None and self._view.whole and self._as_is:
+        if self._stored < self.count:
+            fields = {name: self._repeated(name, stored) for name, stored in fields.items()}
+        if self._view is not None and self._view.whole and self._view.as_stored and self._as_is:
             # The loader's order depends on this total, and a copy is to give the same batches.
             for name, stored in fields.items():
                 total = self._view.catalog.stored_bytes(name)
@@ -115,11 +163,30 @@ class Collector:
         masks = [name for name, stored in fields.items() if stored.role is Role.MASK]
         for name in masks:
             fields[name] = self._mask(name, fields[name], () if names == self._known_classes else names)
+        if self._drawn:
+            drawn = mask_classes(fields["objects"].classes)
+            check_renaming("masks", fields["masks"].classes, drawn)
+            fields["masks"] = replace(fields["masks"], classes=drawn)
         if self._view is not None and not labelled and not masks:
             names = names or self._view.catalog.members[0].manifest.classes
         return Manifest(fields=fields, classes=self._base.classes if labelled or masks else names)
 
+    @property
+    def remarks(self) -> list[str]:
+        """For the report, once it is finished."""
+        return [collector.summary() for collector in self._objects.values()]
+
+    def _repeated(self, name: str, stored: StoredField) -> StoredField:
+        """With a row for each sample, in place of one for each image."""
+        every = edits.selected(
+            name, stored, Spans.of(np.concatenate(self._rows).astype(np.int64)), self._table.reader(), self._table
+        )
+        assert every.images and stored.images
+        return replace(every, images=replace(every.images, stored_bytes=stored.images.stored_bytes))
+
     def _column(self, name: str) -> StoredField:
+        if name in self._objects:
+            return self._objects[name].finish(self._table)
         if name in self._values:
             column = self._table.write(name, "values", self._encode(name))
         else:
@@ -158,4 +225,5 @@ class Collector:
 def known_classes(manifest: Manifest) -> tuple[str, ...]:
     """The names that `classes=` has to agree with: the labels', else the masks', else those that no field has."""
     labels = [stored for stored in manifest.fields.values() if stored.has_class_labels]
-    return next((stored.classes for stored in labels or manifest.fields.values() if stored.classes), manifest.classes)
+    masks = [stored for stored in manifest.fields.values() if stored.role is Role.MASK]
+    return next((stored.classes for stored in labels or masks if stored.classes), manifest.classes)

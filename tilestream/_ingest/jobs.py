@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilestream._common import MB
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Record, digest
 from tilestream._storage import Store
@@ -27,7 +28,11 @@ class Job:
         """Identifies what it writes and reports, wherever the source lies. Other values have no part in that."""
         images = hashlib.blake2b(b"/".join(b"!" if record.problem else record.digest for record in self.records))
         fields = next((list(record.images) for record in self.records if not record.problem), [])
-        return digest(self.rows, fields, images.digest(), [record.values.get("paths") for record in self.records])
+        paths = [record.values.get("paths") for record in self.records]
+        # Objects can get a record skipped, and repeats write nothing.
+        others = [own for record in self.records for own in record.values.values() if isinstance(own, Annotations)]
+        repeats = [place for place, record in enumerate(self.records) if record.repeats]
+        return digest(self.rows, fields, images.digest(), paths, *others, *repeats)
 
 
 class Target(NamedTuple):

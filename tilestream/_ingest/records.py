@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -70,6 +70,10 @@ class Record:
     """Why it cannot be ingested, such as a missing file or partner. Raised or skipped as `on_error` says."""
     partner: Extent | None = None
     """The stored image that its images belong to, if that is not its own first one."""
+    shared: Hashable = None
+    """If other records have the same images: something that only those have in common."""
+    repeats: bool = False
+    """Whether an earlier one of those stores the images."""
 
 
 @dataclass
@@ -95,6 +99,8 @@ class Source:
     """With a fingerprint: changes with the dtype of any value."""
     view: View | None = None
     """If it is a dataset: where the columns come from that its records lack."""
+    object_classes: dict[str, list[str]] = field(default_factory=dict)
+    """The class names that it declares for each field of objects."""
 
 
 class Raster(Protocol):

@@ -49,7 +49,7 @@ def closing_report(
         sizes = format_sizes(images.smallest, images.largest)
         codecs = " and ".join(sorted({part.codec for part in images.used_parts}))
         lines.append(f"{name}: {sizes}, {images.dtype}, {codecs} tiles")
-    if columns := [name for name in new.fields if name not in new.images]:
+    if columns := [name for name in new.fields if new.fields[name].role is Role.COLUMN]:
         lines.append(f"columns: {', '.join(columns)}")
     if classes := known_classes(new):
         lines.append(counted(len(classes), "class", "classes"))

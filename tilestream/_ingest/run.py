@@ -96,7 +96,11 @@ class Ingest:
         fields = {name: edits.joined(stored, new.fields[name]) for name, stored in base.fields.items()} or new.fields
         manifest = replace(new, fields=fields, ingests=base.ingests + new.ingests, skipped=skipped)
         commit.finish(manifest, keep_previous)
-        remarks = [*source.notes, *([f"The store had {only_new.summary()} already."] if only_new else [])]
+        remarks = [
+            *collector.remarks,
+            *source.notes,
+            *([f"The store had {only_new.summary()} already."] if only_new else []),
+        ]
         weight = walk.weight + collector.companions
         if self._options.codec == "exact" and source.view is None:
             remarks += growth(new, weight)

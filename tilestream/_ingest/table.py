@@ -15,7 +15,7 @@ from tilestream._dataset.columns import ColumnReader, Form
 from tilestream._format import zarr_metadata
 from tilestream._format.column import Column
 from tilestream._format.piece import DENSE_KINDS, Encoded, Piece, flatten
-from tilestream._format.table import TableArray
+from tilestream._format.table import TableArray, TableReader
 from tilestream._storage import Store
 
 _WRITES_AT_ONCE = 16
@@ -31,7 +31,7 @@ class TableWriter:
 
     def write(self, field: str, name: str, encoded: Encoded) -> Column:
         """One piece of the field's column `name`."""
-        stem = "column" if name == "values" else name
+        stem = "column" if name == "values" else name.partition(":")[0]  # an attribute's name is the user's text
         path = f"{self.folder}/{stem}{self._numbers[stem]}"
         self._numbers[stem] += 1
         contents = {path: encoded.values, f"{path}-offsets": encoded.offsets}
@@ -41,6 +41,9 @@ class TableWriter:
         self.write_objects(chain(documents, *(array.encode(values) for array, values in arrays.items())))
         self.written.append(Piece(encoded.kind, *arrays))  # type: ignore[arg-type]
         return Column.of(self.written[-1])
+
+    def reader(self) -> TableReader:
+        return TableReader(self._store)
 
     def write_objects(self, objects: Any) -> None:
         with ThreadPoolExecutor(_WRITES_AT_ONCE if self._store.remote else 1) as pool:

@@ -1,7 +1,7 @@
 """One call of `Dataset.update`: new values for some samples, and fields that are added, replaced or dropped."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
@@ -16,13 +16,16 @@ from tilestream._format import orientation
 from tilestream._format.column import Spans
 from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, Manifest, Role, StoredField, is_mask
 from tilestream._ingest import edits
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.columns import Classes
 from tilestream._ingest.commit import Commit
 from tilestream._ingest.enlarge import downsampled
 from tilestream._ingest.executors import check_executor
 from tilestream._ingest.images import ImageCollector
 from tilestream._ingest.jobs import Task, divide
+from tilestream._ingest.new_objects import NewObjects
 from tilestream._ingest.new_values import NewLabels, NewValues
+from tilestream._ingest.objects import ObjectCollector
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Extent, Record
 from tilestream._ingest.runner import run_jobs
@@ -32,6 +35,8 @@ from tilestream._ingest.sources.values import Values
 from tilestream.errors import SourceError
 
 _AT_ONCE = 4096
+
+Collector = NewValues | NewLabels | NewObjects
 
 
 class Update:
@@ -49,6 +54,7 @@ class Update:
         self._places = Places(member.storage_options, self._store.url)
         self._values = {name: Values(name, own, view, self._places) for name, own in given.items() if own is not None}
         self._notes: Counter[str] = Counter()
+        self._objects: list[str] = []
 
     def _check_names(self, names: list[str]) -> None:
         for name in names:
@@ -83,8 +89,12 @@ class Update:
 
     def _name_masks(self, commit: Commit, classes: tuple[str, ...]) -> str:
         masks = {name: stored for name, stored in self._old.fields.items() if stored.role is Role.MASK}
+        masks = masks or {name: self._old.fields[name] for name in self._view.catalog.objects}
         if not masks or not self._whole:
-            raise ValueError("classes= alone names the ids of masks, so it needs a whole dataset that has some")
+            raise ValueError("classes= alone names the ids of masks or objects, so it needs a whole dataset with some")
+        for name, stored in masks.items():
+            if stored.role is Role.OBJECTS and len(classes) < len(stored.classes):
+                raise ValueError(f"{name!r} has {len(stored.classes)} classes, but classes= names {len(classes)}")
         with commit.writing():
             commit.finish(self._changed({name: replace(stored, classes=classes) for name, stored in masks.items()}))
         return f"Named {counted(len(classes), 'class', 'classes')} of {', '.join(masks)} in {self._store.url}"
@@ -95,6 +105,7 @@ class Update:
         size = tuple(self._view.frames(catalog.first_field, np.zeros(1, np.int64))[0, 2:].tolist())
         order = [name for name in dict.fromkeys([*catalog.images, *self._values]) if name in self._values]
         names = [n for n in order if n in catalog.images or (self._whole and self._values[n].are_images(size))]
+        self._objects = [name for name in order if name not in names and self._are_objects(name)]
         self._check_options(names)
         images = {name: self._image_collector(name, commit) for name in names}
         columns = {name: self._column_collector(name, commit) for name in order if name not in images}
@@ -118,13 +129,22 @@ class Update:
             yield name, new
         yield from ((name, collector.finish()) for name, collector in columns.items())
 
+    def _are_objects(self, name: str) -> bool:
+        """A field that has objects also takes dicts, such as it gives."""
+        first, known = self._values[name].peek(), name in self._view.catalog.objects
+        if isinstance(first, Annotations) and not (known or self._whole):
+            raise SourceError(f"field {name!r} does not hold objects; replace it by updating all samples at once")
+        return isinstance(first, Annotations) or (known and (not self._whole or isinstance(first, Mapping)))
+
     def _check_options(self, images: list[str]) -> None:
         options = self._options
         if not images and not options.keeps_tiles:
             raise ValueError("codec, tile and overviews are for images, but this update has none")
         masks = any(map(is_mask, images))
-        if (options.classes and not masks and "labels" not in self._values) or (options.colours and not masks):
-            raise ValueError("classes= is for 'labels' or masks, but this update has neither")
+        if (options.classes and not (masks or self._objects or "labels" in self._values)) or (
+            options.colours and not masks
+        ):
+            raise ValueError("classes= is for 'labels' or masks or objects, but this update has neither")
         if not images and all(name in self._dropped for name in self._old.images):
             raise ValueError(f"a dataset needs an image field, so {list(self._old.images)} cannot all be dropped")
 
@@ -135,13 +155,24 @@ class Update:
         chosen = old.images.channels if old and old.images and old.images.channels_chosen else None
         return ImageCollector(name, commit.writer, None, chosen)
 
-    def _column_collector(self, name: str, commit: Commit) -> NewValues | NewLabels:
+    def _column_collector(self, name: str, commit: Commit) -> Collector:
+        if name in self._objects:
+            return self._object_collector(name, commit)
         old, form = self._old.fields.get(name), None if self._whole else self._view.catalog.column(name).form
         if name != "labels" or (form and old and not old.has_class_labels):
             return NewValues(name, commit.writer, form)
-        fixed = self._options.classes
+        fixed = None if self._objects else self._options.classes
         known = () if self._whole and fixed else (old and old.classes) or self._old.classes
         return NewLabels(commit.writer, form, Classes(known, fixed, None))
+
+    def _object_collector(self, name: str, commit: Commit) -> NewObjects:
+        """A new field of class ids, such as predictions, gets the names of the first objects."""
+        catalog, values, fixed = self._view.catalog, self._values[name], self._options.classes
+        by_id = getattr(values.peek(), "names", None) is None and not values.classes
+        like = name if name in catalog.objects else next(iter(catalog.objects), None) if by_id else None
+        known = () if like is None or (self._whole and fixed) else catalog.classes[like]
+        collector = ObjectCollector(name, known, fixed, values.classes)
+        return NewObjects(name, self._view, commit.writer, collector, values.full_size)
 
     def _mask_classes(self, name: str) -> tuple[str, ...]:
         """Those that are given, else its own. A new field, such as predictions, gets those of the other masks."""
@@ -154,7 +185,7 @@ class Update:
         masks = [stored for stored in self._old.fields.values() if stored.role is Role.MASK]
         return self._old.fields.get(name, masks[0]).classes if masks else self._old.classes
 
-    def _records(self, images: list[str], columns: dict[str, NewValues | NewLabels], bar: Any) -> Iterator[Record]:
+    def _records(self, images: list[str], columns: dict[str, Collector], bar: Any) -> Iterator[Record]:
         """Draws every field's values. Those of columns go straight to their collectors."""
         for start in range(0, len(self._view), _AT_ONCE):
             positions = np.arange(start, min(start + _AT_ONCE, len(self._view)))
@@ -175,7 +206,9 @@ class Update:
     def _partners(self, images: list[str], positions: np.ndarray) -> list[Extent | None]:
         """The sizes that new images have to match, if any stored one stays beside them."""
         view, first = self._view, self._view.catalog.first_field
-        if not images or set(self._old.images) <= {*images, *self._dropped}:
+        if not images or (
+            {*self._old.images, *view.catalog.objects} <= {*images, *self._dropped} and not self._objects
+        ):
             return [None] * len(positions)
         layout = view.catalog.layout(first, view.samples(positions))
         sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]).tolist()
@@ -195,6 +228,11 @@ class Update:
     def _changed(self, new: dict[str, StoredField]) -> Manifest:
         fields = {name: stored for name, stored in (self._old.fields | new).items() if name not in self._dropped}
         fields = dict(sorted(fields.items(), key=lambda item: item[1].images is None))
+        first, boxed = next(iter(fields.items())), [name for name, own in fields.items() if own.role is Role.OBJECTS]
+        if boxed and first[1].images and first[1].images.scale != (1, 1):
+            raise SourceError(
+                f"the boxes in {boxed[0]!r} would not fit {first[0]!r}, which has another size; drop them first"
+            )
         ingests = tuple(replace(ingest, change=ingest.change or "updated") for ingest in self._old.ingests)
         spare = () if any(stored.classes for stored in new.values()) else self._old.classes
         return replace(self._old, fields=_rescaled(fields), ingests=ingests, classes=spare)
@@ -203,7 +241,9 @@ class Update:
         lines = [f"Updated {counted(len(self._view), 'sample')} in {self._store.url}"]
         for name in self._values:
             old, new = self._old.fields.get(name), manifest.fields[name]
-            kind = "images" if new.images else new.columns["values"].pieces[0].kind
+            kind = (
+                "images" if new.images else "objects" if name in self._objects else new.columns["values"].pieces[0].kind
+            )
             what = "new values" if not self._whole else f"{'replaced' if old else 'added'}, as {kind}"
             added = [own for own in new.classes if own not in old.classes] if old else []
             lines.append(f"{name}: {what}" + (f", with the new classes {added!r:.200}" if added else ""))

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilestream._common import counted
 from tilestream._dataset import scale
+from tilestream._dataset.fields import ObjectsField
 from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
@@ -14,6 +15,7 @@ from tilestream._format.info import Info
 from tilestream._format.manifest import Ingested, Manifest
 from tilestream._format.piece import CLASS_KINDS
 from tilestream._ingest import edits
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.commit import Commit
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Record, Source, digest
@@ -38,7 +40,11 @@ def as_source(view: View, options: Options, base: Manifest) -> Source:
     def records() -> Iterator[Record]:
         labels = named_values(view, "labels", np.arange(len(view))) if labelled else []
         labels = list(map(int, labels)) if to_be_named else labels
+        each = {name: iter(ObjectsField(view, name)) for name in catalog.objects}
         for position, record in enumerate(image_records(view, list(catalog.images), as_is)):
+            record.values |= {
+                name: Annotations.read_from(next(own), catalog.classes[name]) for name, own in each.items()
+            }
             record.digest = f"{fingerprint}{position}".encode()
             if labelled:
                 record.values["labels"] = labels[position]
@@ -46,7 +52,9 @@ def as_source(view: View, options: Options, base: Manifest) -> Source:
 
     weight = sum(catalog.stored_bytes(n) if as_is else catalog.decoded_bytes(n) for n in catalog.images)
     classes = catalog.classes["labels"] if labelled and not to_be_named else None
-    return Source(records(), fingerprint, len(view), weight * len(view) // len(catalog), classes, view=view)
+    declared = {name: catalog.classes[name] for name in catalog.objects}
+    weight = weight * len(view) // len(catalog)
+    return Source(records(), fingerprint, len(view), weight, classes, view=view, object_classes=declared)
 
 
 def image_records(view: View, names: list[str], as_is: bool) -> Iterator[Record]:

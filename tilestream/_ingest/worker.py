@@ -11,8 +11,10 @@ from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
 from tilestream._format.manifest import HEIGHT, ORIENTATION, ROW, Role, is_mask, united_ids
 from tilestream._format.part import Part, choose_tiling, design_part, size_class
 from tilestream._ingest import encode, stored
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.decoding import decode
 from tilestream._ingest.decoding.files import File
+from tilestream._ingest.drawn import DrawnMask
 from tilestream._ingest.enlarge import enlarged
 from tilestream._ingest.jobs import Target, Task
 from tilestream._ingest.prepare import NOT_RECUT, Prepared, prepare
@@ -81,8 +83,15 @@ class _Writer:
     def _add(self, record: Record, row: int) -> None:
         if record.problem:
             raise SourceError(record.problem)
-        names = list(self._shards)
-        pictures, images = zip(*(self._open(record, target) for target in self._task.targets), strict=True)
+        if record.repeats:
+            return
+        names, opened = list(self._shards), [self._open(record, self._task.targets[0], None)]
+        first_extent = _extent(*opened[0])
+        opened += [self._open(record, target, first_extent) for target in self._task.targets[1:]]
+        pictures, images = zip(*opened, strict=True)
+        for value in record.values.values():
+            if isinstance(value, Annotations):
+                value.placed(*first_extent[:4])
         extents = list(map(_extent, pictures, images)) if record.partner or len(names) > 1 else []
         partner = record.partner or (extents[0] if extents else None)
         scales = [str(_scale(partner, extent)) for extent in extents] if partner else ["1"]
@@ -111,9 +120,11 @@ class _Writer:
             written.classes.append(index)
             written.ids = united_ids([written.ids, ids])
 
-    def _open(self, record: Record, target: Target) -> tuple[Picture, Prepared]:
+    def _open(self, record: Record, target: Target, first: Extent | None) -> tuple[Picture, Prepared]:
         options, mask, item = self._task.options, is_mask(target.name), record.images[target.name]
         name = f"{target.name!r} of {record.name}" if record.partner else record.name
+        if isinstance(item, DrawnMask) and first:
+            item = item.open(first)
         picture = decode(
             item.open(name) if isinstance(item, stored.StoredImage) else item,
             name=name,

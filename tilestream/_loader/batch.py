@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilestream._loader.batch_plan import BatchPlan, Planner, Read
+from tilestream._loader.batch_plan import BatchPlan, Planner, Read, batch_key
 from tilestream._loader.failures import blaming
 from tilestream._loader.prefetch import Fetched
 from tilestream._loader.resample import resample_quickly
@@ -39,6 +39,8 @@ class BatchTask:
         batch = {name: per_crop(planner, crops) for name, crops in images.items()}
         for key, values in planner.values(plan).items():
             batch[key] = copied(values) if isinstance(values, np.ndarray) else list(map(copied, values))
+        for name, crops in plan.objects.items():
+            batch[batch_key(name)] = per_crop(planner, [list(map(as_tensors, found.each())) for found in crops])
         batch["index"] = copied(plan.items.indices)
         batch["box"] = per_crop(planner, [copied(boxes) for boxes in plan.boxes.swapaxes(0, 1)])
         if plan.items.padding is not None:
@@ -48,6 +50,10 @@ class BatchTask:
 
 def per_crop(planner: Planner, values: Sequence[Any]) -> Any:
     return list(values) if planner.several else values[0]
+
+
+def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
 
 def copied(value: Any) -> Any:

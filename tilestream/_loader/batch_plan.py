@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilestream._dataset.objects import Found, in_boxes
 from tilestream._dataset.subsets import snap
 from tilestream._dataset.targets import targets_on
 from tilestream._dataset.view import View
@@ -46,6 +48,10 @@ class BatchPlan:
     values: dict[str, np.ndarray | list[Any]]
     reads: list[Read]
     layouts: dict[str, np.ndarray]
+    sizes: np.ndarray
+    """(samples, crops, 2), as the first image field is delivered."""
+    objects: dict[str, list[Found]]
+    """By field and by crop."""
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -57,6 +63,8 @@ class BatchPlan:
             {name: values[rows] for name, values in self.values.items()},
             [Read(field, crop, boxes[rows], planned[rows]) for field, crop, boxes, planned in self.reads],
             {name: layout[rows] for name, layout in self.layouts.items()},
+            self.sizes[rows],
+            {name: [found[rows] for found in crops] for name, crops in self.objects.items()},
         )
 
 
@@ -91,7 +99,10 @@ class Planner:
         catalog = view.catalog
         self.view = view
         self.image_fields = [name for name in catalog.images if name in fields]
-        self.columns = [name for name in catalog.fields if name in fields and name not in catalog.images]
+        self.columns = [
+            name for name in catalog.fields if name in fields and catalog.kind(name) not in ("images", "objects")
+        ]
+        self.objects = [name for name in catalog.objects if name in fields]
         self.several = isinstance(crop, list)
         if self.several and not crop:
             raise ValueError("crop=[] gives no view of an image; pass at least one crop, or None")
@@ -117,6 +128,10 @@ class Planner:
                 delivered += own
                 if name not in self.lazy:  # tiles overhang a crop, which takes about six times its own bytes
                     fetched += catalog.stored_bytes(name) / len(catalog) * min(6 * own / whole, 1)
+        for name, size in product(self.objects, self.sizes):  # as if crops were aimed at places four times as dense
+            pixels = catalog.decoded_bytes(first := catalog.first_field) / len(catalog) / catalog.images[first].channels
+            share = min(4 * size[0] * size[1] / pixels, 1) if size and not any(c._resizes() for c in self.crops) else 1
+            values += 2 * catalog.stored_bytes(name) / len(catalog) * share
         reads = max(len(self.image_fields) * len(self.crops), 1)
         return SampleBytes(_PLANNING_BYTES * reads + values, fetched, delivered)
 
@@ -143,7 +158,9 @@ class Planner:
                 reads.append(Read(name, number, boxes, plan(catalog.images[name], windows)))
         values = {name: catalog.values(name, samples, multi_hot=False) for name in self.columns}
         reported = np.stack([boxes.reported() for boxes in drawn], axis=1)
-        return BatchPlan(items, reported, values, reads, {name: layouts[name] for name in self.image_fields})
+        found = {name: [in_boxes(catalog, name, samples, boxes) for boxes in drawn] for name in self.objects}
+        layouts, sizes = {name: layouts[name] for name in self.image_fields}, np.stack([b.sizes for b in drawn], axis=1)
+        return BatchPlan(items, reported, values, reads, layouts, sizes, found)
 
     def _draw(self, chain: Chain, draw: Draw, frames: np.ndarray, layout: np.ndarray) -> Boxes:
         with timed("crop") if chain.custom else nullcontext():

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tilestream._loader.transforms import seeding
+from tilestream._common import warn
+from tilestream._loader.transforms import left_behind, objects, seeding
 from tilestream._loader.transforms.collate import map_tensors
 from tilestream._loader.transforms.transform import Transform
 
@@ -88,4 +89,28 @@ def transform_batch(transform: Transform, batch: Any, seed: int, device: torch.d
         transform.generators.seed(seed)
         if cuda:
             torch.cuda.default_generators[cuda.index].manual_seed(seed)
-        return transform(batch)
+        if not _takes_objects(transform) or not isinstance(batch, dict) or transform.image_fields[0] not in batch:
+            return transform(batch)
+        images = batch[transform.image_fields[0]]
+        batch |= {key: _on_canvas(batch[key], images) for key in transform.boxed.objects if key in batch}
+        with objects.following_v2():
+            return objects.map_targets(objects.settled, transform(batch))
+
+
+def _takes_objects(transform: Transform) -> bool:
+    return bool(transform.boxed.objects and transform.image_fields and transform.whole and transform.uses_v2)
+
+
+def _on_canvas(targets: Any, images: Any) -> Any:
+    """Each sample's objects, in each view, as torchvision v2 knows them."""
+    if objects.is_target(targets):
+        return objects.as_bounding_boxes(targets, left_behind.size_of(images))
+    return list(map(_on_canvas, targets, images))
+
+
+def warn_of_boxes(transform: Transform) -> None:
+    """If a `batch_transform` would move images away from them."""
+    boxed = transform.boxed
+    for key in [*boxed.plain, *([] if _takes_objects(transform) else boxed.objects)] if transform.moves else ():
+        if key not in transform.per_field:
+            warn(left_behind.message("batch_transform", key, key in boxed.objects))

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilestream._common import clamp, cores, megabytes, whole_number
 from tilestream._dataset.readings import Reading
-from tilestream._loader.device import check_device, mover_for, transform_batch
+from tilestream._loader.device import check_device, mover_for, transform_batch, warn_of_boxes
 from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
 from tilestream._loader.stats import Stats
@@ -62,8 +62,9 @@ class Loader:
             # A transform of whole samples may bring keys of its own, which only its batches will show.
             keys = list(batch_transform) if builder.needed and isinstance(batch_transform, Mapping) else builder.keys
             self._batch_transform = Transform(
-                "batch_transform", batch_transform, keys, builder.masks, builder.planner.several
+                "batch_transform", batch_transform, keys, builder.masks, builder.planner.several, builder.boxed
             )
+            warn_of_boxes(self._batch_transform)
         self._cursor = Cursor()
         self._current_pass: object | None = None
         """The pass that moves the cursor. None while the next pass is to start from it."""
@@ -174,7 +175,7 @@ class Loader:
                     self._cursor = epoch.after(stop)
                     self._current_pass = this_pass if stop < len(epoch) else None
                 stats._record(asked, stop - start, fill, pipeline.workers)
-                self._builder.whole_read.warn()
+                self._builder.cautions.warn()
                 yield self._as_tuple(batch)
                 del batch
         except KeyboardInterrupt:

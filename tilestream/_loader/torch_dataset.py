@@ -33,7 +33,7 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
         keys = torch.randint(2**62, (len(indices),), device="cpu").numpy().astype(np.uint64)
         with self._builder.preserving(with_globals=False):
             samples = self._builder.samples(planner.plan(Items(planner.view.positions(indices), keys)), reseed=False)
-        self._builder.whole_read.warn()
+        self._builder.cautions.warn()
         for sample in samples:
             if isinstance(sample, dict) and isinstance(box := sample.get("box"), Box | list):
                 sample["box"] = torch.tensor(box) if isinstance(box, Box) else list(map(torch.as_tensor, box))

@@ -23,7 +23,7 @@ def as_aim(on: Any, classes: Any, p: Any = 1) -> Aim | None:
             raise ValueError("classes= and p= say what to aim at, so they need on=, such as on='masks'")
         return None
     if not isinstance(on, str):
-        raise TypeError(f"on must be 'foreground' or the name of a mask field, not {on!r}")
+        raise TypeError(f"on must be 'foreground', or the name of a mask field or of objects, not {on!r}")
     if on == FOREGROUND and classes is not None:
         raise ValueError(f"on={FOREGROUND!r} has no classes; leave classes= out, or aim at a mask field")
     if isinstance(classes, Mapping):

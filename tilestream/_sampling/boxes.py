@@ -122,10 +122,17 @@ class Boxes:
             corners = np.tile(stage.corners[:, :2], 2) + corners * np.tile(stage.pitch, 2)
         return corners
 
+    def mapping(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """In the images: the corners of what is delivered, where its first pixel starts, and the size of a pixel."""
+        each = np.array([stage._in_images(stage.limits) for stage in self.stages]).round(6)
+        corners = self._in_images(self.corners)
+        visible = np.hstack([each[..., :2].max(axis=0), each[..., 2:].min(axis=0)])
+        return visible, corners[:, :2], (corners[:, 2:] - corners[:, :2]) / self.sizes
+
     def shown(self) -> np.ndarray:
         """The corners of the images' whole pixels that would be delivered."""
-        each = np.array([stage._in_images(stage.limits) for stage in self.stages]).round(6)
-        return np.hstack([np.ceil(each[..., :2].max(axis=0)), np.floor(each[..., 2:].min(axis=0))]).astype(np.int64)
+        visible = self.mapping()[0]
+        return np.hstack([np.ceil(visible[:, :2]), np.floor(visible[:, 2:])]).astype(np.int64)
 
     def delivered(self, pixels: np.ndarray) -> np.ndarray:
         """The delivered pixels (y, x) in which these pixels of the images would lie."""

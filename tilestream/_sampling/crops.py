@@ -107,7 +107,7 @@ class RandomCrop(Aiming, _FixedCrop):
     """A crop of `size` at a uniformly random place.
 
     With ``on="masks"``, a share `p` of the crops hold a pixel of one of `classes`: ids or names, by default all but 0.
-    With ``on="foreground"`` they hold tissue, or valid data.
+    With ``on="foreground"`` they hold tissue or valid data, and with ``on="objects"`` an object's centre.
 
     An image that is too small is an error, unless `pad=True`. It then lies at the top left of its crop, and the rest
     is `fill`, or `mask_fill` in masks.

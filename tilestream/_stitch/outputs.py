@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._stitch.detections import Detections, as_detections
+
 _LARGEST = 1e38  # so that infinite logits can be blended
 
 
-def each_output(batches: Any) -> Iterator[np.ndarray]:
-    """(channels, height, width) float32 arrays. A batch is an array or tensor, or a list where sizes differ."""
+def each_output(batches: Any) -> Iterator[Any]:
+    """(channels, height, width) float32 arrays, or `Detections`. A batch is an array, a tensor or a list."""
     if not isinstance(batches, Iterable) or isinstance(batches, Mapping):
         raise TypeError(f"stitch takes a generator or list of the model's batches, not {batches!r:.60}")
     for batch in [batches] if hasattr(batches, "shape") else batches:
+        if isinstance(batch, Mapping) and "boxes" in batch:
+            batch = [batch]
         if isinstance(batch, Mapping):  # as from torchvision's and Hugging Face's models
             batch = next((batch[key] for key in ("out", "logits") if key in batch), batch)
         if isinstance(batch, list | tuple):
@@ -22,7 +26,9 @@ def each_output(batches: Any) -> Iterator[np.ndarray]:
             yield from array if array.ndim == 4 else array[:, None]
 
 
-def _one(output: Any) -> np.ndarray:
+def _one(output: Any) -> np.ndarray | Detections:
+    if isinstance(output, Mapping) and "boxes" in output:
+        return as_detections(output)
     array = _array(output, (2, 3, 4))
     if array.ndim == 4 and len(array) != 1:
         raise ValueError(

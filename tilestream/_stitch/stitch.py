@@ -13,6 +13,7 @@ from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw
 from tilestream._stitch.blend import Band, id_dtype
+from tilestream._stitch.detections import Detections, merged
 from tilestream._stitch.extents import Extents
 from tilestream._stitch.outputs import each_output, resized
 
@@ -35,7 +36,7 @@ class Strips(NamedTuple):
         return image
 
 
-class Stitched(Iterator[np.ndarray]):
+class Stitched(Iterator[np.ndarray | Detections]):
     """Yields each image once its windows have come. `Dataset.update` takes them strip by strip instead."""
 
     def __init__(self, view: View, outputs: Any, argmax: bool) -> None:
@@ -44,13 +45,17 @@ class Stitched(Iterator[np.ndarray]):
         self._outputs = each_output(outputs)
         self._in_strips = self._each_image()
 
-    def __next__(self) -> np.ndarray:
-        return next(self._in_strips).whole()
+    def __next__(self) -> np.ndarray | Detections:
+        return image if isinstance(image := next(self._in_strips), dict) else image.whole()
 
-    def _each_image(self) -> Iterator[Strips]:
+    def _each_image(self) -> Iterator[Strips | Detections]:
         earlier = self._view.passes.started
         ahead = list(islice(self._outputs, 1))  # which starts the loader, unless the outputs are made already
         reading, channels = self._reading(earlier), len(ahead[0]) if ahead else 1
+        if ahead and isinstance(ahead[0], dict):
+            self._outputs = chain(ahead, self._outputs)
+            yield from self._detections(reading.crop, ahead[0])
+            return
         if self._argmax and ahead and channels == 1:
             raise ValueError(
                 "argmax=True needs a channel for each class; for one logit, pass torch.cat([-x, x], dim=1)"
@@ -70,6 +75,29 @@ class Stitched(Iterator[np.ndarray]):
                 yield Strips(size, id_dtype(channels), strips)
             else:
                 yield Strips((*size, channels), np.dtype(np.float32), strips)
+
+    def _detections(self, crop: Chain | None, like: Detections) -> Iterator[Detections]:
+        if self._argmax:
+            raise ValueError("argmax=True is for scores of pixels, but the outputs are detections")
+        if crop is None:
+            raise ValueError(_RANDOM_CROPS)
+        if not len(self._view):
+            self._check_spent()
+        field = self._view.catalog.first_field
+        for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
+            positions, frame = np.arange(start, stop), self._images.frames(field, np.array([number]))[0]
+            frames = self._view.frames(field, positions)
+            visible, origins, pitches = (
+                _cropped(crop, positions, frames[:, 2:]).moved(frames[:, :2] - frame[:2]).mapping()
+            )
+            windows, found = visible[:, [1, 0, 3, 2]], []
+            for position, window, origin, pitch in zip(positions.tolist(), windows, origins, pitches, strict=True):
+                own = self._next_output(position, None)
+                boxes = own["boxes"] * np.tile(pitch[::-1], 2) + np.tile(origin[::-1], 2)
+                boxes = boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
+                kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)  # the others lie in padding
+                found.append({key: values[kept] for key, values in (own | {"boxes": boxes}).items()})
+            yield merged(found, windows, pitches[:, ::-1], frame[:1:-1], like)
 
     def _reading(self, earlier: Reading | None) -> Reading:
         """The pass that the outputs come from: surely one that has just started, and else probably the last."""
@@ -118,13 +146,16 @@ class Stitched(Iterator[np.ndarray]):
             band.add(resized(output, size, rows, columns), top + max(y, 0), left + max(x, 0))
         yield from band.finish(int(frame[2]), self._argmax)
 
-    def _next_output(self, position: int, channels: int) -> np.ndarray:
+    def _next_output(self, position: int, channels: int | None) -> Any:
+        """Detections have no `channels`."""
         if (output := next(self._outputs, None)) is None:
             raise ValueError(
                 f"stitch got {counted(position, 'output')} for {counted(len(self._view), 'window')}. It needs one "
                 "whole pass over the grid: no drop_last, and on several ranks pass rank=0, world_size=1"
             )
-        if len(output) != channels:
+        if isinstance(output, dict) != (channels is None):
+            raise ValueError(f"the output for window {position} is of another kind than the first")
+        if channels is not None and len(output) != channels:
             raise ValueError(
                 f"the output for window {position} has {len(output)} channels, but the first has {channels}"
             )
@@ -142,11 +173,16 @@ class Stitched(Iterator[np.ndarray]):
 
 def _seen(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The (top, left, height, width) of each window that a crop takes, padding included, and the size it delivers."""
+    boxes = _cropped(crop, positions, sizes)
+    return boxes.reported(), boxes.sizes
+
+
+def _cropped(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> Boxes:
     keys = (hashing.mix(hashing.key("probe", n), positions) for n in range(_PROBES if crop.steps else 1))
     first, *others = (crop._apply(Boxes.whole(sizes), Draw(own, positions)) for own in keys)
     if any((other.corners != first.corners).any() for other in others):
         raise ValueError(_RANDOM_CROPS)
-    return first.reported(), first.sizes
+    return first
 
 
 def _by_image(view: View) -> tuple[View, np.ndarray]:

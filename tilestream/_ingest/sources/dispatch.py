@@ -8,22 +8,40 @@ import numpy as np
 
 from tilestream._ingest.decoding.formats import extension
 from tilestream._ingest.records import Source
-from tilestream._ingest.sources import folders, iterables, manifest_source, matched, tables
+from tilestream._ingest.sources import coco, folders, iterables, manifest_source, matched, tables, voc, yolo
+from tilestream._ingest.sources.annotated import Annotated, Coco, Yolo
 from tilestream._ingest.sources.items import is_path
+from tilestream._ingest.sources.labelled import Labelled
 from tilestream._ingest.sources.manifest import Manifest
 from tilestream._ingest.sources.places import Places
+
+
+def annotations_of(source: Annotated, places: Places) -> Labelled:
+    if isinstance(source, Coco):
+        return coco.read(source, places)
+    return yolo.read(source, places) if isinstance(source, Yolo) else voc.read(source, places)
 
 
 def dispatch(source: Any, places: Places) -> Source:
     if is_path(source):
         path = os.fspath(source)
-        if extension(path.removesuffix(".gz")) not in tables.EXTENSIONS or os.path.isdir(path):
+        if extension(path) in yolo.YAML and not os.path.isdir(path):
+            source = Yolo(path)
+        elif extension(path.removesuffix(".gz")) not in tables.EXTENSIONS or os.path.isdir(path):
             return folders.from_location(path, places)
-        source = Manifest(path)
+        else:
+            source = Manifest(path)
     elif tables.is_frame(source):
         source = Manifest(source)
     if isinstance(source, Manifest):
-        return manifest_source.from_manifest(source, places)
+        try:
+            return manifest_source.from_manifest(source, places)
+        except tables.CocoFile:
+            if any(value is not None for key, value in vars(source).items() if key not in ("table", "root")):
+                raise
+            source = Coco(source.table, source.root)
+    if isinstance(source, Annotated):
+        return annotations_of(source, places).as_source()
     if isinstance(source, Mapping):
         if any(map(is_path, source.values())):
             return matched.from_folders(source, places)

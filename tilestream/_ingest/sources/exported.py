@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class Types:
     columns: dict[str, dict[str, Any]]
     """For the others: the column's "kind", the "dtype" of numbers, and the shape of a ragged array's "row"."""
     classes: list[str]
+    objects: dict[str, str] = field(default_factory=dict)
+    """The COCO file of each field of objects."""
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self), indent=1).encode()
@@ -30,7 +32,7 @@ class Types:
         try:
             content = json.loads(data)
             images, columns, classes = content["images"], content["columns"], content["classes"]
-            return cls(list(map(str, images)), dict(columns), list(map(str, classes)))
+            return cls(list(map(str, images)), dict(columns), list(map(str, classes)), dict(content.get("objects", {})))
         except (ValueError, TypeError, KeyError) as error:
             raise SourceError(f"{name} is damaged ({error!r}); restore it, or delete it to guess the types") from error
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from tilestream._format.manifest import is_mask
 from tilestream._ingest.decoding import axes, formats
+from tilestream._ingest.sources.annotated import Objects
 from tilestream._ingest.sources.items import channels_first, is_array, is_encoded, is_path, is_tensor
 from tilestream.errors import SourceError
 
@@ -68,6 +69,8 @@ def _names(item: Mapping[Any, Any]) -> dict[Any, str]:
 
 def _role(value: Any, size: tuple[int, ...] | None) -> str:
     """What follows the image in a tuple."""
+    if isinstance(value, Objects):
+        return "objects"
     if is_array(value) and len(value.shape) > 1:
         if size and tuple(value.shape) == (1, *size):
             return "masks"

@@ -27,14 +27,14 @@ def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> So
         count += 1
         weight += record.weight
         types.update(f"{describe_types(record.values)};".encode())
-        for file in _files(record):
+        for file in () if record.repeats else _files(record):
             cost += 0 if file.remote or file.member else max(file.size, _COST_OF_OPENING)
             unstamped |= file.remote and file.stamp is None
     by_content = cost <= CONTENT_BYTES
 
     def plain(value: Any) -> Any:
         if isinstance(value, File):
-            return version(value, by_content)
+            return value.sha1 or version(value, by_content)  # rows of a manifest may share it
         return value.tolist() if hasattr(value, "tolist") else repr(value)
 
     encode = json.JSONEncoder(default=plain, skipkeys=True).encode

@@ -12,11 +12,13 @@ import numpy as np
 from PIL import Image
 
 from tilestream._format.manifest import MAX_CHANNELS
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.decoding import axes, exif, pillow
 from tilestream._ingest.decoding.arrays import TurnedTensor, detached, from_array
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.records import Picture
+from tilestream._ingest.sources.annotated import Objects
 from tilestream._ingest.sources.fingerprint import version
 from tilestream._ingest.sources.folders import not_a_file
 from tilestream._ingest.sources.places import Places
@@ -93,6 +95,8 @@ def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
 def hold_value(value: Any) -> Any:
     if type(value) in _SCALARS or isinstance(value, np.generic):
         return value
+    if isinstance(value, Objects | Annotations):
+        return value._annotations if isinstance(value, Objects) else value
     if isinstance(value, File):
         raise SourceError(f"{value.name} is an image, but the field that it is given for holds other values")
     if is_tensor(value):

@@ -87,7 +87,7 @@ def _index(files: list[File]) -> Index:
     """By name, and for images also by "stem/", which no name can be."""
     index = defaultdict(list)
     for file in files:
-        name = _composed(posixpath.basename(file.path))
+        name = composed(posixpath.basename(file.path))
         index[name].append(file)
         if named_as_image(name):
             index[os.path.splitext(name)[0] + "/"].append(file)
@@ -95,15 +95,15 @@ def _index(files: list[File]) -> Index:
 
 
 def _look_up(index: Index, name: str, arrays: bool) -> list[File]:
-    name = _composed(name)
+    name = composed(name)
     files = index.get(name) or index.get(name + "/") or (index.get(name + ".npy") if arrays else None)
     return sorted(files or (), key=lambda file: file.path)
 
 
 def _lies_in(file: File, folder: str) -> bool:
-    return not folder or _composed("/" + posixpath.dirname(file.path)).endswith("/" + _composed(folder))
+    return not folder or composed("/" + posixpath.dirname(file.path)).endswith("/" + composed(folder))
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     """macOS writes the accents in file names as characters of their own."""
     return unicodedata.normalize("NFC", name)

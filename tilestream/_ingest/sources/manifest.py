@@ -4,6 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from tilestream._common import one_of
+from tilestream._ingest.annotations import FORMATS
+
 
 class Manifest:
     """A table with one row for each sample, as a source for `ingest`. Nothing is read until then.
@@ -17,6 +20,8 @@ class Manifest:
         root: The folder or zip that the file names refer to. By default, the table's folder, or for a DataFrame the
             working directory.
         label_sep: What separates several labels in one cell, such as " ".
+        boxes: The four columns of a box, in pixels. The table then has a row for each box, and `labels` are theirs.
+        box_format: "xyxy", "xywh" or "cxcywh". By default "xyxy", unless the columns are named as widths and heights.
 
     Every other column becomes a field of the same name.
     """
@@ -30,6 +35,8 @@ class Manifest:
         masks: str | None = None,
         root: str | os.PathLike[str] | None = None,
         label_sep: str | None = None,
+        boxes: Sequence[str] | None = None,
+        box_format: str | None = None,
     ) -> None:
         if not isinstance(table, str | os.PathLike) and not hasattr(table, "columns"):
             raise TypeError(f"table must be a path or a DataFrame, not {type(table).__name__}")
@@ -45,12 +52,22 @@ class Manifest:
             labels = names
         if root is not None and not isinstance(root, str | os.PathLike):
             raise TypeError(f"root={root!r} must be the path or URL of a folder or zip")
+        if boxes is not None:
+            boxes = list(boxes) if hasattr(boxes, "__iter__") and not isinstance(boxes, str) else [boxes]  # type: ignore[list-item]
+            if not all(isinstance(name, str) for name in boxes) or len(set(boxes)) != 4 or len(boxes) != 4:
+                raise TypeError(f"boxes={boxes!r} must name four columns, such as ['xmin', 'ymin', 'xmax', 'ymax']")
+            if label_sep is not None or not isinstance(labels, str | None):
+                raise ValueError("a box has one class, so boxes= takes one column as labels=, and no label_sep=")
+        elif box_format is not None:
+            raise ValueError("box_format= says what boxes= holds, but there is none")
         self.table = os.fspath(table) if isinstance(table, os.PathLike) else table
         self.images = images
         self.labels = labels
         self.masks = masks
         self.root = None if root is None else os.fspath(root)
         self.label_sep = label_sep
+        self.boxes = boxes
+        self.box_format = None if box_format is None else one_of("box_format", box_format, FORMATS)
 
     def __repr__(self) -> str:
         table = repr(self.table) if isinstance(self.table, str) else f"<{type(self.table).__name__}>"

@@ -67,7 +67,8 @@ def labels_in(table: Table, column: str, separator: str | None, notes: list[str]
 
 def labels_across(table: Table, columns: Sequence[str], notes: list[str]) -> tuple[list[Any], bool]:
     """The names of the columns that hold 1, if all hold 0 or 1, else a vector; and whether they are names."""
-    rows = list(zip(*(_numbers(table, column, notes) for column in columns), strict=True))
+    advice = "several label columns must hold numbers. For class names, pass one column"
+    rows = list(zip(*(numbers(table, column, notes, advice) for column in columns), strict=True))
     flags = all(value in (0, 1, None) for row in rows for value in row)
     labels: list[Any] = []
     for row in rows:
@@ -78,17 +79,14 @@ def labels_across(table: Table, columns: Sequence[str], notes: list[str]) -> tup
     return labels, flags
 
 
-def _numbers(table: Table, column: str, notes: list[str]) -> list[float | None]:
-    numbers: list[float | None] = []
+def numbers(table: Table, column: str, notes: list[str], advice: str) -> list[float | None]:
+    found: list[float | None] = []
     for row, value in enumerate(cells.typed(table, column, notes)):
         try:
-            numbers.append(None if is_missing(value) else float(_FLAGS.get(str(value).strip().lower(), value)))
+            found.append(None if is_missing(value) else float(_FLAGS.get(str(value).strip().lower(), value)))
         except (TypeError, ValueError):
-            raise SourceError(
-                f"{table.where(row)} has {value!r} in the column {column!r}; "
-                "several label columns must hold numbers. For class names, pass one column"
-            ) from None
-    return numbers
+            raise SourceError(f"{table.where(row)} has {value!r} in the column {column!r}; {advice}") from None
+    return found
 
 
 def _split(value: Any, separator: str) -> list[str]:

@@ -1,16 +1,22 @@
 """Turn a manifest's rows into records."""
 
+import posixpath
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from tilestream._common import counted
 from tilestream._format.manifest import is_mask
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.records import Record, Source
-from tilestream._ingest.sources import cells, iterables, lookup, tables
+from tilestream._ingest.sources import cells, coco, iterables, labelled, lookup, tables
 from tilestream._ingest.sources import manifest_columns as columns
+from tilestream._ingest.sources.box_table import BoxTable
 from tilestream._ingest.sources.exported import SUFFIX, Types
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path
+from tilestream._ingest.sources.labelled import Entry, Labelled
 from tilestream._ingest.sources.manifest import Manifest
 from tilestream._ingest.sources.places import Places, is_web, shown
 from tilestream._ingest.sources.trees import Tree
@@ -18,33 +24,20 @@ from tilestream.errors import MissingError, SourceError
 
 
 def from_manifest(manifest: Manifest, places: Places) -> Source:
+    if manifest.boxes:
+        return with_boxes(manifest, places).as_source()
     table = _read(manifest, places)
-    if not len(table):
-        raise SourceError(f"{table.name} is empty: it has no rows")
     notes = table.notes
     if types := _exported_types(manifest, places):
         files, values = types.read(table, notes)
-        source = _from_names(table, files, values, _root(manifest, places), places, notes, add_paths=False)
-        return replace(source, classes=types.classes or None)
-    files, label_columns = _choose(manifest, table)
-    values = {}
-    classes = None
-    if manifest.labels is not None and not isinstance(manifest.labels, str):
-        values["labels"], flags = columns.labels_across(table, label_columns, notes)
-        classes = label_columns if flags else None
-    elif label_columns:
-        values["labels"] = columns.labels_in(table, label_columns[0], manifest.label_sep, notes)
-        if manifest.labels is None:
-            notes.append(f"Took the labels from the column {label_columns[0]!r}.")
-    own = {*files, *values, "paths"}
-    for column in table.columns:
-        if column not in files.values() and column not in label_columns:
-            field = column
-            while field in own or (field != column and field in table.columns):
-                field += "_column"
-            if field != column:
-                notes.append(f"Stored the column {column!r} as {field!r}, since its name is taken.")
-            values[field] = cells.typed(table, column, notes)
+        root, declared = _root(manifest, places), {}
+        for field, name in types.objects.items():
+            values[field], declared[field] = _exported_objects(
+                manifest, name, table, next(iter(files.values())), places
+            )
+        source = _from_names(table, files, values, root, places, notes, add_paths=False)
+        return replace(source, classes=types.classes or None, object_classes=declared)
+    files, values, classes = _fields(manifest, table, [])
     first = next((cell for cell in table.columns[files["images"]] if cell is not None), "")
     if is_path(first) or isinstance(first, int | float) or getattr(first, "ndim", None) == 0:
         source = _from_names(table, files, values, _root(manifest, places), places, notes)
@@ -55,13 +48,67 @@ def from_manifest(manifest: Manifest, places: Places) -> Source:
     return source
 
 
+def with_boxes(manifest: Manifest, places: Places) -> Labelled:
+    table = _read(manifest, places)
+    sides = [columns.named(table, "boxes", name) for name in manifest.boxes or ()]
+    files, values, _ = _fields(manifest, table, sides)
+    return BoxTable(table, sides, manifest.box_format, values).by_image(files, _root(manifest, places), places)
+
+
+def _exported_objects(
+    manifest: Manifest, name: str, table: tables.Table, column: str, places: Places
+) -> tuple[list[Any], list[str]]:
+    """Each row's objects, from the COCO file beside the manifest, and their classes."""
+    location = (labelled.parent(manifest.table) or "") + posixpath.basename(name)
+    if (file := places.file(location)) is None:
+        raise MissingError(f"{shown(location)}, which holds the objects of {table.name}, does not exist")
+    found = coco.parse(file)
+    by_path = {entry.path: entry for entry in found.entries}
+    entries = [
+        by_path.get(path := lookup.cleaned(cell), Entry(path, problem=f"{file.name} does not list {path!r}"))
+        for cell in table.columns[column]
+    ]
+    if problem := next((entry.problem for entry in entries if entry.problem), None):
+        raise SourceError(problem)
+    return [entry.objects for entry in entries], found.classes or []
+
+
+def _fields(
+    manifest: Manifest, table: tables.Table, sides: list[str]
+) -> tuple[dict[str, str], dict[str, list[Any]], list[str] | None]:
+    """The column of each image field, the other fields' values, and the classes if the columns name them."""
+    notes, (files, label_columns) = table.notes, _choose(manifest, table)
+    values = {}
+    classes = None
+    if manifest.labels is not None and not isinstance(manifest.labels, str):
+        values["labels"], flags = columns.labels_across(table, label_columns, notes)
+        classes = label_columns if flags else None
+    elif label_columns:
+        values["labels"] = columns.labels_in(table, label_columns[0], manifest.label_sep, notes)
+        if manifest.labels is None:
+            notes.append(f"Took the labels from the column {label_columns[0]!r}.")
+    own = {*files, *values, "paths", *(["objects", "labels"] if sides else [])}
+    for column in table.columns:
+        if column not in files.values() and column not in (*label_columns, *sides):
+            field = column
+            while field in own or (field != column and field in table.columns):
+                field += "_column"
+            if field != column:
+                notes.append(f"Stored the column {column!r} as {field!r}, since its name is taken.")
+            values[field] = cells.typed(table, column, notes)
+    return files, values, classes
+
+
 def _read(manifest: Manifest, places: Places) -> tables.Table:
     if not isinstance(manifest.table, str):
-        return tables.from_frame(manifest.table)
-    file = places.file(manifest.table)
-    if file is None:
+        table = tables.from_frame(manifest.table)
+    elif (file := places.file(manifest.table)) is None:
         raise MissingError(f"the manifest {shown(manifest.table)!r} is not a file{places.hint(manifest.table)}")
-    return tables.from_file(file, [manifest.images] if manifest.images else [])
+    else:
+        table = tables.from_file(file, [*filter(None, [manifest.images]), *(manifest.boxes or ())])
+    if not len(table):
+        raise SourceError(f"{table.name} is empty: it has no rows")
+    return table
 
 
 def _exported_types(manifest: Manifest, places: Places) -> Types | None:
@@ -115,7 +162,17 @@ def _from_names(
     names = {field: [lookup.cleaned(cell) for cell in table.columns[column]] for field, column in files.items()}
     found = {field: lookup.find_all(names[field], root, places, is_mask(field)) for field in files}
 
+    keys = [tuple(file.name for own in matches for file in own) for matches in zip(*found.values(), strict=True)]
+    boxed = any(isinstance(own[0], Annotations) for own in values.values())
+    shared = set() if boxed else {key for key, count in Counter(keys).items() if key and count > 1}
+    if shared:
+        notes.append(
+            f"{counted(len(shared), 'image')} named on several rows stored once, and shared by those samples. If each "
+            "row is a box, pass ts.Manifest(table, boxes=[...]) for one sample with all its objects."
+        )
+
     def records() -> Iterator[Record]:
+        seen = set()
         for row, path in enumerate(names[first]):
             record = Record(shown(path) or table.where(row), {}, {key: values[key][row] for key in values}, 0)
             for field in files:
@@ -133,6 +190,10 @@ def _from_names(
                 record.values["paths"] = path
             if record.problem is None and record.values.get("labels", "") is None:
                 record.problem = f"{record.name} has no label on {table.where(row)}; fill it in, or remove the row"
+            if record.problem is None and keys[row] in shared:
+                record.shared, record.repeats = keys[row], keys[row] in seen
+                record.weight *= not record.repeats
+                seen.add(keys[row])
             yield record
 
     return file_source(records, notes)

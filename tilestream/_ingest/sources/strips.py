@@ -7,6 +7,7 @@ import numpy as np
 
 from tilestream._dataset.view import View
 from tilestream._format.manifest import is_mask
+from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.enlarge import downsampled, enlarged
 from tilestream._ingest.records import Picture, same
 from tilestream._ingest.spool import scratch
@@ -14,7 +15,7 @@ from tilestream._stitch.stitch import Stitched
 from tilestream.errors import SourceError
 
 
-def pictures(field: str, stitched: Stitched, view: View) -> Iterator[Picture]:
+def pictures(field: str, stitched: Stitched, view: View) -> Iterator[Picture | Annotations]:
     """For the samples of a view, which have to be the stitched ones if they lie in the same store."""
     images = stitched._images
     if all(member.origin.is_at(view.catalog.members[0].origin) for member in images.catalog.members):
@@ -26,6 +27,12 @@ def pictures(field: str, stitched: Stitched, view: View) -> Iterator[Picture]:
                 "call update on the dataset that the grid was made from"
             )
     for position, image in enumerate(stitched._in_strips):
+        if isinstance(image, dict) and images.windows is not None:
+            raise SourceError(f"{field!r} is stitched for windows, but objects belong to whole images")
+        if isinstance(image, dict):
+            (factor,) = images.catalog.factors(images.samples(np.array([position])))
+            yield Annotations.read_from(image, None).scaled(factor)
+            continue
         _, width, channels = shape = (*image.shape, 1)[:3]
         if is_mask(field) and channels > 1:
             raise SourceError(f"{field!r} holds class ids, but is given {channels} scores a pixel; pass argmax=True")

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,10 @@ from tilestream._ingest.sources import delimited
 from tilestream.errors import SourceError
 
 EXTENSIONS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".xlsx", ".xls", ".ods"}
+
+
+class CocoFile(SourceError):
+    """It was taken for a manifest."""
 
 
 @dataclass
@@ -99,6 +104,8 @@ def _from_json(text: str, name: str) -> Table:
     lines = None
     if text.lstrip().startswith("["):
         rows = _parse_json(text, 1, name)
+    elif re.search(r'"images"\s*:\s*\[', text) and _is_coco(text):
+        raise CocoFile(f"{name} is a COCO file, and not a manifest; pass ts.Coco(path)")
     else:
         numbered = [(number, line) for number, line in enumerate(io.StringIO(text, None), 1) if line.strip()]
         rows = [_parse_json(line, number, name) for number, line in numbered]
@@ -109,6 +116,18 @@ def _from_json(text: str, name: str) -> Table:
             raise SourceError(f"{table.where(index)} is {row!r:.60}; each sample must be a JSON object")
     table.columns = {key: [row.get(key) for row in rows] for key in {key: None for row in rows for key in row}}
     return table
+
+
+def _is_coco(text: str) -> bool:
+    with suppress(json.JSONDecodeError):
+        return is_coco(json.loads(text))
+    return False
+
+
+def is_coco(content: Any) -> bool:
+    """Whether this is what a COCO file holds."""
+    keys = set(content) if isinstance(content, dict) else set()
+    return bool(keys & {"annotations", "categories"}) and isinstance(content.get("images"), list)
 
 
 def _parse_json(text: str, line: int, name: str) -> Any:

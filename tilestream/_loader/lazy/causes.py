@@ -17,25 +17,25 @@ class Cause(NamedTuple):
     """The pipeline's step, if it is no longer running when the pixels are read."""
 
 
-class WholeRead:
-    """A loader's one warning. It is noted wherever users' code runs, and given in the caller."""
+class Cautions:
+    """A loader's warnings, one of each kind. They are noted wherever users' code runs, and given in the caller."""
 
     def __init__(self) -> None:
-        self.message: str | None = None
-        self._given = False
+        self.messages: dict[str, str] = {}
+        self._given: set[str] = set()
 
-    def note(self, cause: Cause, height: int, width: int) -> None:
-        if self.message is None:
+    def whole_read(self, cause: Cause, height: int, width: int) -> None:
+        if "whole read" not in self.messages:
             step = running_step() if cause.step is None else cause.step
             operation = f"{cause.operation} in {step}" if step and step != cause.operation else cause.operation
-            self.message = (
+            self.messages["whole read"] = (
                 f"whole images are read ({height}x{width}), which is slow, because of {operation}. {cause.fix}"
             )
 
     def warn(self) -> None:
-        if self.message and not self._given:
-            self._given = True
-            warn(self.message)
+        for kind in sorted(self.messages.keys() - self._given):
+            self._given.add(kind)
+            warn(self.messages[kind])
 
 
 def running_step() -> str:

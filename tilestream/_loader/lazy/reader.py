@@ -14,7 +14,7 @@ from tilestream._loader.batch_plan import BatchPlan
 from tilestream._loader.failures import DAMAGE, blaming
 from tilestream._loader.lazy import array, picture, tensor  # noqa: F401  (each says which forms it is the face of)
 from tilestream._loader.lazy.base import lazy
-from tilestream._loader.lazy.causes import LARGE, WholeRead
+from tilestream._loader.lazy.causes import LARGE, Cautions
 from tilestream._loader.lazy.forms import PROBE, TensorForm, form_of
 from tilestream._loader.lazy.graph import Leaf, Map, Overviews, Region, Source, Turn
 from tilestream._loader.lazy.operands import Result
@@ -35,9 +35,9 @@ class LazyImages:
     """Of one field. `present` makes the image that users' code gets from (height, width, channels) pixels."""
 
     def __init__(
-        self, view: View, planned: BatchPlan, name: str, present: Callable[[np.ndarray], Any], whole_read: WholeRead
+        self, view: View, planned: BatchPlan, name: str, present: Callable[[np.ndarray], Any], cautions: Cautions
     ) -> None:
-        self._view, self._indices, self._present, self._whole_read = view, planned.items.indices, present, whole_read
+        self._view, self._indices, self._present, self._cautions = view, planned.items.indices, present, cautions
         self._field, self._layout = view.catalog.images[name], planned.layouts[name]
         self._samples, self._frames = view.samples(self._indices), view.frames(name, self._indices, self._layout)
         self._planar = False
@@ -109,7 +109,7 @@ class LazyImages:
         for place in np.flatnonzero((pixels >= LARGE) & (shares >= 0.5)).tolist():
             cause = leaves[place].cause
             if cause and not (self._field.mask and cause.step is not None):  # a mask is resized as it must be
-                self._whole_read.note(cause, *frames[place].tolist())
+                self._cautions.whole_read(cause, *frames[place].tolist())
 
     def aliases(self, leaf: Leaf, least_psnr: float) -> bool:
         """Judged from a few patches at full size, and from more if those leave a doubt."""

@@ -1,6 +1,7 @@
 """Recognising other libraries' objects: torchvision's crops, and what kind of pipeline a transform is."""
 
 import inspect
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,12 @@ from tilestream._sampling import crops
 from tilestream._sampling.boxes import as_size
 
 _NEAREST = {"nearest": "nearest-floor", "nearest-exact": "nearest"}
+_MOVING = frozenset((
+    "CenterCrop", "ElasticTransform", "Pad", "RandomAffine", "RandomCrop", "RandomHorizontalFlip", "RandomIoUCrop",
+    "RandomPerspective", "RandomResize", "RandomResizedCrop", "RandomResizedCropAndInterpolation", "RandomRotation",
+    "RandomShortestSize", "RandomVerticalFlip", "RandomZoomOut", "Resize", "ScaleJitter",
+))  # fmt: skip
+_IN_PLACE = re.compile("Dropout|Erasing|Masking|NoOp|Morphological")
 
 
 def _module(thing: Any) -> str:
@@ -41,6 +48,15 @@ def steps_of(transform: Any) -> list[Any]:
 def is_v1(thing: Any) -> bool:
     """Of torchvision v1 or timm."""
     return _module(thing).startswith(("torchvision.transforms", "timm")) and not is_v2(thing)
+
+
+def moves_pixels(step: Any) -> bool:
+    """Whether it is a library's step, or a subclass of one, that crops, resizes, pads, flips or warps."""
+    return any(
+        cls.__name__ in _MOVING or (cls.__name__ == "DualTransform" and not _IN_PLACE.search(type(step).__name__))
+        for cls in type(step).__mro__
+        if str(cls.__module__).startswith(("torchvision.transforms", "timm", "albumentations"))
+    )
 
 
 def takes_one_image(transform: Any) -> bool:

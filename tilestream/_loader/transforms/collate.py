@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torchvision import tv_tensors
 
 from tilestream._loader.batch import as_tensor
 from tilestream._loader.transforms.channel import mapped
+from tilestream._loader.transforms.objects import is_target
 
 
 class Box(NamedTuple):
@@ -21,8 +23,11 @@ class Box(NamedTuple):
     width: int
 
 
-def collate(items: Sequence[Any], list_keys: Collection[str] = ()) -> Any:
-    """As torch's default, except that what cannot be stacked stays a list, as do a dict's `list_keys`."""
+def collate(items: Sequence[Any], list_keys: Collection[str] = (), objects: bool = False) -> Any:
+    """As torch's default, except that what cannot be stacked stays a list, as do a dict's `list_keys`.
+
+    If there are `objects`, their dicts stay a list too, as detectors take them.
+    """
     items = list(map(_tensor_like, items))
     first = items[0]
     if isinstance(first, torch.Tensor):
@@ -32,16 +37,23 @@ def collate(items: Sequence[Any], list_keys: Collection[str] = ()) -> Any:
         return torch.from_numpy(np.array(items))
     elif isinstance(first, Box):
         return torch.tensor(items)
+    elif objects and is_target(first) and not any(_is_image(value) for value in first.values()):
+        return [{key: _tensor_like(value) for key, value in item.items()} for item in items]
     elif isinstance(first, Mapping):
         if any(not isinstance(item, Mapping) or item.keys() != first.keys() for item in items):
             raise ValueError("the transform returned dicts with different keys; make them alike, or pass collate_fn=")
         columns = {key: [item[key] for item in items] for key in first}
-        return {key: values if key in list_keys else collate(values) for key, values in columns.items()}
+        return {key: values if key in list_keys else collate(values, (), objects) for key, values in columns.items()}
     elif isinstance(first, list | tuple) and all(
         type(item) is type(first) and len(item) == len(first) for item in items
     ):
-        return _like(first, [collate(values) for values in zip(*items, strict=True)])
+        return _like(first, [collate(values, (), objects) for values in zip(*items, strict=True)])
     return items
+
+
+def _is_image(value: Any) -> bool:
+    """A dict that has one beside its boxes is a whole sample."""
+    return isinstance(value, Image.Image) or (getattr(value, "ndim", 0) == 3 and not isinstance(value, tv_tensors.Mask))
 
 
 def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:

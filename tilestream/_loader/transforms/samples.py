@@ -1,7 +1,7 @@
 """From a plan and its tiles to samples that the user's transform has seen, and to their batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -9,18 +9,18 @@ import numpy as np
 
 from tilestream._arrays import runs
 from tilestream._dataset.view import View
-from tilestream._loader.batch import allocate, copied, per_crop, read_images
+from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, read_images
 from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
 from tilestream._loader.epoch import Items
 from tilestream._loader.failures import DAMAGE, named
 from tilestream._loader.lazy import bridges
 from tilestream._loader.lazy.base import delivered, loaded
-from tilestream._loader.lazy.causes import LARGE, Cause, WholeRead
+from tilestream._loader.lazy.causes import LARGE, Cause, Cautions
 from tilestream._loader.lazy.reader import LazyImages
 from tilestream._loader.lazy.resize import SMALL
-from tilestream._loader.transforms import seeding
+from tilestream._loader.transforms import left_behind, objects, seeding
 from tilestream._loader.transforms.collate import Box, collate
-from tilestream._loader.transforms.transform import ARRAY_TYPES, SampleTransform
+from tilestream._loader.transforms.transform import ARRAY_TYPES, Boxed, SampleTransform
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._storage.scope import current_scope, timed
 
@@ -52,14 +52,22 @@ class SampleBuilder:
         self.collate_fn = collate_fn
         self.needed = transform is not None or collate_fn is not None
         """Whether users' code runs on samples. If not, a batch is made whole."""
-        self.whole_read = WholeRead()
+        self.cautions = Cautions()
         given, several = {} if transform is None else transform, isinstance(crop, list)
-        self._transform = SampleTransform(given, image_type, self.keys, self.masks, several, collate_fn)
+        catalog = view.catalog
+        columns = [name for name in fields if name in catalog.fields and name not in (*images, *catalog.objects)]
+        self.boxed = Boxed(
+            [batch_key(name) for name in catalog.objects if name in fields], left_behind.plain_boxes(catalog, columns)
+        )
+        self._transform = SampleTransform(given, image_type, self.keys, self.masks, several, self.boxed, collate_fn)
+        self._transform.check_plain_boxes(cropped=crop is not None or not view.as_stored)
+        self._took_crop = False
         self._seen = [name for name in images if transform is None or self._transform.sees(name)]
         self._collate_crops = collate_fn is not None and image_type != "numpy"
         if crop is None and images:
             alpha = image_type == "pil" and any(field.channels in (2, 4) for field in images.values())
             crop = self._transform.take_crop(resizes=not alpha)  # Pillow weights by alpha, and `crop=` does not
+            self._took_crop = crop is not None
         lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
         lazy += [name for name in images if self._collate_crops and name not in self._seen]
         self.planner = planner = Planner(view, fields, crop, lazy)
@@ -79,8 +87,13 @@ class SampleBuilder:
         """For running users' code in the caller's own process."""
         return self._transform.generators.preserved(with_globals)
 
-    def _bridged(self) -> AbstractContextManager[None]:
-        return bridges.installed() if self.planner.lazy else nullcontext()
+    def _bridged(self) -> ExitStack:
+        stack = ExitStack()
+        if self.planner.lazy:
+            stack.enter_context(bridges.installed())
+        if self.boxed.objects and self._transform.uses_v2:
+            stack.enter_context(objects.following_v2())
+        return stack
 
     def collate(self, samples: list[Any], items: Items) -> Any:
         with timed("transform"):
@@ -88,7 +101,7 @@ class SampleBuilder:
                 with self._bridged():
                     batch = self.collate_fn(samples)
                 return delivered(batch) if self.planner.lazy else batch
-            batch = collate(samples, self._list_keys)
+            batch = collate(samples, self._list_keys, bool(self.boxed.objects))
         if isinstance(batch, dict) and items.padding is not None:
             batch["padding"] = copied(items.padding)
         return batch
@@ -98,6 +111,7 @@ class SampleBuilder:
         view, transform, indices = self.planner.view, self._transform, planned.items.indices
         lazy = {name: self._lazy(planned, name) for name in self.planner.lazy}
         values, seeds = self.planner.values(planned), seeding.seeds(planned.items.keys).tolist()
+        found = {batch_key(name): [own.each() for own in crops] for name, crops in planned.objects.items()}
         samples = []
         with timed("transform"):
             with self._bridged():
@@ -105,20 +119,38 @@ class SampleBuilder:
                     current_scope().check()
                     with named(view, indices[row], transform.advice):
                         sample = self._images(images, lazy, row) | self._values(planned, values, row)
+                        sample |= {key: self._objects(crops, planned.sizes[row], row) for key, crops in found.items()}
                         if transform.whole is not None:
                             sample["seed"] = seeds[row]
                         if reseed:
                             seeding.seed_globals(seeds[row])
                         transform.generators.seed(seeds[row])
-                        samples.append(transform(sample))
+                        samples.append(self._transformed(sample))
             if lazy and not self._collate_crops:
                 return delivered(samples)
             if lazy and transform.functions:  # what it has cropped will not be cropped much more
                 return loaded(samples, most_pixels=SMALL)
         return samples
 
+    def _objects(self, crops: list[list[dict[str, np.ndarray]]], sizes: np.ndarray, row: int) -> Any:
+        targets: list[Any] = [own[row] for own in crops]
+        if self._transform.image_type not in ARRAY_TYPES:
+            targets = list(map(objects.as_bounding_boxes, map(as_tensors, targets), map(tuple, sizes.tolist())))
+        return per_crop(self.planner, targets)
+
+    def _transformed(self, sample: dict[str, Any]) -> Any:
+        transform, boxed, images = self._transform, self.boxed, self.planner.image_fields
+        if not any(boxed):
+            return transform(sample)
+        before = left_behind.Before(sample, images[0], [*boxed.objects, *boxed.plain]) if images else None
+        result = transform(sample)
+        for keys, moved in [(boxed.objects, transform.moves), (boxed.plain, transform.moves or self._took_crop)]:
+            for key in set(keys).intersection(before.left_behind(result, moved)) if before and keys else ():
+                self.cautions.messages.setdefault(key, left_behind.message("transform", key, key in boxed.objects))
+        return objects.map_targets(objects.settled, result) if boxed.objects and not self.collate_fn else result
+
     def _lazy(self, planned: BatchPlan, name: str) -> LazyImages:
-        return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.whole_read)
+        return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.cautions)
 
     def _present(self, name: str, pixels: np.ndarray) -> Any:
         return self._transform.present(name, pixels, self._transform.image_type if name in self._seen else "tensor")
@@ -145,7 +177,7 @@ class SampleBuilder:
         for name in self._whole_arrays:
             height, width, _ = images[name][0].shape
             if height * width >= LARGE:
-                self.whole_read.note(_REAL_ARRAYS, height, width)
+                self.cautions.whole_read(_REAL_ARRAYS, height, width)
         return {
             name: lazy[name].image(row)
             if name in lazy

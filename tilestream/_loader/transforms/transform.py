@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from torchvision import tv_tensors
 from tilestream._common import one_of
 from tilestream._loader.batch import as_tensor
 from tilestream._loader.lazy.array_rules import inside_albumentations
-from tilestream._loader.transforms import adapters
+from tilestream._loader.transforms import adapters, objects
 from tilestream._loader.transforms.advice import advice
+from tilestream._loader.transforms.left_behind import size_of
 from tilestream._loader.transforms.reach import reachable
 from tilestream._loader.transforms.seeding import Generators
 from tilestream._sampling.crops import Chain
@@ -53,6 +54,14 @@ class _Found:
 
     def __init__(self) -> None:
         self.generators, self.searches, self.calls, self.v1, self.v2 = Generators(), 0, 0, False, False
+        self.moves = False
+
+
+class Boxed(NamedTuple):
+    """The keys of a sample that hold boxes."""
+
+    objects: list[str]
+    plain: list[str]
 
 
 class Transform:
@@ -65,13 +74,16 @@ class Transform:
         keys: Sequence[str],
         masks: Mapping[str, bool],
         several: bool,
+        boxed: "Boxed",
         beside: Any = None,
     ) -> None:
         """`masks` says of each image field whether it is one, and `several` whether it holds a list of views.
 
         `beside` is more of the user's code, which runs with this.
         """
-        self._code, self._found = (given, beside), PerProcess(_Found)
+        if boxed.objects and masks and adapters.is_albumentations(given):
+            given = objects.with_bbox_params(given)
+        self._code, self._found, self.boxed = (given, beside), PerProcess(_Found), boxed
         self.image_fields = image_fields = list(masks)
         self.masks = [name for name in masks if masks[name]]
         self.pictures = [name for name in masks if not masks[name]]
@@ -100,6 +112,8 @@ class Transform:
             found.generators.add(things)
             if not found.searches:
                 found.v1, found.v2 = any(map(adapters.is_v1, things)), any(map(adapters.is_v2, things))
+                on_images = [self.whole, *map(self.per_field.get, self.image_fields)]
+                found.moves = any(self.boxed) and any(map(adapters.moves_pixels, reachable(*on_images)))
             found.searches += 1
         return found
 
@@ -107,6 +121,15 @@ class Transform:
     def generators(self) -> Generators:
         """Those that the code keeps for itself, which every worker would otherwise replay."""
         return self._searched(1).generators
+
+    @property
+    def moves(self) -> bool:
+        """Whether it has a library's step that moves pixels, if there are boxes to care about."""
+        return self._searched(1).moves
+
+    @property
+    def uses_v2(self) -> bool:
+        return self._searched(1).v2
 
     @property
     def functions(self) -> list[Any]:
@@ -122,9 +145,10 @@ class Transform:
         return tensor.as_subclass(tv_tensors.Image) if self.whole is not None and len(self.pictures) > 1 else tensor
 
     def __call__(self, sample: dict[str, Any]) -> Any:
+        viewed = [*self.image_fields, *self.boxed.objects]
         if self.whole is None:
             result = {**sample, **{name: self._on_field(name, sample[name]) for name in self.per_field}}
-        elif self._by_view and isinstance(sample, Mapping) and (names := [n for n in self.image_fields if n in sample]):
+        elif self._by_view and isinstance(sample, Mapping) and (names := [n for n in viewed if n in sample]):
             views = zip(*(sample[name] for name in names), strict=True)
             results = [self._on_sample({**sample, **dict(zip(names, view, strict=True))}) for view in views]
             result = {**results[0], **{name: [one[name] for one in results] for name in names}}
@@ -156,8 +180,18 @@ class Transform:
         )
         if left_out := [name for name in self.image_fields if name not in names]:
             raise ValueError(f"albumentations would leave {left_out} behind; name them in its additional_targets")
-        result = _augmented(pipeline, {target: sample[name] for name, target in names.items()})
-        return {**sample, **{name: result[target] for name, target in names.items()}}
+        if not self.boxed.objects:
+            result = _augmented(pipeline, {target: sample[name] for name, target in names.items()})
+            return {**sample, **{name: result[target] for name, target in names.items()}}
+        first = self.image_fields[0]
+        boxes = objects.AlbumentationsBoxes(
+            pipeline, {key: sample[key] for key in self.boxed.objects}, size_of(sample[first])
+        )
+        names = {name: target for name, target in names.items() if target not in boxes.arguments}
+        with boxes.watching():
+            result = _augmented(pipeline, {target: sample[name] for name, target in names.items()} | boxes.arguments)
+        moved = boxes.results(result["bboxes"], size_of(result[names[first]]))
+        return {**sample, **{name: result[target] for name, target in names.items()}, **moved}
 
 
 class SampleTransform(Transform):
@@ -168,9 +202,10 @@ class SampleTransform(Transform):
         keys: Sequence[str],
         masks: Mapping[str, bool],
         several: bool,
+        boxed: Boxed,
         collate_fn: Any,
     ) -> None:
-        super().__init__("transform", given, keys, masks, several, collate_fn)
+        super().__init__("transform", given, keys, masks, several, boxed, collate_fn)
         self.image_type = one_of("image_type", image_type, IMAGE_TYPES)
         for function in self.functions:
             first = next(iter(adapters.steps_of(function)), None)
@@ -179,6 +214,20 @@ class SampleTransform(Transform):
             converts = adapters.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
             if image_type in ARRAY_TYPES and adapters.is_v2(first) and not converts:
                 raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
+
+    def check_plain_boxes(self, cropped: bool) -> None:
+        """albumentations moves a plain column named "bboxes", which must be in the pixels that it gets."""
+        if self.boxed.objects or not self.boxed.plain or "bboxes" not in getattr(self.whole, "processors", ()):
+            return
+        advice = "store them as ts.Objects(boxes, labels), which follow every crop"
+        if not (taken := [key for key in self.boxed.plain if key in getattr(self.whole, "available_keys", ())]):
+            raise ValueError(
+                f"albumentations takes boxes as 'bboxes', so it would leave {self.boxed.plain[0]!r} behind; {advice}"
+            )
+        if cropped:
+            raise ValueError(
+                f"{taken[0]!r} is a plain column, whose boxes do not follow crop=, windows or downsample; {advice}"
+            )
 
     def take_crop(self, resizes: bool) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""

@@ -86,14 +86,14 @@ class WorkerPool:
                 _reply(worker)
             channel.send(worker.channel, (plan, tiles, whole))
             worker.unanswered = True
-            result, error, counts, whole_read = _reply(worker)
+            result, error, counts, cautions = _reply(worker)
         except (EOFError, ConnectionError):
             self.broken = True
             raise WorkerError(self._death_report(worker, plan)) from None
         finally:
             self._idle.put(worker)
         current_scope().add(**counts)
-        self._builder.whole_read.message = self._builder.whole_read.message or whole_read
+        self._builder.cautions.messages = cautions | self._builder.cautions.messages
         if error is not None:
             raise error
         return result
@@ -184,9 +184,9 @@ def _answer(builder: SampleBuilder, own: socket.socket) -> None:
     try:
         with scope.entered():
             result = builder.part(*request)
-        channel.send(own, (result, None, scope.counts(), builder.whole_read.message))
+        channel.send(own, (result, None, scope.counts(), builder.cautions.messages))
     except Exception as error:
-        channel.send(own, (None, _portable(error), scope.counts(), None))
+        channel.send(own, (None, _portable(error), scope.counts(), {}))
 
 
 def _portable(error: Exception) -> Exception:

@@ -1,0 +1,179 @@
+"""Reading objects: as they are stored, or as a window or a crop shows them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tilestream._arrays import expand, runs
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.view import View
+from tilestream._format.objects import ATTRIBUTE, VALUES, default_of
+from tilestream._sampling.boxes import Boxes
+
+_MANY = 4096
+"""Objects in an image, from which they are kept sorted, so that a crop looks only at those in its rows."""
+_OBJECTS_AT_ONCE = 1 << 16
+_POSITIONS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Found:
+    """The objects of some samples, end to end."""
+
+    columns: dict[str, np.ndarray]
+    """"boxes", "labels" and the attributes."""
+    bounds: np.ndarray
+
+    def __getitem__(self, rows: slice) -> "Found":
+        bounds = self.bounds[rows.start : rows.stop + 1]
+        return Found({key: own[bounds[0] : bounds[-1]] for key, own in self.columns.items()}, bounds - bounds[0])
+
+    def each(self) -> list[dict[str, np.ndarray]]:
+        """A dict for each sample, whose arrays are the caller's own."""
+        columns = self.columns.items()
+        return [{key: own[a:b].copy() for key, own in columns} for a, b in pairwise(self.bounds.tolist())]
+
+
+class Near(NamedTuple):
+    """The stored objects that may reach into some regions."""
+
+    rows: np.ndarray
+    """Each one's region."""
+    numbers: np.ndarray
+    """Its place among its image's objects."""
+    values: np.ndarray
+
+
+def near(catalog: Catalog, field: str, samples: np.ndarray, regions: np.ndarray) -> Iterator[Near]:
+    """Those that touch each region (y0, x0, y1, x1) of a full-size image, in their order, some regions at a time."""
+    for start in range(0, len(samples), _POSITIONS_AT_ONCE):
+        own = slice(start, start + _POSITIONS_AT_ONCE)
+        stored, chosen = _column(catalog, field, VALUES, samples[own]), {}
+        for row in [row for row, values in enumerate(stored) if len(values) > _MANY]:
+            chosen[row] = _in_rows(catalog, f"{field}/{samples[own][row]}", stored[row], regions[own][row])
+        counts = np.array([len(chosen.get(row, values)) for row, values in enumerate(stored)])
+        for some in runs(counts, _OBJECTS_AT_ONCE):
+            rows = range(some.start, some.stop)
+            values = np.concatenate([stored[row][chosen[row]] if row in chosen else stored[row] for row in rows])
+            y0, x0, y1, x1 = _outwards(regions[own][some]).T
+            spread = counts[some]
+            found = np.flatnonzero((values[:, 0] <= x1.repeat(spread)) & (values[:, 2] >= x0.repeat(spread)))
+            ends = spread.cumsum()
+            owner = ends.searchsorted(found, "right")
+            inside = (values[found, 1] <= y1[owner]) & (values[found, 3] >= y0[owner])
+            found, owner = found[inside], owner[inside]
+            numbers = found - (ends - spread)[owner]
+            for row in chosen.keys() & rows:
+                at = slice(*owner.searchsorted([row - some.start, row - some.start + 1]))
+                numbers[at] = chosen[row][numbers[at]]
+            yield Near(owner + start + some.start, numbers, values[found])
+
+
+def _outwards(regions: np.ndarray) -> np.ndarray:
+    """As float32, which is compared twice as fast."""
+    return np.hstack([np.floor(regions[:, :2]), np.ceil(regions[:, 2:])]).astype(np.float32)
+
+
+def _column(catalog: Catalog, field: str, key: str, samples: np.ndarray) -> list[np.ndarray]:
+    """An array for each sample, which must not be changed. Long ones stay cached."""
+    cache, names = catalog.class_indexes, {sample: f"{field}/{sample}/{key}" for sample in samples.tolist()}
+    held = {sample: found for sample, name in names.items() if (found := cache.get(name)) is not None}
+    lacking = [sample for sample in names if sample not in held]
+    for sample, found in zip(lacking, catalog.column(field, key).read(np.array(lacking, np.int64)), strict=True):
+        held[sample] = np.empty(0) if found is None else found
+        if len(held[sample]) > _MANY:
+            cache.put(names[sample], found)
+    return [held[sample] for sample in samples.tolist()]
+
+
+def _in_rows(catalog: Catalog, name: str, values: np.ndarray, region: np.ndarray) -> np.ndarray:
+    """The numbers, rising, of at least the objects that touch a region's rows."""
+    if (index := catalog.class_indexes.get(f"{name}/by top")) is None:
+        order = values[:, 1].argsort().astype(np.int32)
+        tops, lowest = np.floor(values[order, 1]), np.maximum.accumulate(np.ceil(values[order, 3]))
+        catalog.class_indexes.put(f"{name}/by top", index := np.array([order, tops, lowest], np.int32))
+    order, tops, lowest = index
+    top, bottom = np.int32(np.floor(region[0])), np.int32(np.ceil(region[2]))
+    return np.sort(order[lowest.searchsorted(top) : tops.searchsorted(bottom, "right")])
+
+
+def attributes(catalog: Catalog, field: str) -> dict[str, np.dtype]:
+    keys = dict.fromkeys(key for stored in catalog.stored(field) for key in stored.columns if key != VALUES)
+    found = {}
+    for key in keys:
+        pieces = catalog.column(field, key).column.pieces
+        dtypes = {piece.values.dtype if piece.kind == "ragged" else "float64" for piece in pieces}
+        found[key.removeprefix(ATTRIBUTE)] = np.result_type(*dtypes or ["float32"])
+    return found
+
+
+def _gathered(catalog: Catalog, field: str, samples: np.ndarray, kept: Near, boxes: np.ndarray) -> Found:
+    bounds = kept.rows.searchsorted(np.arange(len(samples) + 1))
+    labels = catalog.shared_ids(field, kept.values[:, 4].astype(np.int64), samples[kept.rows])
+    columns = {"boxes": boxes, "labels": labels}
+    filled = np.flatnonzero(np.diff(bounds))
+    for name, dtype in attributes(catalog, field).items():
+        columns[name] = column = np.full(len(boxes), default_of(name), dtype)
+        for start in range(0, len(filled), _POSITIONS_AT_ONCE):
+            rows = filled[start : start + _POSITIONS_AT_ONCE]
+            stored = _column(catalog, field, ATTRIBUTE + name, samples[rows])
+            for values, a, b in zip(stored, bounds[rows].tolist(), bounds[rows + 1].tolist(), strict=True):
+                if len(values):
+                    column[a:b] = values[kept.numbers[a:b]]
+    return Found(columns, bounds)
+
+
+def _joined(parts: list[Near]) -> Near:
+    empty = Near(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 5), np.float32))
+    return Near(*map(np.concatenate, zip(empty, *parts, strict=True)))
+
+
+def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: Boxes) -> Found:
+    """In each box's delivered pixels: clipped, with the share that is left as "visibility", and none that is empty."""
+    factors = catalog.factors(samples)[:, None]
+    visible, origin, pitch = (own * factors for own in boxes.mapping())
+    found = _joined(list(near(catalog, field, samples, visible)))
+    stored, rows = found.values[:, :4].astype(np.float64), found.rows
+    low, high = np.tile(visible[rows, 1::-1], 2), np.tile(visible[rows, :1:-1], 2)
+    clipped = stored.clip(low, high)
+    shown = (clipped - np.tile(origin[rows, ::-1], 2)) / np.tile(pitch[rows, ::-1], 2)
+    shown = shown.clip(0, np.tile(boxes.sizes[rows, ::-1], 2)).astype(np.float32)
+    keep = np.flatnonzero((shown[:, 2] > shown[:, 0]) & (shown[:, 3] > shown[:, 1]))
+    result = _gathered(catalog, field, samples, Near(*(own[keep] for own in found)), shown[keep])
+    share = _areas(clipped[keep]) / _areas(stored[keep]) * result.columns.get("visibility", 1)
+    result.columns["visibility"] = share.astype(np.float32)
+    return result
+
+
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def of_view(view: View, field: str, positions: np.ndarray) -> Found:
+    """Whole images have them as they are stored, at the view's scale. Windows have them as crops do."""
+    catalog, samples = view.catalog, view.samples(positions)
+    if view.windows is not None:
+        frames = view.frames(catalog.first_field, positions)
+        return in_boxes(catalog, field, samples, Boxes.whole(frames[:, 2:]).moved(frames[:, :2]))
+    stored = _column(catalog, field, VALUES, samples)
+    rows, numbers, _ = expand(np.array(list(map(len, stored)), np.int64))
+    every = Near(rows, numbers, np.concatenate([np.empty((0, 5), np.float32), *stored]))
+    boxes = every.values[:, :4] / catalog.factors(samples)[rows, None]
+    return _gathered(catalog, field, samples, every, boxes.astype(np.float32))
+
+
+def in_pieces(view: View, field: str) -> Iterator[tuple[np.ndarray, Found]]:
+    """All of a view's, some positions at a time."""
+    for start in range(0, len(view), _POSITIONS_AT_ONCE):
+        positions = np.arange(start, min(start + _POSITIONS_AT_ONCE, len(view)))
+        yield positions, of_view(view, field, positions)
+
+
+def class_counts(view: View, field: str) -> np.ndarray:
+    counts = np.zeros((len(view), len(view.catalog.classes[field])), np.int64)
+    for positions, found in in_pieces(view, field):
+        np.add.at(counts, (positions.repeat(np.diff(found.bounds)), found.columns["labels"]), 1)
+    return counts

@@ -1,0 +1,49 @@
+"""A field of objects as a COCO file, for the images that an export has written."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilestream._dataset import objects
+from tilestream._dataset.view import View
+from tilestream._ingest.sources.coco import RENAMED
+
+
+def write(view: View, field: str, files: list[str], path: Path) -> None:
+    """Category ids count from 1. Images keep their "image_id" where that is a number that none of them shares."""
+    catalog, ids = view.catalog, list(range(1, len(view) + 1))
+    if "image_id" in catalog.fields and catalog.kind("image_id") == "numbers":
+        own = np.asarray(catalog.values("image_id", view.samples(np.arange(len(view)))))
+        ids = own.tolist() if own.dtype.kind in "iu" and own.ndim == 1 and len(np.unique(own)) == len(own) else ids
+    rows = zip(ids, files, view.sizes(catalog.first_field).tolist(), strict=True)
+    head = {
+        "info": {},
+        "licenses": [],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(catalog.classes[field], 1)],
+        "images": [{"id": key, "file_name": name, "height": size[0], "width": size[1]} for key, name, size in rows],
+    }
+    with open(path, "x", encoding="ascii") as file:
+        file.write(json.dumps(head)[:-1] + ', "annotations": [')
+        for number, annotation in enumerate(_annotations(view, field, ids), 1):
+            file.write(("\n" if number == 1 else ",\n") + json.dumps({"id": number, **annotation}))
+        file.write("\n]}\n")
+
+
+def _annotations(view: View, field: str, ids: list[int]) -> Iterator[dict[str, Any]]:
+    names = {ours: theirs for theirs, ours in RENAMED.items()}
+    for positions, found in objects.in_pieces(view, field):
+        columns = dict(found.columns)
+        boxes, labels = columns.pop("boxes").astype(np.float64), columns.pop("labels")
+        boxes[:, 2:] -= boxes[:, :2]
+        own = {
+            "image_id": [ids[position] for position in positions.repeat(np.diff(found.bounds)).tolist()],
+            "category_id": (labels + 1).tolist(),
+            "bbox": boxes.tolist(),
+            "area": boxes[:, 2:].prod(axis=1).tolist(),
+        }
+        others = {names.get(key, key): values.tolist() for key, values in columns.items() if key not in (*own, "id")}
+        table = own | {"iscrowd": [0] * len(boxes)} | others
+        yield from (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))

@@ -1,0 +1,97 @@
+"""One image's objects on their way into a store."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tilestream._format import orientation
+from tilestream.errors import SourceError
+
+FORMATS = ("xyxy", "xywh", "cxcywh")
+_FARTHEST = 1e9
+
+
+def to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
+    near = boxes[:, :2] - boxes[:, 2:] / 2 if format == "cxcywh" else boxes[:, :2]
+    return boxes if format == "xyxy" else np.hstack([near, near + boxes[:, 2:]])
+
+
+@dataclass(frozen=True, repr=False)
+class Annotations:
+    boxes: np.ndarray
+    """float64 (x0, y0, x1, y1)."""
+    names: Sequence[str] | None
+    labels: np.ndarray
+    """Places in `names` or, without those, class ids."""
+    attributes: Mapping[str, np.ndarray] = field(default_factory=dict)
+    source: str = ""
+    places: Sequence[Any] | None = None
+    """For messages: the file, and each object's line or id in it."""
+    unit: str = "object"
+    size: tuple[int, int] | None = None
+    """The height and width that the file states."""
+    relative: bool = False
+    """Whether coordinates are shares of the image's sides."""
+
+    @classmethod
+    def of(cls, boxes: Any, labels: Sequence[Any], format: str = "xyxy", **others: Any) -> "Annotations":
+        """`labels` are all names, or all ids."""
+        corners = to_corners(np.asarray(boxes, np.float64).reshape(-1, 4), format)
+        if len(labels) and isinstance(labels[0], str):
+            numbers = {name: number for number, name in enumerate(dict.fromkeys(labels))}
+            return cls(corners, list(numbers), np.array([numbers[name] for name in labels], np.int64), **others)
+        return cls(corners, None, np.asarray(labels, np.int64).reshape(-1), **others)
+
+    @classmethod
+    def read_from(cls, found: Mapping[str, np.ndarray], names: Sequence[str] | None) -> "Annotations":
+        """A dict such as a dataset gives."""
+        others = {key: own for key, own in found.items() if key not in ("boxes", "labels")}
+        return cls(found["boxes"].astype(np.float64), names, found["labels"], others)
+
+    def __repr__(self) -> str:
+        """It stands for the content in fingerprints."""
+        names = self.names and [self.names[label] for label in np.unique(self.labels).tolist()]
+        digest = hashlib.blake2b(ascii((names, list(self.attributes), self.size, self.relative)).encode())
+        for array in (self.boxes, self.labels, *self.attributes.values()):
+            digest.update(array.tobytes())
+        return f"Annotations({digest.hexdigest()[:32]})"
+
+    def where(self, number: int, image: str) -> str:
+        return f"{self.unit} {number if self.places is None else self.places[number]} of {self.source or image}"
+
+    def scaled(self, factor: float) -> "Annotations":
+        return replace(self, boxes=self.boxes * factor)
+
+    def is_turned(self, height: int, width: int, turn: int) -> bool:
+        """Whether it is for the pixels as they are stored, and not for the upright image of this size."""
+        return turn > 4 and self.size == (width, height) != (height, width)
+
+    def placed(self, image: str, height: int, width: int, turn: int) -> np.ndarray:
+        """The boxes in the pixels of an upright image of this size. Raises if they cannot be meant for it."""
+        boxes = self.boxes * [width, height, width, height] if self.relative else self.boxes
+        if self.is_turned(height, width, turn):
+            frame = np.tile([width, height], (len(boxes), 1)), np.full(len(boxes), turn)
+            boxes = orientation.to_upright(boxes[:, [1, 0, 3, 2]], *frame)[:, [1, 0, 3, 2]]
+        elif self.size not in (None, (height, width)):
+            raise SourceError(
+                f"{self.source} says that {image} is {self.size[1]} wide and {self.size[0]} high, but it is {width} "
+                f"wide and {height} high. If the image was resized, scale its annotations too"
+            )
+        faults: list[tuple[Callable[[], np.ndarray], str]] = [
+            (lambda: ~(abs(boxes) < _FARTHEST), "is not finite"),
+            (lambda: boxes[:, 2:] < boxes[:, :2], "ends before it starts; is its format right?"),
+            (
+                lambda: (boxes[:, 2:] < 0) | (boxes[:, :2] > [width, height]),
+                f"lies outside {image}, which is {width} wide and {height} high"
+                + ". Its numbers must be shares of the image's sides, from 0 to 1" * self.relative,
+            ),
+        ]
+        for find, fault in faults:
+            if (wrong := find().any(axis=1)).any():
+                number = int(wrong.argmax())
+                shown = ", ".join(f"{value:g}" for value in boxes[number])
+                raise SourceError(f"the box (x0, y0, x1, y1) = ({shown}) on {self.where(number, image)} {fault}")
+        return boxes

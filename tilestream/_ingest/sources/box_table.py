@@ -1,0 +1,126 @@
+"""A manifest with a row for each box, as one with a row for each image."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.sources import column_names, labelled, lookup
+from tilestream._ingest.sources import manifest_columns as columns
+from tilestream._ingest.sources.labelled import Entry, Labelled
+from tilestream._ingest.sources.places import Places
+from tilestream._ingest.sources.tables import Table
+from tilestream._ingest.sources.trees import Tree
+from tilestream.errors import SourceError
+
+_LONE_CLASS = "object"
+_ATTRIBUTES = {
+    "score": "scores",
+    "scores": "scores",
+    "confidence": "scores",
+    "iscrowd": "iscrowd",
+    "difficult": "difficult",
+}
+
+
+class BoxTable:
+    """`values` are its other columns. One that differs within an image belongs to the objects."""
+
+    def __init__(self, table: Table, sides: list[str], format: str | None, values: dict[str, list[Any]]) -> None:
+        self._table, self._format, self._values = table, format or _format_by_names(sides), values
+        numbers = (columns.numbers(table, side, table.notes, "a box needs numbers") for side in sides)
+        self._boxes = list(zip(*numbers, strict=True))
+        self._labels = _labels(values.pop("labels", None), len(table), table.notes)
+
+    def by_image(self, files: dict[str, str], root: Tree, places: Places) -> Labelled:
+        names = {field: list(map(lookup.cleaned, self._table.columns[column])) for field, column in files.items()}
+        found = {}
+        for field, own in names.items():
+            distinct = list(dict.fromkeys(own))
+            found[field] = dict(zip(distinct, labelled.locate(distinct, [root], places)[0], strict=True))
+        rows_of = defaultdict(list)
+        for row, name in enumerate(names["images"]):  # one file may be spelled in several ways
+            rows_of[found["images"][name][0].name if len(found["images"][name]) == 1 else name].append(row)
+        self._sort_columns(list(rows_of.values()))
+        entries = list(map(self._entry, rows_of.values()))
+        for entry, (first, *_) in zip(entries, rows_of.values(), strict=True):
+            chosen = {}
+            for field, column in files.items():
+                name, where = names[field][first], f"{self._table.where(first)} (column {column!r})"
+                entry.problem = lookup.why_not(name, found[field][name], root, where) or entry.problem
+                chosen[field] = next(iter(found[field][name]), None)
+            entry.image, entry.mask = chosen["images"], chosen.get("masks")
+            entry.path = entry.image.path if entry.image and entry.image.root is root.root else names["images"][first]
+        return Labelled(entries, None, self._table.notes)
+
+    def _sort_columns(self, images: list[list[int]]) -> None:
+        """Into the objects' numbers, their other values, and the images' own."""
+        self._attributes: dict[str, str] = {}
+        self._lists: list[str] = []
+        self._sizes: dict[str, str] = {}
+        for column, own in self._values.items():
+            key, numeric = column_names.key(column), all(isinstance(v, int | float | np.number | None) for v in own)
+            varies = any(len({repr(own[row]) for row in rows if self._has_box(row)}) > 1 for rows in images)
+            if numeric and (varies or key in _ATTRIBUTES) and column != "boxes":
+                self._attributes[column] = _ATTRIBUTES.get(key, column)
+            elif varies:
+                self._lists.append(column)
+            elif numeric and (side := key.removeprefix("image").removeprefix("img")) in ("height", "width"):
+                self._sizes[side] = column
+        if self._lists:
+            self._table.notes.append(f"Stored the columns {self._lists} as lists, with a value for each box.")
+
+    def _has_box(self, row: int) -> bool:
+        """A row without one lists an image that has no objects."""
+        return self._boxes[row] != (None,) * 4
+
+    def _entry(self, rows: list[int]) -> Entry:
+        table, values, boxed = self._table, self._values, list(filter(self._has_box, rows))
+        first, entry = (boxed or rows)[0], Entry("")
+        for column, own in values.items():
+            if column not in self._attributes:
+                entry.values[column] = [own[row] for row in boxed] if column in self._lists else own[first]
+        if wrong := [row for row in boxed if None in self._boxes[row] or self._labels[row] is None]:
+            entry.problem = f"{table.where(wrong[0])} lacks its label or a side of its box; fill it in, or remove it"
+            return entry
+        size: Any = tuple(entry.values.get(self._sizes.get(side, "")) for side in ("height", "width"))
+        attributes: dict[str, np.ndarray] = {
+            name: np.array([values[column][row] or 0 for row in boxed], _dtype(values[column]))
+            for column, name in self._attributes.items()
+        }
+        entry.objects = Annotations.of(
+            [self._boxes[row] for row in boxed],
+            [self._labels[row] for row in boxed],
+            self._format,
+            attributes=attributes,
+            source=table.name,
+            places=boxed if table.lines is None else [table.lines[row] for row in boxed],
+            unit="row" if table.lines is None else "line",
+            size=size if all(side and side > 0 for side in size) else None,
+        )
+        return entry
+
+
+def _dtype(values: list[Any]) -> type:
+    return float if isinstance(next((own for own in values if own is not None), 0), float | np.floating) else int
+
+
+def _labels(labels: list[Any] | None, count: int, notes: list[str]) -> list[Any]:
+    """All names, or all ids."""
+    if labels is None:
+        notes.append(f"Found no column of labels, so every box has the class {_LONE_CLASS!r}; labels= names one.")
+        return [_LONE_CLASS] * count
+    given = [label for label in labels if label is not None]
+    if any(isinstance(label, list | tuple | np.ndarray) for label in given):
+        raise SourceError("with boxes=, labels= must be one column that has one class in each row")
+    if all(not isinstance(label, str) and float(label).is_integer() for label in given):
+        return [None if label is None else int(label) for label in labels]
+    return [None if label is None else str(label) for label in labels]
+
+
+def _format_by_names(sides: list[str]) -> str:
+    keys = [column_names.key(side).removeprefix("bbox").removeprefix("box") for side in sides]
+    if keys[2] not in ("w", "width") or keys[3] not in ("h", "height"):
+        return "xyxy"
+    return "cxcywh" if keys[0] in ("cx", "xc") or "cent" in keys[0] else "xywh"

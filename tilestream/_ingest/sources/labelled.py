@@ -1,0 +1,97 @@
+"""What the readers of annotation files share."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import charset_normalizer
+
+from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.decoding.files import File
+from tilestream._ingest.records import Record, Source, digest
+from tilestream._ingest.sources import lookup
+from tilestream._ingest.sources.fingerprint import file_source
+from tilestream._ingest.sources.places import Places, is_web, protocol
+from tilestream._ingest.sources.trees import Tree
+from tilestream.errors import SourceError
+
+_SPLITS = {"val": ("val", "valid", "validation"), "train": ("train", "training"), "test": ("test", "testing")}
+
+
+@dataclass
+class Entry:
+    """One image, with its objects or the reason why it cannot be ingested."""
+
+    path: str
+    image: File | None = None
+    objects: Annotations | None = None
+    problem: str | None = None
+    mask: Any = None
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Labelled:
+    entries: list[Entry]
+    classes: list[str] | None
+    """Those that the files declare, in the order of their ids."""
+    notes: list[str]
+
+    def as_source(self) -> Source:
+        def records() -> Iterator[Record]:
+            for entry in self.entries:
+                images = ({"images": entry.image} if entry.image else {}) | (
+                    {"masks": entry.mask} if entry.mask else {}
+                )
+                values = {"objects": entry.objects, **entry.values, "paths": entry.path}
+                name, weight = (entry.image.name, entry.image.size) if entry.image else (entry.path, 0)
+                yield Record(name, images, values, weight, problem=entry.problem)
+
+        source = file_source(records, self.notes)
+        declared = {"objects": self.classes} if self.classes else {}
+        return replace(source, object_classes=declared, fingerprint=digest(source.fingerprint, declared))
+
+
+def text_of(file: File) -> str:
+    found = charset_normalizer.from_bytes(file.read(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if found is None:
+        raise SourceError(f"{file.name} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
+    return str(found)
+
+
+def number(text: str) -> float:
+    """With a decimal point or comma."""
+    return float(text.strip().replace(",", ".").replace("\u2212", "-"))
+
+
+def parent(location: str) -> str | None:
+    """Of a file or folder, with a final slash. None at the top of a disk or bucket."""
+    location = (location.partition("?")[0] if is_web(location) else location).rstrip("/")
+    if protocol(location) is None:
+        folder = posixpath.normpath(posixpath.join(location, ".."))
+        return None if not location else folder.rstrip("/") + "/"
+    return location.rpartition("/")[0] + "/" if location.count("/") > 2 else None
+
+
+def spellings(split: str) -> tuple[str, ...]:
+    return next((names for names in _SPLITS.values() if split.casefold() in names), (split.casefold(),))
+
+
+def in_split(path: str, split: str) -> bool:
+    return any(folder in spellings(split) for folder in path.casefold().split("/")[:-1])
+
+
+def locate(names: list[str], roots: Sequence[Tree], places: Places, hint: str = "") -> tuple[list[list[File]], Tree]:
+    """As `lookup.find_all`, in the first root that has any. Names from another machine lose their leading folders.
+
+    Of namesakes, one counts whose folder is named in `hint`, as "val2017" is in "instances_val2017.json".
+    """
+    for root in roots:
+        own = names
+        while not any(found := lookup.find_all(own, root, places, False)) and any("/" in name for name in own):
+            own = [name.partition("/")[2] or name.strip("/") for name in own]
+        if any(found):
+            named = [[f for f in files if "/" in f.path and f.path.split("/")[-2] in hint] for files in found]
+            return [chosen if len(chosen) == 1 else files for chosen, files in zip(named, found, strict=True)], root
+    return [[] for _ in names], roots[0]
