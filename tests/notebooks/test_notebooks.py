@@ -65,3 +65,12 @@ assert epochs[1]["bytes"] < epochs[0]["bytes"] / 10
 """
     execute([*cells, claims], tmp_path, s3.proxy.endpoint)
     assert s3.proxy.traffic().requests["GET"]
+
+
+def test_detection(tmp_path):
+    claims = """
+assert recall > 0.9 and precision > 0.9 and val.objects.counts().sum() == 24
+assert grid.objects.counts().sum() > 2 * ds.detections.counts().sum()
+"""
+    cells = execute([*cells_of("5_detection"), claims], tmp_path)
+    assert sum(bool(shown(cell, "image/png")) for cell in cells) == 3

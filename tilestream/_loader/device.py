@@ -98,7 +98,8 @@ def transform_batch(transform: Transform, batch: Any, seed: int, device: torch.d
 
 
 def _takes_objects(transform: Transform) -> bool:
-    return bool(transform.boxed.objects and transform.image_fields and transform.whole and transform.uses_v2)
+    given = bool(transform.boxed.objects and transform.image_fields and transform.whole)
+    return given and (transform.uses_v2 or not transform.moves)
 
 
 def _on_canvas(targets: Any, images: Any) -> Any:

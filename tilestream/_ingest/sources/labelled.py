@@ -1,6 +1,7 @@
 """What the readers of annotation files share."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,7 @@ from tilestream._ingest.sources.places import Places, is_web, protocol
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
 
+_ON_A_DRIVE = re.compile("[A-Za-z]:/")
 _SPLITS = {"val": ("val", "valid", "validation"), "train": ("train", "training"), "test": ("test", "testing")}
 
 
@@ -87,11 +89,14 @@ def locate(names: list[str], roots: Sequence[Tree], places: Places, hint: str = 
 
     Of namesakes, one counts whose folder is named in `hint`, as "val2017" is in "instances_val2017.json".
     """
-    for root in roots:
+    for root in roots if names else ():
         own = names
         while not any(found := lookup.find_all(own, root, places, False)) and any("/" in name for name in own):
             own = [name.partition("/")[2] or name.strip("/") for name in own]
         if any(found):
+            foreign = [n for n, name in enumerate(own) if not found[n] and _ON_A_DRIVE.match(name)]
+            for n, files in zip(foreign, locate([own[n] for n in foreign], [root], places)[0], strict=True):
+                found[n] = files
             named = [[f for f in files if "/" in f.path and f.path.split("/")[-2] in hint] for files in found]
             return [chosen if len(chosen) == 1 else files for chosen, files in zip(named, found, strict=True)], root
     return [[] for _ in names], roots[0]

@@ -16,6 +16,8 @@ from tilestream._loader.transforms import adapters
 
 Target = dict[str, Any]
 """One image's objects: "boxes", and other values that have a row for each."""
+_ROUNDING = 0.01
+"""Pixels that albumentations, which reckons in float32 shares, may leave of a box that has gone."""
 
 
 def as_bounding_boxes(target: Target, size: tuple[int, ...]) -> Target:
@@ -54,6 +56,9 @@ def settled(target: Target) -> Target:
     if len(target["labels"]) != count:
         raise ValueError(f"the transform left {count} boxes with {len(target['labels'])} labels; drop rows of both")
     kept = {key: own for key, own in target.items() if key != "visibility" or len(own) == count}
+    if isinstance(boxes := kept["boxes"], tv_tensors.BoundingBoxes):  # v2's functions keep those that have left
+        corners = _corners(boxes)
+        kept = kept if (left := (corners[:, 2:] > corners[:, :2]).all(dim=1)).all() else rows_of(kept, left)
     for key, own in kept.items():
         if isinstance(own, np.ndarray) and own.dtype.kind in "biuf":
             kept[key] = torch.from_numpy(np.array(own))
@@ -63,18 +68,20 @@ def settled(target: Target) -> Target:
 
 
 @contextmanager
-def following_v2() -> Iterator[None]:
+def following_v2() -> Iterator[list[torch.nn.Module]]:
     """While users' code runs, each step of v2 that moves boxes leaves them to be clipped here.
 
     torchvision would clip them without a trace, and keep those that have left the image, with their labels.
+    It gives the steps, also of v1, that have moved pixels so far.
     """
-    thread, stash = threading.get_ident(), []
+    thread, stash, moving = threading.get_ident(), [], list[torch.nn.Module]()
 
     def before(step: torch.nn.Module, inputs: Any) -> Any:
         if threading.get_ident() != thread:
             return None
-        if isinstance(step, v2.Transform) and adapters.moves_pixels(step):
-            return map_targets(_unclipped, inputs)
+        if adapters.moves_pixels(step):
+            moving.append(step)
+            return map_targets(_unclipped, inputs) if isinstance(step, v2.Transform) else None
         if not isinstance(step, v2.SanitizeBoundingBoxes):
             return None
         found: list[Target] = []
@@ -96,7 +103,7 @@ def following_v2() -> Iterator[None]:
         return map_targets(_clipped, result) if isinstance(step, v2.Transform) and adapters.moves_pixels(step) else None
 
     with modules.register_module_forward_pre_hook(before), modules.register_module_forward_hook(after):
-        yield
+        yield moving
 
 
 def _corners(boxes: tv_tensors.BoundingBoxes) -> torch.Tensor:
@@ -196,7 +203,7 @@ class AlbumentationsBoxes:
         boxes = self._converted(table[:, :4], size, forth=False).clip(0, np.tile(size[::-1], 2)).astype(np.float32)
         found = {}
         for number, (name, target) in enumerate(self._targets.items()):
-            own = (table[:, 4] == number) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+            own = (table[:, 4] == number) & (boxes[:, 2:] - boxes[:, :2] > _ROUNDING).all(axis=1)
             kept = rows_of(target, np.rint(table[own, 5]).astype(np.intp))
             found[name] = {**kept, "boxes": boxes[own], "visibility": table[own, 6].astype(np.float32)}
         return found

@@ -1,7 +1,7 @@
 """From a plan and its tiles to samples that the user's transform has seen, and to their batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -87,18 +87,16 @@ class SampleBuilder:
         """For running users' code in the caller's own process."""
         return self._transform.generators.preserved(with_globals)
 
-    def _bridged(self) -> ExitStack:
-        stack = ExitStack()
-        if self.planner.lazy:
-            stack.enter_context(bridges.installed())
-        if self.boxed.objects and self._transform.uses_v2:
-            stack.enter_context(objects.following_v2())
-        return stack
+    def _bridged(self) -> AbstractContextManager[None]:
+        return bridges.installed() if self.planner.lazy else nullcontext()
+
+    def _following(self) -> AbstractContextManager[list[Any]]:
+        return objects.following_v2() if self.boxed.objects else nullcontext([])
 
     def collate(self, samples: list[Any], items: Items) -> Any:
         with timed("transform"):
             if self.collate_fn is not None:
-                with self._bridged():
+                with self._bridged(), self._following():
                     batch = self.collate_fn(samples)
                 return delivered(batch) if self.planner.lazy else batch
             batch = collate(samples, self._list_keys, bool(self.boxed.objects))
@@ -143,8 +141,10 @@ class SampleBuilder:
         if not any(boxed):
             return transform(sample)
         before = left_behind.Before(sample, images[0], [*boxed.objects, *boxed.plain]) if images else None
-        result = transform(sample)
-        for keys, moved in [(boxed.objects, transform.moves), (boxed.plain, transform.moves or self._took_crop)]:
+        with self._following() as steps:
+            result = transform(sample)
+        ran = bool(steps) or (transform.moves and not transform.uses_v2)  # v2's RandomApply may have skipped them
+        for keys, moved in [(boxed.objects, ran), (boxed.plain, transform.moves or self._took_crop)]:
             for key in set(keys).intersection(before.left_behind(result, moved)) if before and keys else ():
                 self.cautions.messages.setdefault(key, left_behind.message("transform", key, key in boxed.objects))
         return objects.map_targets(objects.settled, result) if boxed.objects and not self.collate_fn else result

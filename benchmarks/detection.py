@@ -1,0 +1,84 @@
+"""Crops with boxes beside crops without, and the start and the memory of a dataset with a million boxes."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import tilestream as ts
+
+from .measuring import arguments, epoch_rate, in_fresh_process, medians, peak_memory, stored, table
+
+SIZE, BATCH, CROPS, COPIES, BOXES, CLASSES = 224, 32, 16, 16, 500, 10
+LAYOUTS = {"2,000 images of 500": (2000, 500), "one image": (1, 1_000_000), "20,000 images of 500": (20_000, 500)}
+
+
+def random_objects(count: int, size: tuple[int, int], seed: int) -> ts.Objects:
+    rng = np.random.default_rng(seed)
+    near = rng.uniform(0, np.subtract(size, 80), (count, 2))
+    return ts.Objects(np.hstack([near, rng.uniform(10, 80, (count, 2))]), rng.integers(0, CLASSES, count), "xywh")
+
+
+def crops(photos: Path, work: Path) -> None:
+    from torchvision.transforms import v2
+
+    files = sorted((photos / "aerial").glob("*.jpg")) * COPIES
+    rows = ({"images": str(f), "objects": random_objects(BOXES, Image.open(f).size, i)} for i, f in enumerate(files))
+    ds, results = stored(work / "objects.zarr", rows), []
+    ways: dict[str, dict[str, Any]] = {
+        "224": {"crop": SIZE},
+        "640": {"crop": 640},
+        "resized to 224": {"crop": ts.RandomResizedCrop(SIZE)},
+        "224, aimed": {"crop": ts.RandomCrop(SIZE, on="objects")},
+        "640, flipped by v2": {"crop": 640, "transform": v2.RandomHorizontalFlip()},
+    }
+    for name, options in ways.items():
+        without = options | {"crop": SIZE} if "aimed" in name else options
+        with (
+            ds.pytorch(BATCH, crops_per_image=CROPS, fields=["images"], **without) as plain,
+            ds.pytorch(BATCH, crops_per_image=CROPS, fields=["images", "objects"], **options) as boxed,
+        ):
+            loaders = {"plain": plain, "boxed": boxed}
+            rates = medians({key: lambda own=own: epoch_rate(own, len(ds) * CROPS) for key, own in loaders.items()}, 9)
+        results.append([name, *(f"{rate:,.0f}" for rate in rates.values()), f"{rates['boxed'] / rates['plain']:.2f}"])
+    table(["crops a second", "without boxes", f"with {BOXES} an image", "ratio"], results)
+
+
+def start_and_memory(folder: Path, fields: list[str]) -> tuple[float, int]:
+    """The seconds from `open` to the first batch, and the peak after 20,000 crops."""
+    for _ in range(2):  # the first imports torch and loads the decoder
+        started, ds = time.perf_counter(), ts.open(folder)
+        with ds.pytorch(BATCH, crop=SIZE, fields=fields, crops_per_image=20_000 // len(ds)) as loader:
+            next(iter(loader))
+            seconds = time.perf_counter() - started
+    for _ in loader:
+        pass
+    return seconds, peak_memory()
+
+
+def millions(photos: Path, work: Path) -> None:
+    photo, rows = min((photos / "aerial").glob("*.jpg")), []
+    size = Image.open(photo).size
+    for name, (images, boxes) in LAYOUTS.items():
+        source = ({"images": str(photo), "objects": random_objects(boxes, size, seed)} for seed in range(images))
+        stored(folder := work / f"boxes-{images}.zarr", source)
+        results = [
+            np.median([in_fresh_process(start_and_memory, folder, fields) for _ in range(3)], axis=0)
+            for fields in (["images"], ["images", "objects"])
+        ]
+        rows.append([name, *(f"{own[0] * 1000:.0f}" for own in results), *(f"{own[1] / 1e6:.0f}" for own in results)])
+    table(["boxes", "first batch without, ms", "with", "peak memory without, MB", "with"], rows)
+
+
+def main() -> None:
+    options = arguments(__doc__, photos=True, only=True)
+    if options.only in "crops":
+        crops(options.photos, options.work)
+    if options.only in "millions":
+        millions(options.photos, options.work)
+
+
+if __name__ == "__main__":
+    main()
