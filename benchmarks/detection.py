@@ -62,8 +62,9 @@ def millions(photos: Path, work: Path) -> None:
     photo, rows = min((photos / "aerial").glob("*.jpg")), []
     size = Image.open(photo).size
     for name, (images, boxes) in LAYOUTS.items():
-        source = ({"images": str(photo), "objects": random_objects(boxes, size, seed)} for seed in range(images))
-        stored(folder := work / f"boxes-{images}.zarr", source)
+        (manifest := work / "one-photo.csv").write_text("image\n" + f"{photo.resolve()}\n" * images)
+        if "objects" not in (ds := stored(folder := work / f"boxes-{images}.zarr", manifest)).fields:
+            ds.update({"objects": (random_objects(boxes, size, seed) for seed in range(images))}, progress=False)
         results = [
             np.median([in_fresh_process(start_and_memory, folder, fields) for _ in range(3)], axis=0)
             for fields in (["images"], ["images", "objects"])
