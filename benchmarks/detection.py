@@ -10,9 +10,11 @@ from PIL import Image
 import tilestream as ts
 
 from .measuring import arguments, epoch_rate, in_fresh_process, medians, peak_memory, stored, table
+from .segmentation import Blank
 
 SIZE, BATCH, CROPS, COPIES, BOXES, CLASSES = 224, 32, 16, 16, 500, 10
-LAYOUTS = {"2,000 images of 500": (2000, 500), "one image": (1, 1_000_000), "20,000 images of 500": (20_000, 500)}
+LAYOUTS = {"2,000 photos with 500": (2000, 500), "20,000 photos with 500": (20_000, 500), "one slide": (1, 1_000_000)}
+SLIDE_SIDE = 30_000
 
 
 def random_objects(count: int, size: tuple[int, int], seed: int) -> ts.Objects:
@@ -60,10 +62,11 @@ def start_and_memory(folder: Path, fields: list[str]) -> tuple[float, int]:
 
 def millions(photos: Path, work: Path) -> None:
     photo, rows = min((photos / "aerial").glob("*.jpg")), []
-    size = Image.open(photo).size
     for name, (images, boxes) in LAYOUTS.items():
         (manifest := work / "one-photo.csv").write_text("image\n" + f"{photo.resolve()}\n" * images)
-        if "objects" not in (ds := stored(folder := work / f"boxes-{images}.zarr", manifest)).fields:
+        ds = stored(folder := work / f"boxes-{images}.zarr", manifest if images > 1 else [Blank(SLIDE_SIDE)])
+        if "objects" not in ds.fields:
+            size = tuple(ds[:1].images.shapes[0, 1::-1])
             ds.update({"objects": (random_objects(boxes, size, seed) for seed in range(images))}, progress=False)
         results = [
             np.median([in_fresh_process(start_and_memory, folder, fields) for _ in range(3)], axis=0)

@@ -73,4 +73,4 @@ assert recall > 0.9 and precision > 0.9 and val.objects.counts().sum() == 24
 assert grid.objects.counts().sum() > 2 * ds.detections.counts().sum()
 """
     cells = execute([*cells_of("5_detection"), claims], tmp_path)
-    assert sum(bool(shown(cell, "image/png")) for cell in cells) == 3
+    assert sum("<img" in "".join(shown(cell, "text/html")) for cell in cells) == 3

@@ -93,6 +93,12 @@ def test_files_as_editors_save_them(tmp_path, ingest, format, saved):
     assert listing(ds) == TRUTH and ds.objects.classes == ["café", "dog"]
 
 
+@pytest.mark.parametrize("name", ["café 池胺曹盎", "Ж", "👩‍💻 ✅", "ÿ¿"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_unlikely_names_in_utf_8(tmp_path, ingest, format, name):
+    assert name in ingest(made(tmp_path / "set", format, lambda text: text.replace("café", name))).objects.classes
+
+
 def in_labels(old, new):
     return lambda text: text if "names" in text else text.replace(old, new)
 

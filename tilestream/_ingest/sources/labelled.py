@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 import charset_normalizer
@@ -56,8 +57,8 @@ class Labelled:
 
 
 def text_of(file: File) -> str:
-    found = charset_normalizer.from_bytes(file.read(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if found is None:
+    possible = charset_normalizer.from_bytes(file.read(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=inf)
+    if (found := min(possible, key=lambda own: own.encoding == "cp1252", default=None)) is None:
         raise SourceError(f"{file.name} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
     return str(found)
 

@@ -16,6 +16,7 @@ from tilestream._loader.transforms import adapters
 
 Target = dict[str, Any]
 """One image's objects: "boxes", and other values that have a row for each."""
+_KEEPING_ALL = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip, v2.Resize, v2.ScaleJitter, v2.RandomShortestSize)
 _ROUNDING = 0.01
 """Pixels that albumentations, which reckons in float32 shares, may leave of a box that has gone."""
 
@@ -81,7 +82,7 @@ def following_v2() -> Iterator[list[torch.nn.Module]]:
             return None
         if adapters.moves_pixels(step):
             moving.append(step)
-            return map_targets(_unclipped, inputs) if isinstance(step, v2.Transform) else None
+            return map_targets(_unclipped, inputs) if _may_cut(step) else None
         if not isinstance(step, v2.SanitizeBoundingBoxes):
             return None
         found: list[Target] = []
@@ -100,10 +101,14 @@ def following_v2() -> Iterator[list[torch.nn.Module]]:
             return None
         if isinstance(step, v2.SanitizeBoundingBoxes) and (inputs := stash.pop()) is not None:
             return inputs if len(inputs) > 1 else inputs[0]
-        return map_targets(_clipped, result) if isinstance(step, v2.Transform) and adapters.moves_pixels(step) else None
+        return map_targets(_clipped, result) if step in moving and _may_cut(step) else None
 
     with modules.register_module_forward_pre_hook(before), modules.register_module_forward_hook(after):
         yield moving
+
+
+def _may_cut(step: torch.nn.Module) -> bool:
+    return isinstance(step, v2.Transform) and type(step) not in _KEEPING_ALL
 
 
 def _corners(boxes: tv_tensors.BoundingBoxes) -> torch.Tensor:
