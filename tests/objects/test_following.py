@@ -142,6 +142,30 @@ def test_through_a_batch_transform(ds, step):
     assert sum(check(*own, scale=1) for own in pairs(ds.pytorch(4, crop=90, batch_transform=step))) > 2
 
 
+@pytest.mark.parametrize("step", [v2.RandomHorizontalFlip(), v2.CenterCrop(70)])
+def test_boxes_follow_after_a_function_has_filtered_them(ds, step):
+    def without_red(sample):
+        kept = sample["objects"]["labels"] > 0
+        images = sample["images"] * torch.tensor([0, 1, 1], dtype=torch.uint8)[:, None, None]
+        return step({"images": images, "objects": {key: own[kept] for key, own in sample["objects"].items()}})
+
+    assert sum(check(*own, scale=1) for own in pairs(ds.pytorch(4, crop=110, transform=without_red, num_workers=0))) > 2
+
+
+def test_values_of_dropped_boxes_do_not_stay_out_of_step(ds):
+    def first_only(sample):
+        sample["objects"] |= {key: sample["objects"][key][:1] for key in ("boxes", "labels")}
+        return sample
+
+    assert next(pairs(ds.pytorch(2, transform=first_only, num_workers=0)))[1].keys() == {"boxes", "labels"}
+
+
+def test_boxes_need_an_image_of_their_scale(tmp_path):
+    rows = [sample(0, height=200, width=200) | {"small_images": np.zeros((100, 100, 3), np.uint8)}]
+    with pytest.raises(ValueError, match="in the pixels of 'images'"):
+        ts.ingest(rows, tmp_path / "store", progress=False).pytorch(fields=["small_images", "objects"])
+
+
 def test_in_workers_as_in_the_process(ds):
     pipeline = v2.Compose([*FLIPS, v2.RandomCrop(80)])
     here, there = (list(pairs(ds.pytorch(4, transform=pipeline, num_workers=count))) for count in (0, 1))

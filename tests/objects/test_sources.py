@@ -136,6 +136,7 @@ def test_other_spellings(tmp_path, ingest, format, change):
         ("yolo", "1 0.75", "2 0.75", r"line 2 of .*a.txt has the class id 2, but .*data.yaml names 2"),
         ("yolo", "1 0.75", "1 60", r"line 2 of .*a.txt lies outside .* from 0 to 1"),
         ("yolo", "1 0.75", "dog 0.75", r"line 2 of .*a.txt is 'dog"),
+        ("yolo", "1 0.75", "1 0.1 0.3 2 0.2 0.4 2 0.75", r"line 2 of .*a.txt is no box, and no polygon"),
         ("voc", "<xmax>80", "<xmax>20", r"object 2 of .*a.xml ends before it starts"),
         ("voc", "<ymin>6<", "<ymin>nan<", r"object 1 of .*a.xml is not finite"),
         ("voc", "<height>60", "<height>61", r"a.xml says that .*a.jpg is 80 wide and 61 high"),
@@ -207,6 +208,64 @@ def test_changed_annotations_are_another_source(tmp_path, format):
     changed = made(tmp_path / "set", format, lambda text: text.replace("dog", "cat"))
     with pytest.raises(FileExistsError):
         ts.ingest(changed, tmp_path / "store", progress=False)
+
+
+@pytest.mark.parametrize("relative", [True, False])
+@pytest.mark.parametrize("place_of_yaml", ["a", "configs"])
+def test_yolo_splits_outside_the_folder_of_the_yaml(tmp_path, ingest, monkeypatch, relative, place_of_yaml):
+    for name in "ab":
+        picture(tmp_path / f"sets/{name}/images/{name}.jpg")
+        write(tmp_path / f"sets/{name}/labels/{name}.txt", texts("yolo")[f"labels/{name}.txt"])
+    above = ".." if relative else tmp_path / "sets"
+    config = f"train: {above}/a/images\nval: {above}/b/images\nnames: [café, dog]"
+    monkeypatch.chdir(write(tmp_path / f"sets/{place_of_yaml}/data.yaml", config).parent)
+    for split, names in [("train", "a"), ("val", "b"), (None, "ab")]:
+        assert listing(ingest(ts.Yolo("data.yaml", split))) == {f"{n}.jpg": TRUTH[f"{n}.jpg"] for n in names}
+
+
+def test_an_image_of_another_split_does_not_stand_in(tmp_path, ingest):
+    source = made(tmp_path / "set", "coco", lambda text: text.replace('"file_name": "', '"file_name": "val/'))
+    (tmp_path / "set/images").rename(tmp_path / "set/train")
+    with pytest.raises(SourceError, match=r"val/a.jpg does not exist"):
+        ingest(source)
+
+
+def test_voc_lists_hold_for_their_own_folder_and_names_with_spaces(tmp_path, ingest):
+    for year, listed in [("2007", "img 1"), ("2012", "img")]:
+        write(tmp_path / f"voc/{year}/ImageSets/Main/train.txt", listed)
+        for name in ("img", "img 1"):
+            picture(tmp_path / f"voc/{year}/JPEGImages/{name}.jpg")
+            write(tmp_path / f"voc/{year}/Annotations/{name}.xml", texts("voc")["Annotations/a.xml"])
+    source = ts.Voc(tmp_path / "voc", "train")
+    assert ingest(source).paths[:] == ["2007/JPEGImages/img 1.jpg", "2012/JPEGImages/img.jpg"]
+    write(tmp_path / "voc/2012/ImageSets/Main/train.txt", "img\nlost")
+    with pytest.raises(SourceError, match=r"train.txt lists 'lost'"):
+        ingest(source)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("XMin,XMax,YMin,YMax", "10,40,20,50"),
+        ("left,top,width_px,height_px", "10,20,30,30"),
+        ("cx,cy,w,h", "25,35,30,30"),
+    ],
+)
+def test_the_names_of_columns_say_what_they_hold(tmp_path, ingest, header, row):
+    picture(tmp_path / "a.jpg")
+    table = write(tmp_path / "a.csv", f"file,{header},confidence\na.jpg,{row},0.5\na.jpg,{row},")
+    objects = ingest(ts.Manifest(table, boxes=header.split(","))).objects[0]
+    assert objects["boxes"].tolist() == [[10, 20, 40, 50]] * 2 and objects["scores"].tolist() == [0.5, 1]
+
+
+def test_doubtful_ids_and_visibilities(ingest):
+    image = np.zeros((9, 9), np.uint8)
+    with pytest.warns(UserWarning, match="have the id 0, which is 'background'"):
+        ingest([{"images": image, "objects": ts.Objects([[1, 1, 5, 5]], [0])}], classes=["background", "car"])
+    with pytest.warns(UserWarning, match="stored as 'visibility_'"):
+        ds = ingest([{"images": image, "objects": ts.Objects([[1, 1, 5, 5]], [0], visibility=[4])}])
+    objects = next(iter(ds.pytorch(1)))["objects"][0]
+    assert (objects["visibility"].item(), objects["visibility_"].item()) == (1, 4)
 
 
 def test_splits(tmp_path, ingest):

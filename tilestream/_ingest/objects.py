@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -65,6 +66,9 @@ class ObjectCollector:
         past = (boxes[:, :2] < -_ROUNDING) | (boxes[:, 2:] > np.add([image.width, image.height], _ROUNDING))
         self._doubt("reach past the image, to which batches clip them", past, objects, image)
         self._doubt("have no area, so batches leave them out", boxes[:, 2:] == boxes[:, :2], objects, image)
+        if objects.names is None and self.classes and self.classes[0].strip("_").casefold() == "background":
+            doubt = f"have the id 0, which is {self.classes[0]!r}: classes= names ids, and does not shift them"
+            self._doubt(doubt, objects.labels[:, None] == 0, objects, image)
         self._greatest = max(self._greatest, boxes.max(initial=0))
         self._held.append(Annotations(boxes.astype(np.float32), objects.names, objects.labels, objects.attributes))
 
@@ -87,6 +91,13 @@ class ObjectCollector:
             warn(
                 f"every box in {self._name!r} lies within the first pixel; coordinates are pixels, not shares of a side"
             )
+        shares = (own.attributes["visibility"] for own in self._held if "visibility" in own.attributes)
+        if any(((own < 0) | (own > 1)).any() for own in shares):
+            warn(f"the 'visibility' in {self._name!r} is not a share from 0 to 1, so it is stored as 'visibility_'")
+            self._held = [
+                replace(own, attributes={key + "_" * (key == "visibility"): v for key, v in own.attributes.items()})
+                for own in self._held
+            ]
         self.classes += sorted(self._new.difference(self.classes))
         ids, dtypes = {name: number for number, name in enumerate(self.classes)}, dict[str, np.dtype]()
         for objects in self._held:

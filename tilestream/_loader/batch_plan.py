@@ -103,6 +103,11 @@ class Planner:
             name for name in catalog.fields if name in fields and catalog.kind(name) not in ("images", "objects")
         ]
         self.objects = [name for name in catalog.objects if name in fields]
+        if self.objects and self.image_fields and all(catalog.scale(name) != 1 for name in self.image_fields):
+            raise ValueError(
+                f"the boxes in {self.objects[0]!r} are in the pixels of {catalog.first_field!r}, and "
+                f"{self.image_fields[0]!r} has another size; add the one to fields=, or leave out the boxes"
+            )
         self.several = isinstance(crop, list)
         if self.several and not crop:
             raise ValueError("crop=[] gives no view of an image; pass at least one crop, or None")

@@ -1,10 +1,12 @@
 """A manifest with a row for each box, as one with a row for each image."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
+from tilestream._format.objects import default_of
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.sources import column_names, labelled, lookup
 from tilestream._ingest.sources import manifest_columns as columns
@@ -15,6 +17,10 @@ from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
 
 _LONE_CLASS = "object"
+_CORNERS = (
+    "xmin ymin xmax ymax", "minx miny maxx maxy", "x1 y1 x2 y2", "x0 y0 x1 y1",
+    "left top right bottom", "xtl ytl xbr ybr",
+)  # fmt: skip
 _ATTRIBUTES = {
     "score": "scores",
     "scores": "scores",
@@ -28,6 +34,7 @@ class BoxTable:
     """`values` are its other columns. One that differs within an image belongs to the objects."""
 
     def __init__(self, table: Table, sides: list[str], format: str | None, values: dict[str, list[Any]]) -> None:
+        sides = _in_order(sides)
         self._table, self._format, self._values = table, format or _format_by_names(sides), values
         numbers = (columns.numbers(table, side, table.notes, "a box needs numbers") for side in sides)
         self._boxes = list(zip(*numbers, strict=True))
@@ -86,7 +93,7 @@ class BoxTable:
             return entry
         size: Any = tuple(entry.values.get(self._sizes.get(side, "")) for side in ("height", "width"))
         attributes: dict[str, np.ndarray] = {
-            name: np.array([values[column][row] or 0 for row in boxed], _dtype(values[column]))
+            name: np.array([_filled(values[column][row], name) for row in boxed], _dtype(values[column]))
             for column, name in self._attributes.items()
         }
         entry.objects = Annotations.of(
@@ -100,6 +107,10 @@ class BoxTable:
             size=size if all(side and side > 0 for side in size) else None,
         )
         return entry
+
+
+def _filled(value: Any, attribute: str) -> Any:
+    return default_of(attribute) if value is None else value
 
 
 def _dtype(values: list[Any]) -> type:
@@ -119,8 +130,19 @@ def _labels(labels: list[Any] | None, count: int, notes: list[str]) -> list[Any]
     return [None if label is None else str(label) for label in labels]
 
 
+def _keys(sides: list[str]) -> list[str]:
+    return [re.sub("^b?box|px$|pixels$", "", column_names.key(side)) for side in sides]
+
+
+def _in_order(sides: list[str]) -> list[str]:
+    """Names such as "xmin" say which side they are, in whatever order they come."""
+    by_key = dict(zip(_keys(sides), sides, strict=True))
+    known = (names for names in map(str.split, _CORNERS) if set(names) == by_key.keys())
+    return [by_key[key] for key in next(known, ())] or sides
+
+
 def _format_by_names(sides: list[str]) -> str:
-    keys = [column_names.key(side).removeprefix("bbox").removeprefix("box") for side in sides]
-    if keys[2] not in ("w", "width") or keys[3] not in ("h", "height"):
+    keys = _keys(sides)
+    if not all(own == word[0] or word in own for own, word in zip(keys[2:], ("width", "height"), strict=True)):
         return "xyxy"
     return "cxcywh" if keys[0] in ("cx", "xc") or "cent" in keys[0] else "xywh"

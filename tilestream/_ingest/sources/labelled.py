@@ -85,6 +85,11 @@ def in_split(path: str, split: str) -> bool:
     return any(folder in spellings(split) for folder in path.casefold().split("/")[:-1])
 
 
+def _same_split(name: str, path: str) -> bool:
+    stated, found = ({split for split in _SPLITS if in_split(own, split)} for own in (name, path))
+    return not stated or not found or bool(stated & found)
+
+
 def locate(names: list[str], roots: Sequence[Tree], places: Places, hint: str = "") -> tuple[list[list[File]], Tree]:
     """As `lookup.find_all`, in the first root that has any. Names from another machine lose their leading folders.
 
@@ -98,6 +103,7 @@ def locate(names: list[str], roots: Sequence[Tree], places: Places, hint: str = 
             foreign = [n for n, name in enumerate(own) if not found[n] and _ON_A_DRIVE.match(name)]
             for n, files in zip(foreign, locate([own[n] for n in foreign], [root], places)[0], strict=True):
                 found[n] = files
+            found = [[f for f in files if _same_split(name, f.path)] for name, files in zip(names, found, strict=True)]
             named = [[f for f in files if "/" in f.path and f.path.split("/")[-2] in hint] for files in found]
             return [chosen if len(chosen) == 1 else files for chosen, files in zip(named, found, strict=True)], root
     return [[] for _ in names], roots[0]

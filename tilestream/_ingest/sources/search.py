@@ -92,6 +92,8 @@ def images_in(found: Found) -> Found:
             ignored[formats.extension(file.path) or "without extension"] += 1
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in ignored.most_common(5))
     notes = [f"Ignored {counted(ignored.total(), 'non-image file')} in {found.tree.name} ({kinds})."] if ignored else []
+    if ignored[".json"] or 2 * max(ignored[".xml"], ignored[".txt"]) > max(len(images), 2):
+        notes[0] += " If those hold boxes, pass ts.Coco, ts.Voc or ts.Yolo, or --format on the command line."
     return Found(found.tree, images, found.notes + notes)
 
 

@@ -1,6 +1,7 @@
 """Reading Pascal VOC's XML files."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -132,9 +133,19 @@ def _objects(elements: Sequence[Element], source: str, size: Element | None) -> 
 def _in_split(entries: list[Entry], split: str, files: list[File], name: str) -> list[Entry]:
     lists = [f for f in files if extension(f.path) == ".txt" and _stem(f.path) in labelled.spellings(split)]
     lists = [f for f in lists if "/main/" in f.path.casefold()] or lists
-    wanted = {line.split()[0] for file in lists for line in labelled.text_of(file).splitlines() if line.strip()}
-    stems = {own for line in map(lookup.cleaned, wanted) for own in (_stem(line), _stem(f"{line}."))}
-    chosen = [e for e in entries if (_stem(e.path) in stems if lists else labelled.in_split(e.path, split))]
+    listed, missing = set(), []
+    for file in lists:
+        folder = re.split("(?i)imagesets/", file.path)[0] if "imagesets/" in file.path.casefold() else ""
+        by_stem = defaultdict(list)
+        for entry in (entry for entry in entries if entry.path.startswith(folder)):
+            by_stem[_stem(entry.path)].append(entry.path)
+        for line in filter(None, map(lookup.cleaned, labelled.text_of(file).splitlines())):
+            stems = (_stem(own + end) for own in (line, line.split()[0]) for end in (".", ""))
+            if found := next(filter(None, map(by_stem.get, stems)), None):
+                listed.update(found)
+            else:
+                missing.append(Entry(line, problem=f"{file.name} lists {line!r}, which is no annotated image's name"))
+    chosen = [e for e in entries if (e.path in listed if lists else labelled.in_split(e.path, split))] + missing
     if not chosen:
         raise SourceError(f"split={split!r} is neither a list in the ImageSets of {name}, nor one of its folders")
     return chosen

@@ -1,5 +1,6 @@
 """Reading YOLO's label files, and the `data.yaml` that names their classes and splits."""
 
+import os
 import posixpath
 import re
 from typing import Any
@@ -14,7 +15,7 @@ from tilestream._ingest.decoding.formats import extension
 from tilestream._ingest.sources import labelled, lookup
 from tilestream._ingest.sources.annotated import Yolo
 from tilestream._ingest.sources.labelled import Entry, Labelled
-from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.places import Places, protocol, shown
 from tilestream._ingest.sources.search import images_in, walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
@@ -22,6 +23,7 @@ from tilestream.errors import MissingError, SourceError
 
 YAML = (".yaml", ".yml")
 _SPLITS = ("train", "val", "valid", "test")
+_FARTHEST_POINT = 1.5
 _NO_LABELS = re.compile(r"(.*/)?(classes|train|val|valid|test|readme.*|license.*)\.txt", re.IGNORECASE)
 
 
@@ -32,7 +34,7 @@ def read(yolo: Yolo, places: Places) -> Labelled:
     from_yaml = isinstance(given, File) and extension(given.path) in YAML
     if isinstance(given, File) and from_yaml:
         config, name = _config(given), given.name
-        tree = _root(config, labelled.parent(yolo.data) or "", places)
+        tree, config = _around_splits(_root(config, labelled.parent(yolo.data) or "", places), config, yolo, places)
     else:
         tree, config, name = places.tree(yolo.data, "data"), {}, ""
     found = walk(tree, places)
@@ -98,16 +100,46 @@ def _config_in(files: list[File], location: str, places: Places) -> tuple[dict[s
             if re.search(r"^names\s*:", labelled.text_of(file), re.MULTILINE | re.IGNORECASE):
                 return _config(file), file.name
         for file in group:
-            if extension(file.path) == ".names" or posixpath.basename(file.path).casefold() == "classes.txt":
+            if (
+                extension(file.path) in (".names", ".labels")
+                or posixpath.basename(file.path).casefold() == "classes.txt"
+            ):
                 return {"names": [line for line in labelled.text_of(file).splitlines() if line.strip()]}, file.name
     return {}, ""
 
 
-def _root(config: dict[str, Any], folder: str, places: Places) -> Tree:
+def _root(config: dict[str, Any], folder: str, places: Places) -> str:
     """`path` is often another machine's, and then the file's own folder is meant."""
     path = lookup.cleaned(config["path"]) if isinstance(config.get("path"), str) else ""
-    stated = places.find(path if lookup.is_outside(path) else folder + path) if path else None
-    return stated if isinstance(stated, Tree) else places.tree(folder, "data")
+    return stated + "/" if path and isinstance(places.find(stated := _joined(folder, path)), Tree) else folder
+
+
+def _joined(folder: str, path: str) -> str:
+    while path.startswith("../") and not lookup.is_outside(path):
+        folder, path = labelled.parent(folder or ".") or folder, path[3:]
+    return (path if lookup.is_outside(path) else folder + path).rstrip("/")
+
+
+def _around_splits(root: str, config: dict[str, Any], yolo: Yolo, places: Places) -> tuple[Tree, dict[str, Any]]:
+    """The root or, if splits exist outside it, the folder that holds them all, with their paths from there."""
+    wanted = (yolo.split, *labelled.spellings(yolo.split)) if yolo.split else _SPLITS
+    given = {key: own if isinstance(own, list) else [own] for key, own in config.items() if key in wanted}
+    paths = {own: lookup.cleaned(own) for entries in given.values() for own in entries if isinstance(own, str)}
+    found = {own: at for own, path in paths.items() if (at := places.find(_joined(root, path))) is not None}
+    tree = places.tree(root, "data")
+    names = {own: at.root.shown if isinstance(at, Tree) else at.name for own, at in found.items()}
+    if all(name.startswith(tree.root.shown) and "/../" not in name for name in names.values()):
+        return tree, config
+    located = {own: _joined(root, paths[own]) for own in found}
+    located = {own: at if protocol(at) else os.path.abspath(os.path.expanduser(at)) for own, at in located.items()}
+    common = labelled.parent(next(iter(located.values())))
+    while common and not all(at.startswith(common) for at in located.values()):
+        common = labelled.parent(common)
+    if common in (None, "/"):
+        raise SourceError(f"the splits of {shown(yolo.data)} lie far apart; ingest one at a time, with split=")
+    moved = {own: at.removeprefix(common or "") for own, at in located.items()}
+    splits = {key: [moved.get(str(own), own) for own in entries] for key, entries in given.items()}
+    return places.tree(common or "", "data"), config | splits
 
 
 def _names(config: dict[str, Any], source: str) -> list[str] | None:
@@ -204,6 +236,10 @@ def _objects(file: File | None, names: list[str] | None, source: str, with_point
             raise SourceError(f"{where} has the class id {label:g}{known}")
         scores.append(values.pop() if len(values) % 2 else None)
         if len(values) > 4:
+            if max(map(abs, values)) > _FARTHEST_POINT:
+                raise SourceError(
+                    f"{where} is no box, and no polygon with shares from 0 to 1. Key points need kpt_shape in data.yaml"
+                )
             xs, ys = values[::2], values[1::2]
             values = [(min(xs) + max(xs)) / 2, (min(ys) + max(ys)) / 2, max(xs) - min(xs), max(ys) - min(ys)]
         ids.append(int(label))

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn.modules import module as modules
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tilestream._loader.transforms import adapters
+from tilestream._loader.transforms.left_behind import size_of
 
 Target = dict[str, Any]
 """One image's objects: "boxes", and other values that have a row for each."""
@@ -56,7 +58,8 @@ def settled(target: Target) -> Target:
     count = len(target["boxes"])
     if len(target["labels"]) != count:
         raise ValueError(f"the transform left {count} boxes with {len(target['labels'])} labels; drop rows of both")
-    kept = {key: own for key, own in target.items() if key != "visibility" or len(own) == count}
+    stale = len(target["visibility"]) if len(target["visibility"]) != count else -1
+    kept = {key: own for key, own in target.items() if getattr(own, "shape", ()) != (stale,)}
     if isinstance(boxes := kept["boxes"], tv_tensors.BoundingBoxes):  # v2's functions keep those that have left
         corners = _corners(boxes)
         kept = kept if (left := (corners[:, 2:] > corners[:, :2]).all(dim=1)).all() else rows_of(kept, left)
@@ -73,7 +76,7 @@ def following_v2() -> Iterator[list[torch.nn.Module]]:
     """While users' code runs, each step of v2 that moves boxes leaves them to be clipped here.
 
     torchvision would clip them without a trace, and keep those that have left the image, with their labels.
-    It gives the steps, also of v1, that have moved pixels so far.
+    It gives the steps so far, also of v1, that move pixels and were given no boxes.
     """
     thread, stash, moving = threading.get_ident(), [], list[torch.nn.Module]()
 
@@ -81,8 +84,10 @@ def following_v2() -> Iterator[list[torch.nn.Module]]:
         if threading.get_ident() != thread:
             return None
         if adapters.moves_pixels(step):
-            moving.append(step)
-            return map_targets(_unclipped, inputs) if _may_cut(step) else None
+            inputs = _wrapped_again(inputs) if isinstance(step, v2.Transform) else inputs
+            if not any(isinstance(leaf, tv_tensors.BoundingBoxes) for leaf in _leaves(inputs)):
+                moving.append(step)
+            return map_targets(_unclipped, inputs) if _may_cut(step) else inputs
         if not isinstance(step, v2.SanitizeBoundingBoxes):
             return None
         found: list[Target] = []
@@ -101,14 +106,31 @@ def following_v2() -> Iterator[list[torch.nn.Module]]:
             return None
         if isinstance(step, v2.SanitizeBoundingBoxes) and (inputs := stash.pop()) is not None:
             return inputs if len(inputs) > 1 else inputs[0]
-        return map_targets(_clipped, result) if step in moving and _may_cut(step) else None
+        return map_targets(_clipped, result) if _may_cut(step) else None
 
     with modules.register_module_forward_pre_hook(before), modules.register_module_forward_hook(after):
         yield moving
 
 
 def _may_cut(step: torch.nn.Module) -> bool:
-    return isinstance(step, v2.Transform) and type(step) not in _KEEPING_ALL
+    return isinstance(step, v2.Transform) and type(step) not in _KEEPING_ALL and adapters.moves_pixels(step)
+
+
+def _leaves(value: Any) -> list[Any]:
+    inner = value.values() if type(value) is dict else value if type(value) in (list, tuple) else None
+    return [value] if inner is None else [leaf for own in inner for leaf in _leaves(own)]
+
+
+def _wrapped_again(inputs: Any) -> Any:
+    """Indexing or arithmetic makes a plain tensor of `BoundingBoxes`, which v2 would pass through."""
+
+    def wrapped(target: Target) -> Target:
+        if type(target["boxes"]) is not torch.Tensor:
+            return target
+        images = (own for own in _leaves(inputs) if isinstance(own, Image.Image) or getattr(own, "ndim", 0) > 2)
+        return target if (image := next(images, None)) is None else as_bounding_boxes(target, size_of(image))
+
+    return map_targets(wrapped, inputs)
 
 
 def _corners(boxes: tv_tensors.BoundingBoxes) -> torch.Tensor:
