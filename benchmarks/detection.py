@@ -43,21 +43,20 @@ def crops(photos: Path, work: Path) -> None:
             ds.pytorch(BATCH, crops_per_image=CROPS, fields=["images", "objects"], **options) as boxed,
         ):
             loaders = {"plain": plain, "boxed": boxed}
-            rates = medians({key: lambda own=own: epoch_rate(own, len(ds) * CROPS) for key, own in loaders.items()}, 9)
+            rates = medians({key: lambda own=own: epoch_rate(own, len(ds) * CROPS) for key, own in loaders.items()}, 5)
         results.append([name, *(f"{rate:,.0f}" for rate in rates.values()), f"{rates['boxed'] / rates['plain']:.2f}"])
     table(["crops a second", "without boxes", f"with {BOXES} an image", "ratio"], results)
 
 
-def start_and_memory(folder: Path, fields: list[str]) -> tuple[float, int]:
-    """The seconds from `open` to the first batch, and the peak after 20,000 crops."""
-    for _ in range(2):  # the first imports torch and loads the decoder
+def start_and_memory(folder: Path, fields: list[str]) -> tuple[float, float, int]:
+    """The seconds from `open` to the first batch, and the rate and peak memory of 20,000 crops."""
+    waits = []
+    for _ in range(3):  # the first imports torch and loads the decoder
         started, ds = time.perf_counter(), ts.open(folder)
         with ds.pytorch(BATCH, crop=SIZE, fields=fields, crops_per_image=20_000 // len(ds)) as loader:
             next(iter(loader))
-            seconds = time.perf_counter() - started
-    for _ in loader:
-        pass
-    return seconds, peak_memory()
+            waits.append(time.perf_counter() - started)
+    return min(waits), epoch_rate(loader, 20_000), peak_memory()
 
 
 def millions(photos: Path, work: Path) -> None:
@@ -68,12 +67,11 @@ def millions(photos: Path, work: Path) -> None:
         if "objects" not in ds.fields:
             size = tuple(ds[:1].images.shapes[0, 1::-1])
             ds.update({"objects": (random_objects(boxes, size, seed) for seed in range(images))}, progress=False)
-        results = [
-            np.median([in_fresh_process(start_and_memory, folder, fields) for _ in range(3)], axis=0)
-            for fields in (["images"], ["images", "objects"])
-        ]
-        rows.append([name, *(f"{own[0] * 1000:.0f}" for own in results), *(f"{own[1] / 1e6:.0f}" for own in results)])
-    table(["boxes", "first batch without, ms", "with", "peak memory without, MB", "with"], rows)
+        for fields in (["images"], ["images", "objects"]):
+            seconds, rate, memory = in_fresh_process(start_and_memory, folder, fields)
+            figures = f"{seconds * 1000:.0f}", f"{rate:,.0f}", f"{memory / 1e6:.0f}"
+            rows.append([name if "objects" in fields else "without boxes", *figures])
+    table(["boxes", "first batch, ms", "crops a second", "peak memory, MB"], rows)
 
 
 def main() -> None:

@@ -23,7 +23,6 @@ from .measuring import arguments, epoch_rate, in_fresh_process, medians, peak_me
 
 SIZE, BATCH, CROPPED_SIDE, INGESTED_SIDES = 224, 64, 30_000, (15_811, 50_000)
 KINDS = ("RGB tiles of 240", "4:2:0 tiles of 256")
-TRAINED_BATCH = 256
 PEER_CACHE = 256 << 20  # as much as tilestream may read ahead
 
 Read = Callable[[int, int], np.ndarray]
@@ -146,48 +145,6 @@ def crops(sample: Path, work: Path) -> None:
         )
 
 
-def training_rates(path: Path, folder: Path) -> dict[str, float]:
-    import torch
-    import torchvision
-
-    torch.backends.cudnn.benchmark, count = True, 12 * cores()
-    loaders = {
-        peer: torch.utils.data.DataLoader(
-            Batches(opener, path, count, TRAINED_BATCH), None, num_workers=cores(), pin_memory=True,
-            persistent_workers=True, multiprocessing_context="fork",
-        )
-        for peer, opener in PEERS.items()
-        if find_spec(peer.lower())
-    }  # fmt: skip
-    loaders["tilestream"] = stored(folder, path).pytorch(
-        TRAINED_BATCH, crop=SIZE, crops_per_image=count * TRAINED_BATCH, fields=["images"], as_tuple=True, device="cuda"
-    )
-    loaders["one batch that stays on the GPU"] = [next(iter(loaders["tilestream"]))] * count
-    model = torchvision.models.resnet18(num_classes=2).to("cuda", memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-
-    def steps(loader: Iterable[Any]) -> Iterable[None]:
-        for batch in loader:
-            images = (batch[0] if isinstance(batch, tuple) else batch).to("cuda", non_blocking=True)
-            images = images if images.shape[1] == 3 else images.permute(0, 3, 1, 2)
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(images.contiguous(memory_format=torch.channels_last) / 255).logsumexp(1).mean()
-            loss.backward()
-            optimizer.step()
-            yield optimizer.zero_grad()
-        torch.cuda.synchronize()
-
-    deque(steps(loaders["one batch that stays on the GPU"]), maxlen=0)
-    return medians({n: lambda own=own: epoch_rate(steps(own), count * TRAINED_BATCH) for n, own in loaders.items()}, 3)
-
-
-def training(sample: Path, work: Path) -> None:
-    path = make_slide(sample, KINDS[0], CROPPED_SIDE, work)
-    rates = in_fresh_process(training_rates, path, path.with_suffix(".zarr"))
-    rows = ([name, f"{rate:,.0f}", f"{rate / max(rates.values()):.2f}"] for name, rate in rates.items())
-    table(["ResNet-18 is fed by", "crops a second", "of the fastest"], rows)
-
-
 def ingest(path: Path, folder: Path) -> tuple[float, int]:
     started = time.perf_counter()
     ts.ingest(path, folder, progress=False)
@@ -218,8 +175,6 @@ def main() -> None:
     options = arguments(__doc__, slide=True, only=True)
     if options.only in "crops":
         crops(options.slide, options.work)
-    if options.only in "training" and shutil.which("nvidia-smi"):
-        training(options.slide, options.work)
     if options.only in "ingesting":
         ingesting(options.slide, options.work)
 

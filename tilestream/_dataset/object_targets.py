@@ -25,12 +25,10 @@ class ObjectTargets:
     def _inside(self, samples: np.ndarray, regions: np.ndarray, found: objects.Near) -> tuple[np.ndarray, ...]:
         """Each one's class, its box (y0, x0, y1, x1), and whether it is wanted and has some area in its region."""
         ids = self._catalog.shared_ids(self._field, found.values[:, 4].astype(np.int64), samples[found.rows])
-        boxes, own = (
-            found.values[:, [1, 0, 3, 2]] / self._catalog.factors(samples)[found.rows, None],
-            regions[found.rows],
-        )
-        sides = np.minimum(boxes[:, 2:], own[:, 2:]) - np.maximum(boxes[:, :2], own[:, :2])
-        return ids, boxes, self._wanted[ids] & (sides[:, 0] > 0) & (sides[:, 1] > 0)
+        boxes = found.values.T[[1, 0, 3, 2]] / self._catalog.factors(samples)[found.rows]  # by column, for speed
+        own = regions.T.take(found.rows, axis=1)
+        inside = np.minimum(boxes[2:], own[2:]) > np.maximum(boxes[:2], own[:2])
+        return ids, boxes.T, self._wanted[ids] & inside[0] & inside[1]
 
     def _near(self, samples: np.ndarray, regions: np.ndarray) -> Iterator[objects.Near]:
         return objects.near(self._catalog, self._field, samples, regions * self._catalog.factors(samples)[:, None])
@@ -42,7 +40,8 @@ class ObjectTargets:
         for found in self._near(samples, regions):
             ids, boxes, held = self._inside(samples, regions, found)
             order = np.flatnonzero(held)
-            order = order[(found.rows[order] * len(self._wanted) + ids[order]).argsort(kind="stable")]
+            keys = found.rows[order] * len(self._wanted) + ids[order]
+            order = order[keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")]  # a radix sort
             if len(order):
                 # A spot's Y stands for its object here, so that only the chosen ones need a centre.
                 spots = np.column_stack([found.rows[order], ids[order], order, order, np.ones_like(order)])

@@ -53,7 +53,7 @@ def near(catalog: Catalog, field: str, samples: np.ndarray, regions: np.ndarray)
         own = slice(start, start + _POSITIONS_AT_ONCE)
         stored, chosen = _column(catalog, field, VALUES, samples[own]), {}
         for row in [row for row, values in enumerate(stored) if len(values) > _MANY]:
-            chosen[row] = _in_rows(catalog, f"{field}/{samples[own][row]}", stored[row], regions[own][row])
+            chosen[row] = _nearby(catalog, f"{field}/{samples[own][row]}", stored[row], regions[own][row])
         counts = np.array([len(chosen.get(row, values)) for row, values in enumerate(stored)])
         for some in runs(counts, _OBJECTS_AT_ONCE):
             rows = range(some.start, some.stop)
@@ -89,15 +89,16 @@ def _column(catalog: Catalog, field: str, key: str, samples: np.ndarray) -> list
     return [held[sample] for sample in samples.tolist()]
 
 
-def _in_rows(catalog: Catalog, name: str, values: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """The numbers, rising, of at least the objects that touch a region's rows."""
+def _nearby(catalog: Catalog, name: str, values: np.ndarray, region: np.ndarray) -> np.ndarray:
+    """The numbers, rising, of at least the objects that touch a region."""
     if (index := catalog.class_indexes.get(f"{name}/by top")) is None:
         order = values[:, 1].argsort().astype(np.int32)
-        tops, lowest = np.floor(values[order, 1]), np.maximum.accumulate(np.ceil(values[order, 3]))
-        catalog.class_indexes.put(f"{name}/by top", index := np.array([order, tops, lowest], np.int32))
-    order, tops, lowest = index
-    top, bottom = np.int32(np.floor(region[0])), np.int32(np.ceil(region[2]))
-    return np.sort(order[lowest.searchsorted(top) : tops.searchsorted(bottom, "right")])
+        lefts, tops, rights, bottoms = _outwards(values[order, :4]).astype(np.int32).T
+        index = np.array([order, tops, np.maximum.accumulate(bottoms), lefts, rights])
+        catalog.class_indexes.put(f"{name}/by top", index)
+    top, left, bottom, right = _outwards(region[None])[0].astype(np.int32)
+    order, _, _, lefts, rights = index[:, index[2].searchsorted(top) : index[1].searchsorted(bottom, "right")]
+    return np.sort(order[(lefts <= right) & (rights >= left)])
 
 
 def attributes(catalog: Catalog, field: str) -> dict[str, np.dtype]:
