@@ -91,8 +91,8 @@ PEERS = {"OpenSlide": with_openslide, "fastslide": with_fastslide, "rasterio": w
 class Batches:
     """Each thread or process opens the slide for itself. Batches keep the layout that the peer gives."""
 
-    def __init__(self, opener: Callable[[Path], Read], path: Path, count: int, size: int = BATCH) -> None:
-        self._open, self._count, self._size, self._own = partial(opener, path), count, size, threading.local()
+    def __init__(self, opener: Callable[[Path], Read], path: Path, count: int) -> None:
+        self._open, self._count, self._own = partial(opener, path), count, threading.local()
 
     def __len__(self) -> int:
         return self._count
@@ -100,7 +100,7 @@ class Batches:
     def __getitem__(self, _: int) -> np.ndarray:
         if not hasattr(self._own, "read"):
             self._own.read = self._open()
-        corners = np.random.default_rng().integers(CROPPED_SIDE - SIZE, size=(self._size, 2)).tolist()
+        corners = np.random.default_rng().integers(CROPPED_SIDE - SIZE, size=(BATCH, 2)).tolist()
         return np.stack([self._own.read(y, x) for y, x in corners])
 
 
