@@ -17,7 +17,7 @@ import simplejpeg
 import tifffile
 
 import tilestream as ts
-from tilestream._common import cores
+from tilestream._host import cores
 
 from .measuring import arguments, epoch_rate, in_fresh_process, medians, peak_memory, stored, table
 

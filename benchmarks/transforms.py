@@ -19,7 +19,7 @@ from torchvision.io import decode_image
 import tilestream as ts
 from tests.support.proxy import Proxy
 from tests.support.s3_server import S3Server, isolate_from_aws, options_for
-from tilestream._common import cores
+from tilestream._host import cores
 
 from .measuring import arguments, epoch_rate, medians, stored, table
 from .transform_forms import FORMS, FROM_S3, Form, in_function

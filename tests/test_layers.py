@@ -7,8 +7,8 @@ import tilestream as ts
 
 PACKAGE = Path(ts.__file__).parent
 LAYERS = [
-    "errors", "_common", "_arrays", "_storage", "_format", "_sampling", "_read", "_dataset", "_stitch", "_ingest",
-    "_display", "_export", "_loader", "_api", "__init__", "_demo", "_cli", "__main__",
+    "errors", "_common", "_host", "_arrays", "_storage", "_format", "_sampling", "_read", "_dataset", "_stitch",
+    "_ingest", "_display", "_export", "_loader", "_api", "__init__", "_demo", "_cli", "__main__",
 ]  # fmt: skip
 ONLY_IN = {
     "torch": {"_loader", "_demo"},

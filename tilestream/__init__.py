@@ -1,5 +1,10 @@
 """Train on large images: store them whole as tiles, and stream only the tiles that a crop touches."""
 
+import sys as _sys
+
+if _sys.platform == "win32":
+    raise ImportError("tilestream needs Linux or macOS. On Windows, run `wsl --install`, and install it inside WSL")
+
 from tilestream import errors
 from tilestream._api import Dataset, concat, ingest, open, show
 from tilestream._ingest.sources import Manifest

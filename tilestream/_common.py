@@ -1,7 +1,6 @@
-"""Small things that every layer needs: argument checks, the core count, and text for people."""
+"""Small things that every layer needs: argument checks, and text for people."""
 
 import numbers
-import os
 import sys
 import threading
 import warnings
@@ -34,10 +33,6 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def format_bytes(count: float) -> str:

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.io import decode_jpeg, read_file
 
 import tilestream as ts
-from tilestream._common import cores, counted
+from tilestream._common import counted
+from tilestream._host import cores
 
 _CROP = 224
 _SAMPLES = 200_000  # the photos are repeated, so that no measurement sees the end of an epoch

@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from tests.support.pictures import jpeg, noise, photo, psnr, reference, same, store
-from tilestream._common import cores
+from tilestream._host import cores
 
 FILE = jpeg(photo(1500, 2000), 6, quality=92)
 PICTURE = Image.fromarray(reference(FILE))

@@ -1,7 +1,10 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 
 from tests.support.pictures import same
+from tilestream._loader.device import Mover, mover_for
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -37,3 +40,53 @@ def test_cuda_resume_counts_only_batches_handed_over(photos):
     next(batches := iter(loader := make()))
     (resumed := make()).load_state_dict(loader.state_dict())
     assert same(list(resumed), list(batches))
+
+
+@dataclass(frozen=True)
+class Pair:
+    images: torch.Tensor
+    others: dict
+
+
+def test_a_dataclass_reaches_the_device(tiny):
+    def collate(samples):
+        return Pair(torch.stack([own["images"] for own in samples]), {"ones": [torch.ones(1)], "name": "a"})
+
+    batch = next(iter(tiny.pytorch(3, collate_fn=collate, device="meta", num_workers=0)))
+    assert batch.images.is_meta and batch.others["ones"][0].is_meta and batch.others["name"] == "a"
+
+
+def test_mps_gets_no_float64(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device, dtype: (device.type, dtype))
+    moved = Mover(torch.device("mps")).start([torch.ones(1, dtype=dtype) for dtype in (torch.float64, torch.int64)])
+    assert moved == [("mps", torch.float32), ("mps", torch.int64)]
+
+
+@cuda
+def test_cuda_passes_share_one_stream():
+    assert mover_for(torch.device("cuda"))._stream == mover_for(torch.device("cuda"))._stream
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus", "workers"),
+    [
+        ({"LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "0", "WORLD_SIZE": "8"}, 4, 8),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "8"}, 4, 4),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "2"}, 0, 8),
+        ({}, 4, 16),
+    ],
+)
+def test_the_ranks_of_a_host_share_its_cores(photos, monkeypatch, variables, gpus, workers):
+    monkeypatch.setattr("tilestream._loader.loader.cores", lambda: 16)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert photos.pytorch(crop=224)._count_workers() == workers
+
+
+def test_timms_sampler_is_not_divided_again(tiny):
+    from timm.data.distributed_sampler import OrderedDistributedSampler
+
+    sampler = OrderedDistributedSampler(tiny, num_replicas=2, rank=1)
+    batches = tiny.pytorch(10, sampler=sampler, rank=1, world_size=2)
+    assert [index for batch in batches for index in batch["index"].tolist()] == list(sampler)

@@ -86,8 +86,8 @@ class Proxy:
         """Hold every request for this long."""
         self._ask("delay", seconds)
 
-    def fail(self, fault: int | str, *, every=1, times=None, method=None, match="", code=None, region="") -> None:
-        """Add a rule: an HTTP status, with an S3 error `code` and `region`, or one of `FAULTS`.
+    def fail(self, fault, *, every=1, times=None, method=None, match="", code=None, region="", header="") -> None:
+        """Add a rule: an HTTP status, with an S3 error `code`, `region` and a `header` line, or one of `FAULTS`.
 
         It hits every nth request that has the `method` and whose path or headers hold the regular expression
         `match`, at most `times` times. The first rule that is due wins.
@@ -95,7 +95,7 @@ class Proxy:
         if not isinstance(fault, int) and fault not in FAULTS:
             raise ValueError(f"{fault!r} is not a status or one of {list(FAULTS)}")
         error = f"<Code>{code or _CODES.get(fault, 'Error')}</Code><Message>injected</Message><Region>{region}</Region>"
-        self._ask("fail", fault, every, times, method, match, f"<Error>{error}</Error>")
+        self._ask("fail", fault, every, times, method, match, [header, f"<Error>{error}</Error>"])
 
     def heal(self) -> None:
         """Drop all rules."""
@@ -125,7 +125,7 @@ class _Rule:
     times: int | None
     method: str | None
     match: str
-    error: str
+    error: list[str]
     seen: int = 0
 
     def due(self, method: str, head: str) -> bool:
@@ -216,8 +216,8 @@ class _Client(asyncio.Protocol):
 
     def act(self, head, body, error):
         if isinstance(self.fault, int):
-            text = "" if self.method == "HEAD" else error
-            self.send(f"HTTP/1.1 {self.fault} Injected\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+            header, text = error[0] and f"{error[0]}\r\n", "" if self.method == "HEAD" else error[1]
+            self.send(f"HTTP/1.1 {self.fault} Injected\r\n{header}Content-Length: {len(text)}\r\n\r\n{text}".encode())
         elif self.fault == "reset":
             self.reset()
         elif self.fault != "stall" and not self.transport.is_closing():

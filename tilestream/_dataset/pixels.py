@@ -8,11 +8,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tilestream._arrays import expand, runs
-from tilestream._common import MB, cores, progress_bar
+from tilestream._common import MB, progress_bar
 from tilestream._dataset.view import View
 from tilestream._format.manifest import PART
 from tilestream._format.nodata import NoData
 from tilestream._format.part import FINEST_REDUCTION
+from tilestream._host import cores
 
 T = TypeVar("T")
 

@@ -4,9 +4,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tilestream._common import cores, progress_bar
+from tilestream._common import progress_bar
 from tilestream._dataset.view import View
 from tilestream._export import coco, images, names, table
+from tilestream._host import cores
 from tilestream.errors import ConflictError
 
 _AT_ONCE = 1024

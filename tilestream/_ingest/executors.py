@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from tilestream._common import cores
+from tilestream._host import cores
 from tilestream._ingest import worker
 from tilestream._ingest.jobs import Task
 from tilestream._ingest.receipt import Receipt

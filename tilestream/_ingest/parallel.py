@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from tilestream._common import cores
+from tilestream._host import cores
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.scope import current_scope
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,10 +38,20 @@ class Mover:
         return batch
 
     def start(self, batch: Any) -> Any:
-        return batch if self.device is None else map_tensors(lambda tensor: tensor.to(self.device), batch)
+        return batch if self.device is None else map_tensors(self._moved, batch)
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        on_mps = self.device is not None and self.device.type == "mps"  # which has no float64
+        return tensor.to(self.device, torch.float32 if on_mps and tensor.dtype == torch.float64 else tensor.dtype)
 
     def finish(self, started: Any) -> Any:
         return started
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all passes, since torch keeps freed memory for each stream apart."""
+    return torch.cuda.Stream(device)
 
 
 class CudaMover(Mover):
@@ -53,7 +64,7 @@ class CudaMover(Mover):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))
-        self._stream = torch.cuda.Stream(self.device)
+        self._stream = _copy_stream(self.device)
 
     def prepare(self, batch: Any) -> Any:
         with torch.cuda.device(self.device):  # a new thread would otherwise open a context on device 0

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
 
 from tilestream._common import whole_number
 from tilestream._dataset.splits import strata
@@ -132,7 +131,7 @@ class Schedule:
 
     def place(self) -> tuple[int, int]:
         """This process's rank and the world size, looked up when asked: the process group may come late."""
-        if isinstance(self.sampler, DistributedSampler):
+        if _shards_itself(self.sampler):
             return 0, 1
         if self.rank is not None and self.world_size is not None:
             return int(self.rank), int(self.world_size)
@@ -224,6 +223,11 @@ class Schedule:
             raise ValueError(f"this state has consumed {consumed} samples of an epoch that has {self.total()}")
         self.seed = seed
         return Cursor(epoch, consumed, layout)
+
+
+def _shards_itself(sampler: Any) -> bool:
+    """Like `DistributedSampler`, from which those of timm, torchvision's references and mmengine do not derive."""
+    return hasattr(sampler, "rank") and (hasattr(sampler, "num_replicas") or hasattr(sampler, "world_size"))
 
 
 def _weights(view: View, given: str | np.ndarray) -> np.ndarray:

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from tilestream._common import clamp, cores, megabytes, whole_number
+import torch
+
+from tilestream._common import clamp, megabytes, whole_number
 from tilestream._dataset.readings import Reading
+from tilestream._host import cores
 from tilestream._loader.device import check_device, mover_for, transform_batch, warn_of_boxes
 from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
@@ -33,6 +36,14 @@ class _Resources:
     pool: WorkerPool | None = None
     pipelines: weakref.WeakSet[Pipeline] = field(default_factory=weakref.WeakSet)
     stats: Stats | None = None
+
+
+def _ranks_on_this_host() -> int:
+    """torchrun says how many. Lightning's launcher gives only the world's size, and starts a rank for each GPU."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    world = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+    return min(world, torch.cuda.device_count() or world) if world > 1 else 1
 
 
 class Loader:
@@ -141,7 +152,7 @@ class Loader:
         """Workers are threads, unless users' code runs on samples. Then they are processes."""
         if self._num_workers is not None:
             return self._num_workers
-        count = clamp(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1, _MOST_WORKERS)
+        count = clamp(cores() // _ranks_on_this_host(), 1, _MOST_WORKERS)
         if self._builder.needed:
             return 0 if multiprocessing.current_process().daemon else count  # such a process may have no children
         return min(count, 2) if self._builder.planner.sample_bytes.delivered <= _TINY_SAMPLE else count

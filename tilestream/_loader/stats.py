@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterator, Mapping
 
-from tilestream._common import cores, format_bytes
+from tilestream._common import format_bytes
+from tilestream._host import cores
 from tilestream._storage.scope import Scope
 
 _TOLERABLE_WAIT = 0.1

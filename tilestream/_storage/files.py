@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 HIDDEN = ".tilestream-"
 """Starts the names of temporary files and locks."""
 
-_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_ENOTSUPP = 524  # the kernel's own, which some cluster mounts let out
+_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _ENOTSUPP}
 
 
 def read_at(fd: int, start: int, length: int) -> bytes:

@@ -13,7 +13,7 @@ from tilestream._storage.base import versioned
 from tilestream._storage.clients import Client
 from tilestream._storage.network import NetworkStore, connection_limit
 from tilestream._storage.redact import redact
-from tilestream._storage.responses import RETRIED_STATUSES, Patience, Span, range_header, read_body
+from tilestream._storage.responses import RETRIED_STATUSES, Patience, Span, passing_fault, range_header, read_body
 from tilestream._storage.retry import Stalled, Transient, Unreachable
 from tilestream._storage.scope import Scope
 from tilestream.errors import AccessError, MissingError, StorageError, TilestreamError
@@ -94,7 +94,7 @@ class HttpStore(NetworkStore[_HttpClient]):
                 async with response:
                     if span and response.status == 416:
                         return b""
-                    self._check(response.status, key)
+                    self._check(response.status, key, response.headers.get("Retry-After"))
                     content_range = response.headers.get("Content-Range", "" if response.status == 206 else None)
                     return await read_body(response.content.read, span, content_range, patience)
         except (Transient, TilestreamError):
@@ -102,9 +102,9 @@ class HttpStore(NetworkStore[_HttpClient]):
         except Exception as error:
             raise self._translate(error, key) from None
 
-    def _check(self, status: int, key: str) -> None:
+    def _check(self, status: int, key: str, retry_after: str | None) -> None:
         if status in RETRIED_STATUSES:
-            raise Transient(f"HTTP {status}")
+            raise passing_fault(status, f"HTTP {status}", retry_after)
         if status in (404, 410):
             raise MissingError(f"{self.describe(key)} does not exist")
         if status in (401, 403):

@@ -6,6 +6,7 @@ import resource
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from tilestream._storage import loop, retry
@@ -15,6 +16,7 @@ from tilestream._storage.per_process import PerProcess
 from tilestream._storage.redact import redact_url
 from tilestream._storage.responses import Span
 from tilestream._storage.scope import Scope, current_scope
+from tilestream._storage.throttle import Throttle
 
 T = TypeVar("T")
 
@@ -36,6 +38,7 @@ class NetworkStore(Store, Generic[C]):
         self._options = options
         self._identity: PerProcess[list[str]] = PerProcess(list)
         self._has_answered = False
+        self._throttle = PerProcess(Throttle)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -89,17 +92,24 @@ class NetworkStore(Store, Generic[C]):
         return self._run(lambda client, scope: self._retrying(key, scope, partial(attempt, client, scope)))
 
     async def _retrying(self, key: str, scope: Scope, attempt: Callable[[int], Awaitable[T]]) -> T:
-        backoff, stalls = None, 0
+        backoff, stalls, throttle = None, 0, self._throttle.get()
         while True:
-            try:
-                result = await attempt(stalls)
-            except retry.Transient as fault:
-                stalls += isinstance(fault, retry.Stalled)
-                if isinstance(fault, retry.Unreachable) and self._has_answered:
-                    fault.attempts = retry.ATTEMPTS  # not a wrong address but an outage, which may pass
-                backoff = backoff or retry.Backoff(self.describe(key), scope)
-                pause = backoff.pause_after(fault)
-            else:
-                self._has_answered = True
-                return result
-            await asyncio.sleep(pause)
+            async with throttle:
+                asked_at = monotonic()
+                try:
+                    result = await attempt(stalls)
+                except retry.Transient as fault:
+                    backoff = backoff or retry.Backoff(self.describe(key), scope)
+                    stalls += isinstance(fault, retry.Stalled)
+                    if isinstance(fault, retry.Unreachable) and self._has_answered:
+                        fault.attempts = retry.ATTEMPTS  # not a wrong address but an outage, which may pass
+                    if isinstance(fault, retry.Throttled):
+                        lasted = throttle.refused(self.url, asked_at, again=backoff.refusals > 0)
+                        pause = backoff.pause_when_throttled(fault, throttle.refusals, lasted)
+                    else:
+                        pause = backoff.pause_after(fault)
+                else:
+                    self._has_answered = True
+                    throttle.succeeded()
+                    return result
+                await asyncio.sleep(pause)

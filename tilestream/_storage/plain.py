@@ -9,16 +9,19 @@ import re
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import fsspec
+from fsspec.caching import BaseCache
+from fsspec.spec import AbstractBufferedFile
 
 from tilestream._storage.base import conflict
 from tilestream._storage.clients import Client
 from tilestream._storage.network import NetworkStore, connection_limit
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.redact import redact
-from tilestream._storage.responses import RETRIED_STATUSES, Span
+from tilestream._storage.responses import RETRIED_STATUSES, Span, passing_fault
 from tilestream._storage.retry import Transient
 from tilestream._storage.scope import Scope
 from tilestream.errors import AccessError, MissingError, StorageError
@@ -44,10 +47,22 @@ class _PlainClient(Client):
             fs, root = self._by_thread[thread]
             if method != "cat_file":
                 fs.invalidate_cache()
-            return getattr(fs, name)(posixpath.join(root, key).rstrip("/"), *args, **kwargs)
+            buffered = name == "cat_file" and kwargs and type(fs).cat_file is fsspec.AbstractFileSystem.cat_file
+            function = partial(_read_range, fs) if buffered else getattr(fs, name)
+            return function(posixpath.join(root, key).rstrip("/"), *args, **kwargs)
 
         async with self._slots, asyncio.timeout(_TIMEOUT):
             return await (start(f"_{method}") if self._asynchronous else asyncio.to_thread(start, method))
+
+
+def _read_range(fs: Any, path: str, start: int, end: int) -> bytes:
+    """fsspec's own `cat_file` goes through a file that reads megabytes ahead."""
+    with fs.open(path, "rb") as file:
+        if isinstance(file, AbstractBufferedFile) and file.cache is not None:
+            file.cache = BaseCache(file.blocksize, file.cache.fetcher, file.size)
+            end = max(min(end, file.size), start)
+        file.seek(start)
+        return file.read(end - start)
 
 
 class PlainStore(NetworkStore[_PlainClient]):
@@ -125,6 +140,8 @@ class PlainStore(NetworkStore[_PlainClient]):
             return AccessError(f"{name}: access is forbidden ({detail})")
         if isinstance(error, ConnectionRefusedError):
             return Transient(detail, "the server is unreachable; check the address and the network", attempts=5)
-        if isinstance(error, OSError | EOFError) or status in tuple(RETRIED_STATUSES):
+        if status in tuple(RETRIED_STATUSES):
+            return passing_fault(status, detail)
+        if isinstance(error, OSError | EOFError):
             return Transient(detail)
         return StorageError(f"{name}: {detail}")

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 
-from tilestream._storage.retry import Stalled, Transient
+from tilestream._storage.retry import Stalled, Throttled, Transient
 
 Span = tuple[int, int] | None
 """First byte and length, or None for a whole object."""
@@ -12,6 +12,11 @@ Span = tuple[int, int] | None
 RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+
+
+def passing_fault(status: int, what: str, retry_after: str | None = None) -> Transient:
+    """For one of `RETRIED_STATUSES`."""
+    return Throttled(what, retry_after) if status in (429, 503) else Transient(what)
 
 
 def range_header(span: tuple[int, int]) -> str:

@@ -3,6 +3,8 @@
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 from tilestream._storage.scope import Scope, current_scope
@@ -17,6 +19,9 @@ FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 2.0
 DEADLINE = 60.0
 """Seconds after the first failure from which no attempt starts, for faults that are slow to show."""
+THROTTLED_DEADLINE = 180.0
+"""The same for a service that asks for less. It has no limit of attempts."""
+LONGEST_RETRY_AFTER = 60.0
 
 # The module's own generator is seeded for each sample, and drawing from it would change what transforms get.
 _jitter = random.SystemRandom()
@@ -41,6 +46,18 @@ class Stalled(Transient):
         super().__init__("timed out", "the storage service does not answer; try again later")
 
 
+class Throttled(Transient):
+    """The service asks for fewer requests. `retry_after` is its header of that name: seconds, or a date."""
+
+    def __init__(self, what: str, retry_after: str | None = None) -> None:
+        super().__init__(what, "the storage service is overloaded; the data may be fine, so try again later")
+        self.seconds = 0.0
+        with suppress(ValueError):
+            text = (retry_after or "0").strip()
+            seconds = float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+            self.seconds = min(max(seconds, 0), LONGEST_RETRY_AFTER)
+
+
 class Unreachable(Transient):
     """No connection could be made. `attempts` is for an endpoint that has never answered."""
 
@@ -55,18 +72,31 @@ class Backoff:
     def __init__(self, name: str, scope: Scope) -> None:
         self._name = name
         self._scope = scope
-        self._failures = 0
-        self._deadline = time.monotonic() + DEADLINE
+        self._failures = self.refusals = 0
+        self._first = self._throttled = time.monotonic()
 
     def pause_after(self, fault: Transient) -> float:
         """The seconds to wait before the next attempt. Raises `StorageError` if there is to be none."""
         self._failures += 1
-        if self._failures >= fault.attempts or time.monotonic() > self._deadline:
-            raise StorageError(
-                f"{self._name}: {fault.verdict} ({self._failures} attempts, the last: {fault})"
-            ) from None
+        if self._failures >= fault.attempts or time.monotonic() > self._throttled + DEADLINE:
+            raise self._given_up(fault) from None
+        return self._pause(self._failures)
+
+    def pause_when_throttled(self, fault: Throttled, refusals: int, lasted: float) -> float:
+        """The store has met so many `refusals` in a row, which have `lasted` so many seconds."""
+        self.refusals += 1
+        self._throttled = time.monotonic()
+        if max(lasted, self._throttled - self._first) > THROTTLED_DEADLINE:
+            raise self._given_up(fault) from None
+        return fault.seconds + self._pause(min(max(self.refusals, refusals), ATTEMPTS))
+
+    def _pause(self, failures: int) -> float:
         self._scope.add(retries=1)
-        return min(FIRST_PAUSE * 1.5 ** (self._failures - 1), LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+        return min(FIRST_PAUSE * 1.5 ** (failures - 1), LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+
+    def _given_up(self, fault: Transient) -> StorageError:
+        attempts = self._failures + self.refusals
+        return StorageError(f"{self._name}: {fault.verdict} ({attempts} attempts, the last: {fault})")
 
 
 def retrying(name: str, attempt: Callable[[], T]) -> T:

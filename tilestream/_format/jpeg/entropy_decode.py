@@ -8,6 +8,7 @@ import numpy as np
 from numba import njit
 
 from tilestream._format.jpeg.huffman import FAST_BITS, LIMITS, SHIFTS, SYMBOLS, Integer
+from tilestream._format.jpeg.jit import compiled
 
 OK, IRREGULAR, ENDS_EARLY = 0, 1, 2
 
@@ -18,7 +19,7 @@ _SOF0, _RST0, _RST7 = 0xC0, 0xD0, 0xD7
 _LARGEST = 1 << 14  # so that the difference of two coefficients has at most the 15 bits that a code can announce
 
 
-@njit(cache=True, nogil=True, boundscheck=True)
+@compiled
 def unstuff(data: np.ndarray, start: int, plain: np.ndarray, ends: np.ndarray) -> tuple[int, int]:
     """Copy a scan to `plain` without its stuffed bytes and restart markers (B.1.1.5), noting where intervals end.
 
@@ -185,7 +186,7 @@ def _refine_ac(
     return position, found, skip - 1
 
 
-@njit(cache=True, nogil=True, boundscheck=True)
+@compiled
 def decode_scan(
     words: np.ndarray,
     ends: np.ndarray,

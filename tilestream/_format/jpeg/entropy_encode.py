@@ -4,6 +4,7 @@ import numpy as np
 from numba import njit
 
 from tilestream._format.jpeg.huffman import Integer
+from tilestream._format.jpeg.jit import compiled
 
 # Multiplying a power of two by a de Bruijn number leaves a different pattern in the top six bits for each power.
 _DE_BRUIJN = 0x03F79D71B4CB0A89
@@ -50,7 +51,7 @@ def _put(
     return size, pending, count
 
 
-@njit(cache=True, nogil=True, boundscheck=True)
+@compiled
 def code_regions(
     blocks: np.ndarray,
     nonzero: np.ndarray,

@@ -3,7 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
+
+from tilestream._format.jpeg.jit import compiled
 
 Integer = Any
 """In a kernel, Python's and NumPy's integers are both machine words."""
@@ -15,7 +16,7 @@ SYMBOLS = SHIFTS + 17
 DECODER_SIZE = SYMBOLS + 256
 
 
-@njit(cache=True, nogil=True, boundscheck=True)
+@compiled
 def fill_decoder(counts: np.ndarray, symbols: np.ndarray, decoder: np.ndarray) -> bool:
     """Build the tables of C.2 and F.2.2.3 in one array. False if the lengths are no prefix code.
 
@@ -41,7 +42,7 @@ def fill_decoder(counts: np.ndarray, symbols: np.ndarray, decoder: np.ndarray) -
     return True
 
 
-@njit(cache=True, nogil=True, boundscheck=True)
+@compiled
 def _code_sizes(frequencies: np.ndarray) -> np.ndarray:
     """Figure K.1: merge the two rarest trees until one is left."""
     weight = frequencies.copy()
@@ -65,7 +66,7 @@ def _code_sizes(frequencies: np.ndarray) -> np.ndarray:
     return size
 
 
-@njit(cache=True, nogil=True, boundscheck=True)
+@compiled
 def fill_encoder(frequencies: np.ndarray, encoder: np.ndarray) -> np.ndarray:
     """Build the shortest code for these symbol counts (K.2), and return the body of its DHT entry.
 

@@ -11,7 +11,8 @@ import imagecodecs
 import numpy as np
 import tifffile
 
-from tilestream._common import MB, cores
+from tilestream._common import MB
+from tilestream._host import cores
 from tilestream._ingest.decoding import limits
 from tilestream._ingest.decoding.arrays import MappedFile, from_array
 from tilestream._ingest.decoding.faults import decoding

@@ -1,12 +1,14 @@
 """Joining samples into a batch; and walking the tensors of one."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 from torchvision import tv_tensors
 
 from tilestream._loader.batch import as_tensor
@@ -81,14 +83,20 @@ def _like(model: Any, values: list[Any]) -> Any:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """Mappings of other libraries, such as a tokeniser's result, keep their type."""
+    """Dataclasses, and mappings of other libraries, such as a tokeniser's result, keep their type."""
 
     def visit(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return function(item)
-        return type(item)({key: map_tensors(function, value) for key, value in item.items()})
+        if isinstance(item, Mapping):
+            return type(item)({key: map_tensors(function, value) for key, value in item.items()})  # type: ignore[call-arg]
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            item = copy.copy(item)  # and not through its constructor, which may compute
+            for name in (field.name for field in dataclasses.fields(item) if hasattr(item, field.name)):
+                object.__setattr__(item, name, map_tensors(function, getattr(item, name)))
+        return item
 
-    return tree_map_only((torch.Tensor, Mapping), visit, batch)
+    return tree_map(visit, batch)
 
 
 def tensor_bytes(batch: Any) -> int:

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import s3fs
+from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
@@ -22,6 +23,8 @@ from tilestream._storage.s3.faults import Declined, translate
 from tilestream._storage.s3.route import Route
 
 _SLOWEST_UPLOAD = 20_000  # bytes a second
+
+_CHECKSUMS = "request_checksum_calculation"  # an option from botocore 1.36 on
 
 _sent: ContextVar[list[Any]] = ContextVar("sent")
 
@@ -108,6 +111,8 @@ class S3Client(Client):
             defaults: dict[str, Any] = {"connect_timeout": 3, "max_pool_connections": self._width}
             if "AWS_MAX_ATTEMPTS" not in os.environ:
                 defaults["retries"] = {"total_max_attempts": 1}
+            if _is_elsewhere(fs) and _CHECKSUMS in Config.OPTION_DEFAULTS:
+                defaults[_CHECKSUMS] = os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required").lower()
             fs.config_kwargs = {**defaults, **fs.config_kwargs}
             boto = await fs.set_session()
             boto.meta.events.register("before-send.s3.GetObject", _note_request)
@@ -137,6 +142,12 @@ class S3Client(Client):
             raise
         except Exception as error:
             raise translate(error, name, bucket, self._options) from None
+
+
+def _is_elsewhere(fs: Any) -> bool:
+    """Whether it is not AWS. Google's service and others refuse the checksums that botocore adds to an upload."""
+    variables = map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))
+    return any([fs.endpoint_url, fs.client_kwargs.get("endpoint_url"), *variables])
 
 
 def _note_request(request: Any, **_: Any) -> None:

@@ -36,6 +36,7 @@ class Response(NamedTuple):
     content_range: str | None
     body: bytes
     latency: float
+    retry_after: str | None = None
 
 
 class _Connection(asyncio.BufferedProtocol):
@@ -95,7 +96,7 @@ class _Connection(asyncio.BufferedProtocol):
             self._missing = int(length) if length.isdecimal() and b"\r\ntransfer-encoding:" not in self._head else -1
             if self._status != self._expected_status and not 0 <= self._missing <= len(data):
                 # The status says enough, and the body may be a whole object or come in chunks.
-                return self._answer.set_result(Response(self._status, None, b"", self._latency))
+                return self._answer.set_result(self._response(b""))
         self._pieces.append(data)
         self._missing -= len(data)
         if self._missing < 0:
@@ -103,8 +104,12 @@ class _Connection(asyncio.BufferedProtocol):
         elif self._missing == 0:
             self.reusable = self._head.startswith(b"http/1.1") and self._header(b"\r\nconnection:") != "close"
             body, self._pieces = b"".join(self._pieces), []
-            self._answer.set_result(Response(self._status, self._header(b"\r\ncontent-range:"), body, self._latency))
+            self._answer.set_result(self._response(body))
             self._answer = None
+
+    def _response(self, body: bytes) -> Response:
+        retry_after = self._header(b"\r\nretry-after:") if self._status >= 400 else None
+        return Response(self._status, self._header(b"\r\ncontent-range:"), body, self._latency, retry_after)
 
     def _header(self, marker: bytes) -> str | None:
         _, found, rest = self._head.partition(marker)

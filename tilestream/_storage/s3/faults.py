@@ -9,8 +9,8 @@ from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
 from tilestream._storage.redact import redact
-from tilestream._storage.responses import RETRIED_STATUSES
-from tilestream._storage.retry import Stalled, Transient, Unreachable
+from tilestream._storage.responses import RETRIED_STATUSES, passing_fault
+from tilestream._storage.retry import Stalled, Throttled, Transient, Unreachable
 from tilestream.errors import AccessError, MissingError, StorageError
 
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
@@ -22,10 +22,9 @@ _PASSING = {
     "InternalError",
     "OperationAborted",
     "RequestTimeout",
-    "SlowDown",
-    "Throttling",
     "XAmzContentSHA256Mismatch",
 }
+_THROTTLED = {"RequestLimitExceeded", "RequestThrottled", "SlowDown", "Throttling", "ThrottlingException"}
 _NOT_LOADED = (
     boto.CredentialRetrievalError,
     boto.PartialCredentialsError,
@@ -94,8 +93,11 @@ def _from_response(response: Mapping[str, Any], name: str, bucket: str, options:
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     code, message = (response.get("Error", {}).get(field) or "" for field in ("Code", "Message"))
     detail = redact(f"HTTP {status} {code}: {message}", options)
+    retry_after = response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("retry-after")
+    if code in _THROTTLED:
+        return Throttled(detail, retry_after)
     if status in RETRIED_STATUSES or code in _PASSING:
-        return Transient(detail)
+        return passing_fault(status, detail, retry_after)
     if code in _EXPIRED or (status in (400, 403) and re.search(r"token.*expired", message)):
         return _expired(name, f"HTTP {status} {code}")
     if code in _REJECTED:  # without the server's message, which can quote them

@@ -9,7 +9,7 @@ import asyncio
 from contextlib import suppress
 
 from tilestream._storage import loop
-from tilestream._storage.responses import RETRIED_STATUSES, Span, promised_length
+from tilestream._storage.responses import RETRIED_STATUSES, Span, passing_fault, promised_length
 from tilestream._storage.retry import Transient
 from tilestream._storage.s3.client import Fetched, S3Client
 from tilestream._storage.s3.connections import Connections, Unsuitable
@@ -67,7 +67,7 @@ class BucketReader:
             scope.add(requests=1)
             response = await self._pool.get(route.origin, request, expected, patience.seconds(stalls))
         if response.status in RETRIED_STATUSES:
-            raise Transient(f"HTTP {response.status}")
+            raise passing_fault(response.status, f"HTTP {response.status}", response.retry_after)
         if span and response.status == 416:
             return b""
         if response.status != expected:

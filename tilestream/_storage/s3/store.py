@@ -74,6 +74,9 @@ class S3Store(NetworkStore[S3Client]):
             return 200
 
         status = self._request(key, attempt)
+        if status == 412 and version and (self.read_versioned(key) or (None, None))[1] == version:
+            arguments["IfMatch"] = version.strip('"')  # nobody else has written, but Ceph takes no quotes
+            status = self._request(key, attempt)
         if status == 501:  # a server that has no conditional writes
             self.write(key, data)
         # A repeated attempt loses to its own first one. aiohttp repeats some unseen, so only the content can tell.

@@ -1,0 +1,130 @@
+"""A service that asks for less, and servers with habits of their own."""
+
+import asyncio
+import threading
+import time
+import warnings
+from email.utils import formatdate
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
+import tilestream as ts
+from tests.support.pictures import jpeg, photo, reference
+from tilestream._storage import open_store
+from tilestream._storage.retry import ATTEMPTS, Throttled
+from tilestream._storage.throttle import Throttle
+from tilestream.errors import AccessError, ConflictError, StorageError
+
+RANGES = [("p/a", start, 10) for start in range(200)]
+
+
+@pytest.mark.parametrize("fault", [{"fault": 503}, {"fault": 429}, {"fault": 400, "code": "ThrottlingException"}])
+@pytest.mark.filterwarnings("ignore:.*is throttling")
+def test_throttling_has_no_limit_of_attempts(s3, filled, data, no_backoff, fault):
+    s3.proxy.fail(**fault, times=6 * ATTEMPTS)
+    assert filled.read_ranges([("p/a", 7, 50)]) == [data[7:57]]
+    s3.proxy.fail(**fault, times=ATTEMPTS + 1)
+    filled.write("p/b", b"b")
+    assert filled.read_objects(["p/b"]) == [b"b"]
+
+
+def test_requests_dwindle_with_one_warning_and_then_all_arrive(s3, filled, data, monkeypatch):
+    monkeypatch.setattr("tilestream._storage.throttle._SILENT_SECONDS", 0.2)
+    monkeypatch.setattr("tilestream._storage.retry.LONGEST_PAUSE", 0.05)
+    s3.proxy.fail(503)
+    throttle, found = filled._throttle.get(), []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (reader := threading.Thread(target=lambda: found.extend(filled.read_ranges(RANGES)))).start()
+        while reader.is_alive() and not (throttle._width == throttle._active == 1 and caught):
+            time.sleep(0.02)
+        s3.proxy.heal()
+        reader.join()
+    assert found == [data[start : start + 10] for _, start, _ in RANGES] and throttle._width > 100
+    assert ["is throttling" in str(own.message) for own in caught] == [True]
+
+
+def test_lasting_throttling_ends_in_an_error_and_a_refusal_at_once(s3, filled, monkeypatch):
+    monkeypatch.setattr("tilestream._storage.retry.THROTTLED_DEADLINE", 0.3)
+    s3.proxy.fail(503, match="p/a")
+    with pytest.raises(StorageError, match="overloaded"):
+        filled.read_ranges(RANGES[:20])
+    s3.proxy.reset()
+    s3.proxy.fail(403)
+    with pytest.raises(AccessError):
+        filled.write("p/b", b"b")
+    assert s3.proxy.traffic().requests["PUT"] == 1
+
+
+@pytest.mark.parametrize("write", [False, True])
+def test_retry_after_is_waited_for(s3, filled, monkeypatch, write):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr("asyncio.sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    s3.proxy.fail(503, times=1, header="Retry-After: 7")
+    filled.write("p/b", b"b") if write else filled.read_ranges(RANGES[:1])
+    assert 7 <= max(pauses) < 8
+
+
+def test_the_forms_of_retry_after():
+    texts = ["3", "9999", "soon", "-1", None, formatdate(0, usegmt=True), formatdate(time.time() + 999, usegmt=True)]
+    assert [Throttled("", text).seconds for text in texts] == [3, 60, 0, 0, 0, 0, 60]
+
+
+def test_a_cancelled_request_passes_its_turn_on():
+    async def enter(throttle):
+        async with throttle:
+            return True
+
+    async def scene():
+        async with (throttle := Throttle()):
+            throttle.refused("store", time.monotonic(), again=True)
+            first, second = (asyncio.create_task(enter(throttle)) for _ in range(2))
+            await asyncio.sleep(0)
+        first.cancel()
+        return await asyncio.wait_for(second, 5)
+
+    assert asyncio.run(scene())
+
+
+def test_a_server_that_refuses_a_quoted_etag(s3, filled):
+    s3.proxy.fail(412, method="PUT", match='(?i)if-match: "')
+    _, version = filled.read_versioned("p/a")
+    filled.swap("p/a", b"new", version)
+    with pytest.raises(ConflictError):
+        filled.swap("p/a", b"newer", version)
+    assert filled.read_objects(["p/a"]) == [b"new"]
+
+
+def test_a_server_that_refuses_optional_checksums(s3):
+    s3.proxy.fail(403, code="SignatureDoesNotMatch", match="(?i)x-amz-sdk-checksum-algorithm")
+    (store := open_store(s3.url, s3.options)).write("a", b"a")
+    assert store.read_objects(["a"]) == [b"a"]
+
+
+def test_a_buffered_file_system_does_not_read_ahead(tmp_path):
+    fetched = []
+
+    class File(AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            fetched.append(len(found := MemoryFileSystem.store[self.path].getvalue()[start:end]))
+            return found
+
+    class Buffered(MemoryFileSystem):
+        cat_file = AbstractFileSystem.cat_file
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return MemoryFileSystem._strip_protocol(path.removeprefix("buffered:/"))
+
+        def _open(self, path, mode="rb", **options):
+            return File(self, path) if mode == "rb" else super()._open(path, mode, **options)
+
+    fsspec.register_implementation("buffered", Buffered, clobber=True)
+    pixels = reference(file := jpeg(photo(2000, 2000), quality=98))
+    ds = ts.ingest([file], f"buffered://{tmp_path.name}", progress=False)
+    fetched.clear()
+    assert (ds.images[0, :224, :224] == pixels[:224, :224]).all() and 0 < sum(fetched) < 400_000
+    Buffered().rm(f"/{tmp_path.name}", recursive=True)

@@ -1,0 +1,54 @@
+"""Containers, cluster mounts and other systems, each imitated."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import tilestream as ts
+from tests.support.pictures import noise
+from tilestream import _host
+
+
+def run(code, **variables):
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/pods/a", {"pods/cpu.max": "400000 100000", "pods/a/cpu.max": "max 100000"}, 4),
+        ("3:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_containers_cpu_quota(tmp_path, monkeypatch, own, files, cores):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(_host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_host, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(_host, "_quotas", _host._quotas.__wrapped__)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert _host.cores() == cores
+
+
+def test_a_mount_whose_locks_fail_with_errno_524(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(524, "Unknown error 524")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    ts.ingest([pixels := noise(9, 9, 3)], tmp_path / "store", progress=False)
+    assert (ts.open(tmp_path / "store", disk_cache=tmp_path / "cache").images[0] == pixels).all()
+
+
+def test_without_a_folder_for_numbas_cache():
+    code = "import tilestream._format.jpeg.entropy_decode, tilestream._format.jpeg.entropy_encode"
+    assert run(code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator").stderr == ""
+
+
+def test_on_windows_the_import_says_what_to_do():
+    assert "install it inside WSL" in run("import sys; sys.platform = 'win32'; import tilestream").stderr

@@ -1,0 +1,64 @@
+"""Asking less of a service that says it is overloaded. All of this runs on the I/O loop."""
+
+import asyncio
+import math
+import time
+from collections import deque
+
+from tilestream._common import warn
+from tilestream._storage import retry
+
+_SILENT_SECONDS = 5.0
+
+
+class Throttle:
+    """Admits a store's requests: all at first, half as many when one is throttled again, and one more for each success.
+
+    A request keeps its place while it pauses, so that the pause holds back the others too.
+    """
+
+    def __init__(self) -> None:
+        self._width, self._active = math.inf, 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._narrowed_at = self._refused_at = self._since = -math.inf
+        self._warned = False
+        self.refusals = 0
+        """Since the last success."""
+
+    async def __aenter__(self) -> None:
+        while self._active >= self._width:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            try:
+                await turn
+            except asyncio.CancelledError:
+                self._wake()  # its turn may have come already
+                raise
+        self._active += 1
+
+    async def __aexit__(self, *_: object) -> None:
+        self._active -= 1
+        self._wake()
+
+    def _wake(self) -> None:
+        free = self._width - self._active
+        while free > 0 and self._waiting:
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+                free -= 1
+
+    def succeeded(self) -> None:
+        self._width += 1
+        self.refusals = 0
+
+    def refused(self, name: str, asked_at: float, again: bool) -> float:
+        """Note a throttled request. Returns for how many seconds nothing else has come."""
+        now = time.monotonic()
+        if not self.refusals or now - self._refused_at > 2 * retry.LONGEST_RETRY_AFTER:
+            self._since, self.refusals = now, 0
+        self.refusals, self._refused_at = self.refusals + 1, now
+        if again and asked_at > self._narrowed_at:  # those that were under way say nothing about the new width
+            self._width, self._narrowed_at = max(min(self._width, self._active) // 2, 1), now
+        if now - self._since > _SILENT_SECONDS and not self._warned:
+            self._warned = True
+            warn(f"{name} is throttling requests; sending fewer, and trying for {retry.THROTTLED_DEADLINE:.0f} s")
+        return now - self._since
