@@ -11,7 +11,13 @@ from tilestream._format import orientation
 from tilestream.errors import SourceError
 
 FORMATS = ("xyxy", "xywh", "cxcywh")
+BACKGROUND = "background"
 _FARTHEST = 1e9
+
+
+def starts_with_background(classes: Sequence[str]) -> bool:
+    """Also as torchvision spells it, "__background__"."""
+    return bool(classes) and classes[0].strip("_").casefold() == BACKGROUND
 
 
 def to_corners(boxes: np.ndarray, format: str) -> np.ndarray:

@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.annotations import BACKGROUND, Annotations, starts_with_background
 from tilestream._ingest.decoding import limits
 from tilestream._ingest.records import Extent, Picture, same
 from tilestream.errors import SourceError
 
-_BACKGROUND = "background"
-
 
 def mask_classes(classes: Sequence[str]) -> tuple[str, ...]:
     """The objects' classes after one for the background, unless they start with that."""
-    return (*[_BACKGROUND] * (not classes or classes[0].strip("_").casefold() != _BACKGROUND), *classes)
+    return tuple(classes) if starts_with_background(classes) else (BACKGROUND, *classes)
 
 
 def rle_library() -> Any:

@@ -11,7 +11,7 @@ from tilestream._common import counted, warn
 from tilestream._format.manifest import Role, StoredField
 from tilestream._format.objects import ATTRIBUTE, VALUES, default_of
 from tilestream._format.piece import flatten
-from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.annotations import Annotations, starts_with_background
 from tilestream._ingest.records import Extent
 from tilestream._ingest.table import ColumnWriter, TableWriter
 from tilestream.errors import SourceError
@@ -66,7 +66,7 @@ class ObjectCollector:
         past = (boxes[:, :2] < -_ROUNDING) | (boxes[:, 2:] > np.add([image.width, image.height], _ROUNDING))
         self._doubt("reach past the image, to which batches clip them", past, objects, image)
         self._doubt("have no area, so batches leave them out", boxes[:, 2:] == boxes[:, :2], objects, image)
-        if objects.names is None and self.classes and self.classes[0].strip("_").casefold() == "background":
+        if objects.names is None and starts_with_background(self.classes):
             doubt = f"have the id 0, which is {self.classes[0]!r}: classes= names ids, and does not shift them"
             self._doubt(doubt, objects.labels[:, None] == 0, objects, image)
         self._greatest = max(self._greatest, boxes.max(initial=0))
