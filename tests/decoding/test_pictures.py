@@ -1,5 +1,6 @@
 import io
 import sys
+import warnings
 
 import imagecodecs
 import numpy as np
@@ -138,7 +139,8 @@ def test_png_exif_after_the_pixels(dtype):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_odd_exif_raises_no_warning(kind, directory, orientation):
     data = encoded(noise(8, 8, 3), kind, exif=b"Exif\0\0MM\0*\0\0\0\x08" + directory)
-    assert (opened(data).orientation, read(data).shape) == (orientation, (8, 8, 3))
+    filters = list(warnings.filters)
+    assert (opened(data).orientation, read(data).shape) == (orientation, (8, 8, 3)) and warnings.filters == filters
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "TIFF", "MPO"])

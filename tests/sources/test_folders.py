@@ -138,6 +138,14 @@ def test_a_zip_is_a_folder(method, tmp_path):
     assert len(records(path.rename(tmp_path / "download"))) == 2
 
 
+def test_zip_names_that_do_not_say_their_encoding(tmp_path):
+    names = {"1x": "1é池".encode(), "2x": "2éü".encode("cp437")}
+    path = zipped(tmp_path / "a.zip", *(f"{key.ljust(len(name), 'x')}.png" for key, name in names.items()))
+    for key, name in names.items():
+        path.write_bytes(path.read_bytes().replace(f"{key.ljust(len(name), 'x')}.png".encode(), name + b".png"))
+    assert paths(path) == ["1é池.png", "2éü.png"]
+
+
 def test_zip_members_are_read_anywhere_without_the_directory(tmp_path, monkeypatch):
     found = records(zipped(tmp_path / "a.zip", *(f"{index:02}.png" for index in range(40))))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import itertools
 import json
 import sys
 
@@ -61,8 +62,7 @@ def test_spreadsheet_forms_equal_the_clean_one(text, table):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.encode() + b"img/\xe9.png\n", "line 4 .*neither UTF-8 nor cp1252.*CSV UTF-8"),
-        (b"image,label\nimg/a.png,\x81\n", "line 2 .*neither"),
+        (b"image,label\nimg/a.png,\x81\n", "not text in UTF-8, UTF-16 or cp1252"),
         (CLEAN.encode("utf-16-le"), "UTF-16"),
         (b"PK\x03\x04", "workbook"),
         ("", "no rows"),
@@ -80,6 +80,24 @@ def test_spreadsheet_forms_equal_the_clean_one(text, table):
 def test_what_cannot_be_read_names_the_cause(text, message, table):
     with pytest.raises(SourceError, match=message):
         records(table(text))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [
+        *itertools.product(["utf-8", "utf-8-sig", "utf-16"], ["café 池胺曹盎", "Ã©", "é charset=cp1252", "\x81±¶"]),
+        *itertools.product(["cp1252"], ["é", "5 € ½ ±", "coding: utf-8 ß"]),
+    ],
+)
+def test_rare_words_in_each_encoding(encoding, word, table):
+    source = open_source(table(f"image,text\nimg/a.png,{word}\n".encode(encoding)), None)
+    assert [record.values["text"] for record in source.records] == [word]
+    assert any("as cp1252" in note for note in source.notes) == (encoding == "cp1252")
+
+
+def test_mixed_encodings_are_not_read_in_silence(table):
+    source = open_source(table("image,text\nimg/a.png,é\n".encode() + b"img/a.png,\xe9\n"), None)
+    assert any("as cp1252" in note and "letters look wrong" in note for note in source.notes)
 
 
 @pytest.mark.parametrize(

@@ -1,55 +1,42 @@
-"""Read the orientation. Pillow's own EXIF reader warns about, or fails on, faults in tags that do not matter here."""
+"""Tags that Pillow reads from a file's metadata. Faults in metadata neither fail nor warn."""
 
 import re
-import struct
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from PIL import Image
 
 ORIENTATION = 0x0112
 
-_XMP = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
-_INTEGERS = {3: "H", 4: "I", 8: "h", 9: "i"}
+_IGNORE_PILLOW = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
 
 
 def orientation(info: Mapping[Any, Any]) -> int:
-    """The orientation in a Pillow image's `info`, looked for where `ImageOps.exif_transpose` looks."""
-    value = tag_value(info.get("exif") or _raw_profile(info), ORIENTATION)
-    if value is None:
-        xmp = info.get("XML:com.adobe.xmp") or info.get("xmp") or b""
-        match = _XMP.search(xmp.encode() if isinstance(xmp, str) else xmp) if isinstance(xmp, str | bytes) else None
-        value = int(match[1]) if match else None
-    return valid(value)
+    """What `ImageOps.exif_transpose` finds in a Pillow image's `info`."""
+    return valid(tag_value(info, ORIENTATION))
 
 
 def valid(value: Any) -> int:
     return int(value) if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def tag_value(block: Any, tag: int) -> int | None:
-    """A whole-number tag of the first directory in a TIFF structure (TIFF 6.0, section 2)."""
-    if not isinstance(block, bytes):
-        return None
-    while block.startswith(b"Exif\0\0"):
-        block = block[6:]
-    order = {b"II": "<", b"MM": ">"}.get(block[:2])
-    if order is None:
-        return None
-    try:
-        (start,) = struct.unpack_from(order + "I", block, 4)
-        (count,) = struct.unpack_from(order + "H", block, start)
-        for entry in range(start + 2, start + 2 + 12 * count, 12):
-            found, kind = struct.unpack_from(order + "HH", block, entry)
-            if found == tag and kind in _INTEGERS:
-                return struct.unpack_from(order + _INTEGERS[kind], block, entry + 8)[0]
-    except struct.error:
-        pass
+def tag_value(info: Mapping[Any, Any], tag: int) -> Any:
+    image = Image.Image()  # an image's own `getexif` may load its pixels, and keeps what it found
+    image.info = dict(info)
+    with quietly(), suppress(Exception):  # its parser raises many kinds
+        return image.getexif().get(tag)
     return None
 
 
-def _raw_profile(info: Mapping[Any, Any]) -> bytes | None:
-    """ImageMagick keeps a PNG's EXIF as hexadecimal text, after three lines of header."""
-    text = info.get("Raw profile type exif")
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Ignore Pillow's warnings. `catch_warnings` is unsafe in threads, and makes the program's own warnings repeat."""
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_PILLOW)
     try:
-        return bytes.fromhex("".join(text.split("\n")[3:])) if text else None
-    except ValueError:
-        return None
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(_IGNORE_PILLOW)

@@ -1,8 +1,6 @@
 """The formats that Pillow reads, and PIL images. Nothing here changes Pillow's process-wide settings."""
 
 import io
-import threading
-import warnings
 
 import numpy as np
 from PIL import (
@@ -27,7 +25,7 @@ from tilestream._ingest.records import Picture
 
 class _Jpeg(JpegImagePlugin.JpegImageFile):
     def getexif(self) -> Image.Exif:
-        # Opening a JPEG parses its EXIF, only for the resolution, and warns if any of it is odd.
+        # Opening a JPEG parses its EXIF, only for the resolution, and fails on some odd values.
         return Image.Exif()
 
 
@@ -48,7 +46,6 @@ _PIXELS_PER_BYTE = {"JPEG": 512, "PNG": 8 * 1032, "GIF": 4096, "BMP": 128, "PPM"
 _TARGETS = {"CMYK": "RGB", "YCbCr": "RGB", "HSV": "RGB", "LAB": "RGB", "RGBX": "RGB", "RGBa": "RGBA", "La": "LA"}
 _NUMBER_OF_IMAGES = 0xB001
 _METADATA = (b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"MPF\0")
-_quiet = threading.Lock()
 
 
 def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
@@ -68,12 +65,8 @@ def _matters(marker: markers.Marker) -> bool:
 
 
 def _open(data: bytes, kind: str) -> ImageFile.ImageFile:
-    try:
+    with exif.quietly():
         return _PLUGINS[kind](io.BytesIO(data))
-    except Warning:
-        # The program turns warnings into errors. Filters are shared by all threads, so they are a last resort.
-        with _quiet, warnings.catch_warnings(action="ignore"):
-            return _PLUGINS[kind](io.BytesIO(data))
 
 
 def from_bytes(data: bytes, kind: str, name: str, wanted: Wanted) -> Picture:
@@ -122,7 +115,7 @@ def _jpeg(data: bytes, header: Image.Image, name: str, notes: list[str]) -> Pict
 
 def _has_frames(image: Image.Image) -> bool:
     if image.format == "JPEG":
-        return (exif.tag_value(image.info.get("mp"), _NUMBER_OF_IMAGES) or 1) > 1
+        return exif.tag_value({"exif": image.info.get("mp")}, _NUMBER_OF_IMAGES) not in (None, 0, 1)
     return bool(getattr(image, "is_animated", False))
 
 

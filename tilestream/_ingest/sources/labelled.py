@@ -4,10 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import inf
 from typing import Any
-
-import charset_normalizer
 
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.decoding.files import File
@@ -15,8 +12,8 @@ from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.sources import lookup
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.places import Places, is_web, protocol
+from tilestream._ingest.sources.text import decoded
 from tilestream._ingest.sources.trees import Tree
-from tilestream.errors import SourceError
 
 _ON_A_DRIVE = re.compile("[A-Za-z]:/")
 _SPLITS = {"val": ("val", "valid", "validation"), "train": ("train", "training"), "test": ("test", "testing")}
@@ -57,10 +54,7 @@ class Labelled:
 
 
 def text_of(file: File) -> str:
-    possible = charset_normalizer.from_bytes(file.read(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=inf)
-    if (found := min(possible, key=lambda own: own.encoding == "cp1252", default=None)) is None:
-        raise SourceError(f"{file.name} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
-    return str(found)
+    return decoded(file.read(), file.name).text
 
 
 def number(text: str) -> float:

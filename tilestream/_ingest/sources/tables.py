@@ -1,6 +1,5 @@
 """Read a manifest's table into columns."""
 
-import codecs
 import gzip
 import io
 import json
@@ -15,6 +14,7 @@ import numpy as np
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import extension
 from tilestream._ingest.sources import delimited
+from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError
 
 EXTENSIONS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".xlsx", ".xls", ".ods"}
@@ -71,32 +71,13 @@ def from_file(file: File, wanted: list[str]) -> Table:
         return _from_parquet(data, name)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise SourceError(f"{name} is a workbook or a zip; save it as 'CSV UTF-8', or pass pandas.read_excel(path)")
-    text, notes = _text(data, name)
+    text, encoding = decoded(data, name)
+    way_out = "save it as 'CSV UTF-8', or pass pandas.read_csv(path, encoding=...)"
+    note = f"Read {name} as cp1252, as Excel on Windows saves it. If its letters look wrong, {way_out}."
+    notes = [note] if encoding == "cp1252" else []
     if text.lstrip().startswith("{") or extension(name.removesuffix(".gz")) in (".json", ".jsonl", ".ndjson"):
         return replace(_from_json(text, name), notes=notes)
     return Table(name, *delimited.parse(text, name, wanted), notes=notes)
-
-
-def _text(data: bytes, name: str) -> tuple[str, list[str]]:
-    """The text, and a note if its encoding is a guess."""
-    way_out = "save it as 'CSV UTF-8', or pass pandas.read_csv(path, encoding=...)"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode Text"
-        with suppress(UnicodeDecodeError):
-            return data.decode("utf-16"), []
-    if b"\0" in data[:1024]:
-        raise SourceError(f"{name} is not UTF-8 text: its encoding may be UTF-16; {way_out}")
-    try:
-        return data.decode("utf-8-sig"), []
-    except UnicodeDecodeError as error:
-        # A file with sound UTF-8 elsewhere is damaged or mixed, and cp1252 would garble that part.
-        if data.decode(errors="ignore").isascii():
-            with suppress(UnicodeDecodeError):
-                note = f"Read {name} as cp1252, as Excel on Windows saves it. If its letters look wrong, {way_out}."
-                return data.decode("cp1252"), [note]
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SourceError(
-            f"line {line} of {name} is neither UTF-8 nor cp1252 (byte 0x{error.object[error.start]:02x}); {way_out}"
-        ) from error
 
 
 def _from_json(text: str, name: str) -> Table:

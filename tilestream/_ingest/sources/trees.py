@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 from tilestream._ingest.decoding.faults import retried
 from tilestream._ingest.decoding.files import File, Member, Root, stamp_of
+from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError, StorageError
+
+_UTF8_FLAG = 0x800
 
 
 class Listing(NamedTuple):
@@ -146,10 +149,8 @@ def _directory(archive: File) -> list[zipfile.ZipInfo]:
 
 
 def _member_name(info: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 names without the flag that says so. zipfile reads those as cp437, unless an extra field
+    holds another name."""
     name = info.filename.replace("\\", "/")
-    if info.flag_bits & 0x800 or name.isascii():
-        return name
-    try:
-        return name.encode("cp437").decode()  # macOS writes UTF-8 names without the flag that says so.
-    except UnicodeError:
-        return name
+    settled = info.flag_bits & _UTF8_FLAG or name.isascii() or info.filename != info.orig_filename
+    return name if settled else decoded(name.encode("cp437"), name, ("utf_8", "cp437")).text
