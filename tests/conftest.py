@@ -10,7 +10,7 @@ from tests.support.s3_server import S3Server, isolate_from_aws, options_for
 from tilestream._format.jpeg.kernel import loading
 
 isolate_from_aws()
-os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", NO_GCE_CHECK="true")
 
 
 @dataclass

@@ -1,23 +1,15 @@
 """The lean client against servers that MinIO does not imitate: TLS, chunks, no keep-alive."""
 
-import datetime
-import http.server
-import ipaddress
-import ssl
-import threading
-from contextlib import contextmanager
-
 import pytest
 
+from tests.support.web import Quiet, serving
 from tilestream._storage import open_store
 from tilestream.errors import StorageError
 
 BODY = bytes(range(256)) * 2000
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
+class Handler(Quiet):
     def do_GET(self):
         self.server.lean += self.headers["User-Agent"] == "tilestream"
         self.send_response(200)
@@ -33,47 +25,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(BODY)
 
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def serving(manner="", certificate=None):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.manner, server.lean, server.handle_error = manner, 0, lambda *_: None
-        if certificate:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate)
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        server.endpoint = f"http{'s' if certificate else ''}://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-@pytest.fixture
-def certificate(tmp_path):
-    x509 = pytest.importorskip("cryptography.x509")
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    pem = serialization.Encoding.PEM
-    (tmp_path / "server.pem").write_bytes(
-        builder.add_extension(address, critical=False).sign(key, hashes.SHA256()).public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return str(tmp_path / "server.pem")
-
 
 @pytest.mark.parametrize("manner", ["plain", "close", "chunked", "no length"])
 def test_any_framing_gives_the_right_bytes(manner):
-    with serving(manner) as server:
+    with serving(Handler, manner=manner, lean=0) as server:
         store = open_store("s3://bucket", {"endpoint_url": server.endpoint})
         for _ in range(5):
             assert store.read_objects(["a"]) == [BODY]
@@ -82,7 +37,7 @@ def test_any_framing_gives_the_right_bytes(manner):
 
 
 def test_tls_trusts_what_s3fs_trusts(certificate):
-    with serving(certificate=certificate) as server:
+    with serving(Handler, certificate, manner="", lean=0) as server:
         store = open_store("s3://bucket", {"endpoint_url": server.endpoint, "client_kwargs": {"verify": certificate}})
         assert store.read_objects(["a"] * 4) == [BODY] * 4
         assert server.lean == 3

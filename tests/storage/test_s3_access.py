@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+import socket
 import ssl
 import sys
 import uuid
@@ -12,6 +13,9 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
+import tilestream as ts
+from tests.support.pictures import noise
+from tests.support.s3_server import BUCKET, DOMAIN
 from tilestream._storage import open_store
 from tilestream._storage.s3.connections import Unsuitable
 from tilestream._storage.s3.route import Route
@@ -46,6 +50,30 @@ def test_opening_makes_no_request(s3):
 
 def test_reads_take_the_lean_client(s3, filled):
     assert lean_reads(s3, filled) == 5
+
+
+def test_an_epoch_takes_the_lean_client(s3, monkeypatch):
+    """It relies on private names of s3fs and botocore, and without them would only be slower."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.proxy.endpoint)
+    ts.ingest([noise(300, 300, 3)] * 4, s3.url, progress=False)
+    loader = ts.open(s3.url).pytorch(4, crop=8, crops_per_image=4)
+    s3.proxy.reset()
+    s3.proxy.fail("pass", match=LEAN)
+    assert len(list(loader)) == 4 and {request.fault for request in s3.proxy.traffic().log} == {"pass"}
+
+
+def test_virtual_host_addresses(s3, filled, data, monkeypatch):
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **named: resolve("127.0.0.1", *rest, **named))
+    options = {
+        "endpoint_url": f"http://{DOMAIN}:{s3.proxy.port}",
+        "config_kwargs": {"s3": {"addressing_style": "virtual"}},
+    }
+    store = open_store(s3.url, s3.options | options)
+    s3.proxy.fail(403, match=rf"(?is)^(?!.*host: {BUCKET}\.{DOMAIN}:)")
+    assert lean_reads(s3, store) == 5
+    store.swap("p/b é", data, None)
+    assert store.read_ranges([("p/b é", 7, 50)]) == [data[7:57]] and store.children("p") == ["a", "b é"]
 
 
 @pytest.mark.parametrize("token", [None, "to/ken+="])

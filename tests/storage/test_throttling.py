@@ -1,11 +1,15 @@
 """A service that asks for less, and servers with habits of their own."""
 
 import asyncio
+import gc
+import shutil
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
+import aiohttp
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -13,8 +17,10 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 import tilestream as ts
 from tests.support.pictures import jpeg, photo, reference
-from tilestream._storage import open_store
+from tests.support.s3_server import S3Server
+from tilestream._storage import loop, open_store
 from tilestream._storage.retry import ATTEMPTS, Throttled
+from tilestream._storage.scope import Scope
 from tilestream._storage.throttle import Throttle
 from tilestream.errors import AccessError, ConflictError, StorageError
 
@@ -87,6 +93,39 @@ def test_a_cancelled_request_passes_its_turn_on():
         return await asyncio.wait_for(second, 5)
 
     assert asyncio.run(scene())
+
+
+@pytest.mark.parametrize("fault", [500, 503, 499])
+def test_there_is_one_layer_of_retries(s3, filled, no_backoff, fault):
+    s3.proxy.fail(fault, times=3)
+    with (scope := Scope()).entered():
+        filled.write("p/b", b"b")
+    assert s3.proxy.traffic().requests["PUT"] == scope.counts()["requests"] == 4
+
+
+@pytest.mark.parametrize("client", [{}, {"requester_pays": True}], ids=["lean", "s3fs"])
+def test_a_restart_of_the_server_passes_in_silence(client, data, caplog, monkeypatch):
+    if not shutil.which("minio"):
+        pytest.skip("needs MinIO, which keeps its data")
+    monkeypatch.setenv("TILESTREAM_TEST_S3", "minio")
+    with S3Server() as server, ThreadPoolExecutor(2) as pool:
+        (store := open_store(server.url, server.options | client)).write("p/a", data)
+        reading, writing = pool.submit(store.read_ranges, RANGES), pool.submit(store.write, "p/b", data * 100)
+        time.sleep(0.03)
+        server.restart()
+        assert reading.result() == [data[start : start + 10] for _, start, _ in RANGES]
+        assert writing.result() is None and store.read_objects(["p/b"]) == [data * 100]
+    gc.collect()
+    assert caplog.records == []
+
+
+@pytest.mark.parametrize(("error", "shown"), [(aiohttp.ClientConnectionError, 0), (BrokenPipeError, 0), (KeyError, 1)])
+def test_an_error_that_a_lost_connection_leaves_behind_is_not_printed(caplog, error, shown):
+    async def leave():
+        asyncio.get_running_loop().create_future().set_exception(error())
+
+    loop.run(leave, Scope())
+    assert len(caplog.records) == shown
 
 
 def test_a_server_that_refuses_a_quoted_etag(s3, filled):

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tilestream._storage.per_process import PerProcess
+from tilestream._storage.retry import Transient
 from tilestream._storage.scope import Scope
 from tilestream.errors import TilestreamError
 
@@ -38,12 +39,20 @@ class _Runtime:
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # a global would be dropped at exit
                 loop = asyncio.SelectorEventLoop()
                 loop.set_default_executor(ThreadPoolExecutor(16, thread_name_prefix="tilestream-io"))
+                loop.set_exception_handler(_report)
                 threading.Thread(target=loop.run_forever, name="tilestream-io", daemon=True).start()
                 self._loop = loop
             return self._loop
 
 
 _runtime = PerProcess(_Runtime)
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A broken connection can leave an error that nobody awaits. Its request is retried, or raises its own."""
+    error = context.get("exception")
+    if not isinstance(error, OSError | Transient) and not type(error).__module__.startswith("aiohttp"):
+        loop.default_exception_handler(context)
 
 
 def run(work: Callable[[], Coroutine[Any, Any, T]], scope: Scope) -> T:

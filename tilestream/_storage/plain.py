@@ -24,6 +24,7 @@ from tilestream._storage.redact import redact
 from tilestream._storage.responses import RETRIED_STATUSES, Span, passing_fault
 from tilestream._storage.retry import Transient
 from tilestream._storage.scope import Scope
+from tilestream._storage.systems import file_system, leave_open_at_exit
 from tilestream.errors import AccessError, MissingError, StorageError
 
 _TIMEOUT = 600  # seconds; these calls do not show their progress, so only a hang can be told from a slow transfer
@@ -43,7 +44,7 @@ class _PlainClient(Client):
         def start(name: str) -> Any:
             thread = threading.get_ident()
             if thread not in self._by_thread:
-                self._by_thread[thread] = fsspec.url_to_fs(self._url, **self._options)
+                self._by_thread[thread] = file_system(self._url, self._options)
             fs, root = self._by_thread[thread]
             if method != "cat_file":
                 fs.invalidate_cache()
@@ -52,7 +53,13 @@ class _PlainClient(Client):
             return function(posixpath.join(root, key).rstrip("/"), *args, **kwargs)
 
         async with self._slots, asyncio.timeout(_TIMEOUT):
-            return await (start(f"_{method}") if self._asynchronous else asyncio.to_thread(start, method))
+            if not self._asynchronous:
+                return await asyncio.to_thread(start, method)
+            try:
+                return await start(f"_{method}")
+            finally:  # a session, and its finaliser, may be made by any call
+                for fs, _ in self._by_thread.values():
+                    leave_open_at_exit(fs)
 
 
 def _read_range(fs: Any, path: str, start: int, end: int) -> bytes:

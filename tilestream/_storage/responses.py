@@ -9,7 +9,7 @@ from tilestream._storage.retry import Stalled, Throttled, Transient
 Span = tuple[int, int] | None
 """First byte and length, or None for a whole object."""
 
-RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+RETRIED_STATUSES = frozenset({408, 429, 499, 500, 502, 503, 504})  # MinIO answers 499 while it shuts down
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 

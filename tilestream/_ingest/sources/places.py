@@ -6,11 +6,10 @@ import stat
 from typing import Any
 from urllib.parse import unquote
 
-import fsspec
-
 from tilestream._ingest.decoding.faults import retried
 from tilestream._ingest.decoding.files import File, Root
 from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipIndex, ZipTree, described
+from tilestream._storage.systems import file_system
 from tilestream.errors import MissingError, SourceError
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(?=://|::)", re.IGNORECASE)
@@ -138,7 +137,7 @@ class Places:
         host = url if "::" in url else "/".join(url.split("/", 3)[:3])
         if host not in self._systems or "::" in url:
             try:
-                self._systems[host], path = fsspec.core.url_to_fs(url, **self._options_for(url))
+                self._systems[host], path = file_system(url, self._options_for(url))
             except (ImportError, ValueError) as error:
                 raise SourceError(f"{shown(url)} cannot be opened: {error}") from error
             return self._systems[host], path

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
 import numpy as np
 from defusedxml import ElementTree
@@ -90,7 +90,7 @@ def _parsed(file: File) -> tuple[str, Annotations | str | None]:
     """The image that it names, and its objects or what is wrong with them. None if it is no annotation."""
     try:
         root = ElementTree.fromstring(labelled.text_of(file).strip() or "<annotation/>")
-    except (ParseError, ValueError) as error:
+    except (SyntaxError, ValueError) as error:  # defusedxml can have a ParseError of its own
         return "", f"{file.name} cannot be read as XML ({error})"
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].casefold()
