@@ -67,7 +67,7 @@ def _ends_in_alpha(pixels: np.ndarray) -> bool:
     """Whether a last channel that nothing declares as alpha is that all the same, as in `np.asarray(picture)`."""
     last = pixels[:, :, -1]
     if pixels.shape[2] == 2:
-        return bool(((last == 255) | (last == 65535)).all())
+        return bool(((last == 255) | (last == np.uint16(65535))).all())  # NumPy 2.0 crashes on a plain 65535
     # Four channels of nothing but 0 and 1 are classes, unless the last is even.
     return bool((last == last[:1, :1]).all() or ((pixels != 0) & (pixels != 1)).any())
 
