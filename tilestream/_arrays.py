@@ -12,10 +12,21 @@ def groups(keys: np.ndarray) -> tuple[list[int], Iterable[np.ndarray | slice]]:
         return [], []
     if (keys == keys[0]).all():
         return [int(keys[0])], [slice(None)]
+    order, distinct, bounds = sorted_groups(keys)
+    return distinct, (order[a:b] for a, b in pairwise(bounds))
+
+
+def sorted_groups(keys: np.ndarray) -> tuple[np.ndarray, list[int], list[int]]:
+    """The order that sorts the keys, the distinct ones, and the bounds of each in that order."""
     order = np.argsort(keys, kind="stable")
     ordered = keys[order]
-    bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
-    return ordered[bounds[:-1]].tolist(), (order[a:b] for a, b in pairwise(bounds))
+    heads = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1])[: len(keys)])
+    return order, ordered[heads].tolist(), [*heads.tolist(), len(keys)]
+
+
+def gathered(arrays: Iterable[np.ndarray], rows: np.ndarray, bounds: list[int]) -> np.ndarray:
+    """From each array in turn, the next of these rows: as many as lie between its bounds."""
+    return np.concatenate([own.take(rows[a:b], 0) for own, (a, b) in zip(arrays, pairwise(bounds), strict=True)])
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

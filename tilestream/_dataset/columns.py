@@ -8,7 +8,7 @@ import numpy as np
 
 from tilestream._arrays import fits, groups
 from tilestream._format.column import UNKNOWN, Column
-from tilestream._format.piece import DENSE_KINDS, Piece
+from tilestream._format.piece import DENSE_KINDS, Piece, PieceSet
 from tilestream._format.table import TableReader
 
 _ROWS_AT_ONCE = 1 << 18
@@ -33,7 +33,6 @@ class ColumnReader:
 
     def __init__(self, columns: Sequence[tuple[TableReader, Column]]) -> None:
         self._columns = columns
-        self._tables = [table for table, column in columns for _ in column.pieces]
         self.column = sum((column for _, column in columns[1:]), columns[0][1])
 
     @cached_property
@@ -55,6 +54,20 @@ class ColumnReader:
             for chunk in table.chunks(array, numbers)
         )
 
+    @cached_property
+    def _sets(self) -> tuple[list[tuple[TableReader, PieceSet]], np.ndarray]:
+        """The pieces that are read together, and for each piece its set and its place in that. Last is `UNKNOWN`."""
+        numbers: dict[tuple[TableReader, Form], int] = {}
+        members: dict[int, list[Piece]] = {}
+        places = []
+        for table, column in self._columns:
+            for piece in column.pieces:
+                number = numbers.setdefault((table, Form.of(piece)), len(numbers))
+                places.append((number, len(own := members.setdefault(number, []))))
+                own.append(piece)
+        sets = [(table, PieceSet(members[number])) for (table, _), number in numbers.items()]
+        return sets, np.array([*places, (UNKNOWN, 0)])
+
     def blocks(self) -> Iterator[Any]:
         """All its rows, a bounded number at a time."""
         for start in range(0, len(self.column), _ROWS_AT_ONCE):
@@ -65,10 +78,13 @@ class ColumnReader:
         form, (pieces, inside) = self.form, self.column.locate(rows)
         dense = form.kind in DENSE_KINDS
         result: Any = np.empty((len(rows), *form.shape), form.dtype) if dense else [None] * len(rows)
-        for number, at in zip(*groups(pieces), strict=True):
+        sets, places = self._sets
+        numbers, which = places[pieces].T
+        for number, at in zip(*groups(numbers), strict=True):
             if number == UNKNOWN:
                 continue
-            values = self.column.pieces[number].read(self._tables[number], inside[at])
+            table, own = sets[number]
+            values = own.read(table, which[at], inside[at])
             if dense:
                 result[at] = values
             else:

@@ -111,7 +111,7 @@ def _rows_in_chunk(table: TableReader, column: Column, piece: Piece, array: Tabl
     starts, stops = inside[rows], inside[rows] + (2 if array is piece.offsets else 1)
     if piece.offsets and array is piece.values:
         try:
-            starts, stops = table.take(piece.offsets, np.concatenate([starts, stops])).reshape(2, -1)
+            starts, stops = piece.bounds(table, starts, stops)
         except (CorruptError, MissingError):
             return rows
     return rows[(starts < (number + 1) * array.chunk_rows) & (stops > number * array.chunk_rows)]

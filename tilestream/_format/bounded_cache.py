@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,16 +27,21 @@ class BoundedCache:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._size = 0
-        self._entries: OrderedDict[str, np.ndarray] = OrderedDict()
+        self._entries: OrderedDict[Hashable, np.ndarray] = OrderedDict()
 
-    def get(self, key: str) -> np.ndarray | None:
+    def get(self, key: Hashable) -> np.ndarray | None:
+        return self.get_all([key])[0]
+
+    def get_all(self, keys: Sequence[Hashable]) -> list[Any]:
+        """An array or None for each."""
         with _lock:
-            value = self._entries.get(key)
-            if value is not None:
-                self._entries.move_to_end(key)
-            return value
+            found = list(map(self._entries.get, keys))
+            for key, value in zip(keys, found, strict=True):
+                if value is not None:
+                    self._entries.move_to_end(key)
+            return found
 
-    def put(self, key: str, value: np.ndarray) -> None:
+    def put(self, key: Hashable, value: np.ndarray) -> None:
         with _lock:
             if key not in self._entries:
                 self._entries[key] = value

@@ -1,6 +1,7 @@
 """Zarr's `crc32c` and `zstd` codecs on plain bytes, and reads that insist on a good checksum."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 
 import google_crc32c
 import numpy as np
@@ -51,6 +52,14 @@ def decompress(chunks: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype)
         raise ValueError("a chunk of another size than its array's")
     zstd.decompress(b"".join(chunks), values.reshape(-1).view(np.uint8))
     return values
+
+
+def decompress_each(chunks: Sequence[bytes], sizes: list[int]) -> list[bytearray]:
+    """Chunks of any sizes, also in one call."""
+    if [_content_size(chunk)[0] for chunk in chunks] != sizes:
+        raise ValueError("a chunk of another size than its array's")
+    zstd.decompress(b"".join(chunks), whole := bytearray(sum(sizes)))
+    return [whole[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def _content_size(frame: bytes) -> tuple[int, bytes]:

@@ -2,14 +2,14 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilestream._arrays import expand
-from tilestream._format.table import TableArray, TableReader
+from tilestream._format.table import ArraySet, TableArray, TableReader
 
 DENSE_KINDS = ("numbers", "class")
 RAGGED_KINDS = ("ragged", "classes", "text", "bytes", "json", "npy", "mixed")
@@ -43,17 +43,9 @@ class Piece:
     def arrays(self) -> list[TableArray]:
         return [self.values, self.offsets] if self.offsets else [self.values]
 
-    def read(self, table: TableReader, rows: np.ndarray) -> np.ndarray | list[Any]:
-        if self.offsets is None:
-            values = table.take(self.values, rows)
-            if self.first_part:
-                values[:, 0] += self.first_part
-            return values
-        starts, ends = table.take(self.offsets, np.concatenate([rows, rows + 1])).reshape(2, -1)
-        spans = table.spans(self.values, starts, ends)
-        if self.kind in ("ragged", "classes"):
-            return [span.copy() for span in spans]
-        return [_from_bytes(self.kind, span.tobytes()) for span in spans]
+    def bounds(self, table: TableReader, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Where these rows start and stop in `values`."""
+        return PieceSet([self]).bounds(table, 0, starts, stops)
 
     def chunks(
         self, table: TableReader, starts: np.ndarray, stops: np.ndarray
@@ -64,8 +56,35 @@ class Piece:
             return
         if self.offsets:
             yield self.offsets, _chunks_under(self.offsets, starts, stops + 1)
-            starts, stops = table.take(self.offsets, np.concatenate([starts, stops])).reshape(2, -1)
+            starts, stops = self.bounds(table, starts, stops)
         yield self.values, _chunks_under(self.values, starts, stops)
+
+
+class PieceSet:
+    """Pieces of one kind, dtype and row shape, which are read together."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._kind, self._values = pieces[0].kind, ArraySet([piece.values for piece in pieces])
+        self._offsets = ArraySet(own) if (own := [piece.offsets for piece in pieces if piece.offsets]) else None
+        self._first_parts = np.array([piece.first_part for piece in pieces])
+
+    def bounds(self, table: TableReader, which: np.ndarray | int, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        rows = np.array([starts, stops])
+        if self._offsets is None:
+            return rows
+        return table.take(self._offsets, np.broadcast_to(which, rows.shape).ravel(), rows.ravel()).reshape(2, -1)
+
+    def read(self, table: TableReader, which: np.ndarray, rows: np.ndarray) -> np.ndarray | list[Any]:
+        """A row of each of the pieces numbered `which`."""
+        if self._offsets is None:
+            values = table.take(self._values, which, rows)
+            if self._first_parts.any():
+                values[:, 0] += self._first_parts[which].astype(values.dtype)
+            return values
+        spans = table.spans(self._values, which, *self.bounds(table, which, rows, rows + 1))
+        if self._kind in ("ragged", "classes"):
+            return [span.copy() for span in spans]
+        return [_from_bytes(self._kind, span.tobytes()) for span in spans]
 
 
 def _chunks_under(array: TableArray, starts: np.ndarray, stops: np.ndarray) -> list[int]:

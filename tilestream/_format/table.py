@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._arrays import groups
+from tilestream._arrays import gathered, sorted_groups
 from tilestream._format import chunks, zarr_metadata
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._storage import Store
@@ -40,6 +40,10 @@ class TableArray:
         return (self.chunk_rows, *self.shape[1:])
 
     @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk_shape) * np.dtype(self.dtype).itemsize
+
+    @property
     def chunk_count(self) -> int:
         return -(-self.shape[0] // self.chunk_rows)
 
@@ -64,34 +68,58 @@ class TableArray:
             yield self.chunk_key(number), chunks.seal(chunks.compress(chunk))
 
 
+class ArraySet:
+    """Arrays of one dtype and row shape, whose chunks are numbered through all of them."""
+
+    def __init__(self, arrays: Sequence[TableArray]) -> None:
+        self.arrays = arrays
+        self.dtype, self.row_shape = arrays[0].dtype, arrays[0].shape[1:]
+        self.lengths, self._chunk_rows = np.array([(array.shape[0], array.chunk_rows) for array in arrays]).T
+        self._first_chunk = np.append(0, (self.lengths // self._chunk_rows + 1).cumsum())
+
+    def locate(self, which: np.ndarray | int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a row of each of the arrays numbered `which`: its chunk, and its row in that."""
+        numbers, inside = np.divmod(rows, self._chunk_rows[which])
+        return self._first_chunk[which] + numbers, inside
+
+    def chunks(self, numbers: Sequence[int]) -> list[tuple[TableArray, int]]:
+        """Each one's array, and its number in that."""
+        which = self._first_chunk.searchsorted(numbers, "right") - 1
+        own = zip(which.tolist(), (numbers - self._first_chunk[which]).tolist(), strict=True)
+        return [(self.arrays[array], number) for array, number in own]
+
+
 class TableReader:
-    """Rows of a store's table arrays. A call makes one request for each chunk that it touches and has not cached."""
+    """Rows of a store's table arrays. A call makes one request for each chunk that it touches and has not cached.
+
+    It takes many arrays at once, since each append adds its own.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._cache = BoundedCache(_CACHE_BYTES)
 
-    def take(self, array: TableArray, rows: np.ndarray) -> np.ndarray:
-        numbers, inside = np.divmod(rows, array.chunk_rows)
-        distinct, places = groups(numbers)
-        values = np.empty((len(rows), *array.shape[1:]), array.dtype)
-        for chunk, at in zip(self.chunks(array, distinct), places, strict=True):
-            values[at] = chunk[inside[at]]
+    def take(self, arrays: ArraySet, which: np.ndarray | int, rows: np.ndarray) -> np.ndarray:
+        numbers, inside = arrays.locate(which, rows)
+        order, distinct, bounds = sorted_groups(numbers)
+        values = np.empty((len(rows), *arrays.row_shape), arrays.dtype)
+        if len(rows):
+            values[order] = gathered(self._each(arrays.chunks(distinct)), inside[order], bounds)
         return values
 
-    def spans(self, array: TableArray, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+    def spans(self, arrays: ArraySet, which: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
         """The rows from each start to its end. They may be views of the cache."""
-        if ((starts < 0) | (ends < starts) | (ends > array.shape[0])).any():
-            raise CorruptError(f"{self._store.describe(array.path)} is corrupt: its offsets point outside it")
-        size = array.chunk_rows
-        firsts, lasts = starts // size, np.maximum(ends - 1, starts) // size
+        if (wrong := (starts < 0) | (ends < starts) | (ends > arrays.lengths[which])).any():
+            where = self._store.describe(arrays.arrays[which[wrong.argmax()]].path)
+            raise CorruptError(f"{where} is corrupt: its offsets point outside it")
+        (firsts, heads), (lasts, tails) = (arrays.locate(which, own) for own in (starts, np.maximum(ends - 1, starts)))
         numbers = set(firsts[ends > starts].tolist())
         for i in np.flatnonzero(lasts > firsts):
             numbers.update(range(firsts[i], lasts[i] + 1))
-        held = dict(zip(numbers, self.chunks(array, list(numbers)), strict=True))
-        empty = np.empty((0, *array.shape[1:]), array.dtype)
+        held = dict(zip(numbers, self._each(arrays.chunks(list(numbers))), strict=True))
+        empty = np.empty((0, *arrays.row_shape), arrays.dtype)
         found = []
-        for first, last, start, end in np.stack([firsts, lasts, starts % size, ends - lasts * size], axis=1).tolist():
+        for first, last, start, end in np.stack([firsts, lasts, heads, tails + (ends > starts)], axis=1).tolist():
             if first < last:
                 found.append(
                     np.concatenate([held[first][start:], *(held[n] for n in range(first + 1, last)), held[last][:end]])
@@ -101,21 +129,35 @@ class TableReader:
         return found
 
     def chunks(self, array: TableArray, numbers: Sequence[int]) -> Iterator[np.ndarray]:
-        for start in range(0, len(numbers), _CHUNKS_AT_ONCE):
-            keys = [array.chunk_key(number) for number in numbers[start : start + _CHUNKS_AT_ONCE]]
-            held = {key: chunk for key in keys if (chunk := self._cache.get(key)) is not None}
-            if missing := [key for key in keys if key not in held]:
-                with advising_to_reopen():
-                    found = self._store.read_objects(missing)
-                for key, data in zip(missing, found, strict=True):
-                    held[key] = self._decode(array, key, data)
-                    self._cache.put(key, held[key])
-            yield from map(held.__getitem__, keys)
+        return self._each([(array, number) for number in numbers])
 
-    def _decode(self, array: TableArray, key: str, data: bytes) -> np.ndarray:
-        if not chunks.intact(data):
-            data = chunks.read_again(self._store, key)
+    def _each(self, wanted: list[tuple[TableArray, int]]) -> Iterator[np.ndarray]:
+        for start in range(0, len(wanted), _CHUNKS_AT_ONCE):
+            yield from self._read(wanted[start : start + _CHUNKS_AT_ONCE])
+
+    def _read(self, wanted: list[tuple[TableArray, int]]) -> list[np.ndarray]:
+        keys = [array.chunk_key(number) for array, number in wanted]
+        held = self._cache.get_all(keys)
+        if missing := [at for at, chunk in enumerate(held) if chunk is None]:
+            with advising_to_reopen():
+                found = self._store.read_objects([keys[at] for at in missing])
+            arrays, keys = [wanted[at][0] for at in missing], [keys[at] for at in missing]
+            for at, key, chunk in zip(missing, keys, self._decode(arrays, keys, found), strict=True):
+                held[at] = chunk
+                self._cache.put(key, chunk)
+        return held
+
+    def _decode(self, arrays: list[TableArray], keys: list[str], found: list[bytes]) -> list[np.ndarray]:
+        sound = [
+            own if chunks.intact(own) else chunks.read_again(self._store, key)
+            for key, own in zip(keys, found, strict=True)
+        ]
         try:
-            return chunks.decompress([data[: -chunks.CHECKSUM_SIZE]], array.chunk_shape, np.dtype(array.dtype))[0]
+            plain = chunks.decompress_each(
+                [own[: -chunks.CHECKSUM_SIZE] for own in sound], [own.chunk_bytes for own in arrays]
+            )
         except (ValueError, RuntimeError, IndexError) as error:
-            raise CorruptError(f"{self._store.describe(key)} is corrupt: {error}") from error
+            for at in range(len(keys)) if len(keys) > 1 else ():  # so that the damaged one raises
+                self._decode(arrays[at : at + 1], keys[at : at + 1], sound[at : at + 1])
+            raise CorruptError(f"{self._store.describe(keys[0])} is corrupt: {error}") from error
+        return [np.ndarray(array.chunk_shape, array.dtype, data) for array, data in zip(arrays, plain, strict=True)]

@@ -94,7 +94,7 @@ def sweep(store: Store, manifest: Manifest) -> None:
 
 def _delete_listed(store: Store, piece: Piece) -> None:
     try:
-        keys = list(piece.read(TableReader(store), np.arange(len(piece))))
+        keys = ColumnReader([(TableReader(store), Column.of(piece))]).read(np.arange(len(piece)))
     except (MissingError, CorruptError):
         return  # a list is deleted only after all that it names, and a damaged one costs only space
     delete(store, keys)

@@ -31,6 +31,7 @@ from tilestream._storage.scope import Scope, timed
 _RANGES_A_REQUEST, _READING_THREADS = 16, 16
 _SPAN_SHARE = 0.55  # of the budget
 _SMALL_SAMPLE = 32 << 10  # below this, merging reads matters more than anything else
+_SMALL_GROWTH = 8  # a span costs something for each shard, which tells where samples cost little
 _SAMPLES_READ_ALONE = 256  # at an epoch's start, before whole runs of neighbours are planned
 _SECONDS_A_RANGE, _SECONDS_A_BYTE = 0.002, 1e-8
 _SLOW_REQUESTS = 6  # more than fast ones, so that a pause of the whole process is not taken for a slow disk
@@ -180,10 +181,11 @@ class Prefetcher:
         return start
 
     def _span_stop(self, start: int) -> int:
-        """As many samples again as came before, up to what the budget allows. Runs of neighbours are kept whole."""
+        """It grows with what came before, up to what the budget allows. Runs of neighbours are kept whole."""
         estimate, window, size = self._planner.sample_bytes, self._epoch.window, self._batch_size
         most = int(self.max_bytes * _SPAN_SHARE / (estimate.planned + estimate.fetched))
-        stop = start + (most if window > 1 and start >= max(_SAMPLES_READ_ALONE, 2 * size) else min(start, most))
+        grown = start * (_SMALL_GROWTH if self._small else 1)
+        stop = start + (most if window > 1 and start >= max(_SAMPLES_READ_ALONE, 2 * size) else min(grown, most))
         past_window = (stop + self._epoch.start.consumed // self._epoch.ranks) % window
         stop -= past_window if stop - past_window >= start + size else 0
         return clamp(stop // size * size, min(start + size, len(self._epoch)), len(self._epoch))

@@ -36,7 +36,7 @@ def decode_into(field: Field, plan: ReadPlan, tiles: TileBytes, out: Out) -> Non
         independent = field.facts["independent"][windows["level"][left]]
         _in_groups(_libjpeg, field, plan, tiles, left[~independent], out)
         _in_groups(_libjpeg_by_tile, field, plan, tiles, left[independent], out)
-    for at in groups(windows["level"][zstd])[1]:
+    for at in groups(field.tile_forms[windows["level"][zstd]])[1]:
         _in_groups(_zstd, field, plan, tiles, zstd[at], out)
 
 

@@ -19,6 +19,9 @@ _NUMBERS = ("reduction", "tile", "shard_rows", "shard_tiles", "band", "margin")
 _FACTS = np.dtype([("jpeg", bool), ("shrinks", bool), ("independent", bool), *((name, np.int64) for name in _NUMBERS)])
 
 
+_tile_form = attrgetter("tile", "channels", "dtype")
+
+
 def _facts(level: Part) -> tuple[int, ...]:
     jpeg = level.codec == "jpeg"
     shrinks = jpeg and level.nodata is None  # libjpeg would blend the gaps in
@@ -46,6 +49,9 @@ class Field:
         self.nodata = [nodata.value(level.nodata, level.dtype) for _, level in self.levels]
         self.facts = np.array([_facts(level) for _, level in self.levels], _FACTS)
         """Of each level, for looking up many at once."""
+        shapes: dict[object, int] = {}
+        self.tile_forms = np.array([shapes.setdefault(_tile_form(own), len(shapes)) for _, own in self.levels])
+        """Levels with the same number have tiles of one shape and dtype."""
         self.level_counts = counts = np.array([len(part.levels) for _, part in parts])
         self.first_level = counts.cumsum() - counts
         self.reductions = np.full((len(parts), counts.max()), np.iinfo(np.int64).max)

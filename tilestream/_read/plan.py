@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._arrays import expand, groups
+from tilestream._arrays import expand, gathered, sorted_groups
 from tilestream._format import chunks, orientation, shard
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
-from tilestream._format.part import FINEST_REDUCTION
+from tilestream._format.part import FINEST_REDUCTION, Part
 from tilestream._read.downsampling import SHOWN, choose_levels, factors_of
 from tilestream._read.field import Field, Shard
 from tilestream._storage import read_from
@@ -205,15 +205,14 @@ def locate(field: Field, windows: np.ndarray, margins: bool = True) -> ReadPlan:
 def _look_up(field: Field, cells: np.ndarray, entries: np.ndarray, tiles: np.ndarray) -> list[Shard]:
     """Fill in `tiles` from the indexes of their shards. `cells` has a column for each: level, and the shard's place."""
     extent = tuple(cells.max(axis=1) + 1)
-    distinct, members = groups(np.ravel_multi_index(tuple(cells), extent))
-    ranges = []
-    for level, *place in np.array(np.unravel_index(distinct, extent)).T.tolist():
-        store, part = field.levels[level]
-        ranges.append((store, part.shard_key(*place), 0, part.index_size))
+    order, distinct, bounds = sorted_groups(np.ravel_multi_index(tuple(cells), extent))
+    places = np.array(np.unravel_index(distinct, extent)).T.tolist()
+    levels = [field.levels[place[0]] for place in places]
+    shards = [Shard(store, part.shard_key(*place[1:])) for (store, part), place in zip(levels, places, strict=True)]
+    indexes = _indexes(field, shards, [part for _, part in levels])
     spans, numbers = np.empty((len(tiles), 2), np.int64), tiles["shard"]
-    for number, (index, at) in enumerate(zip(_indexes(field, ranges), members, strict=True)):
-        numbers[at], spans[at] = number, index[entries[at]]
-    shards = [Shard(store, key) for store, key, *_ in ranges]
+    spans[order] = gathered(indexes, entries[order], bounds)
+    numbers[order] = np.arange(len(shards)).repeat(np.diff(bounds))
     if (lost := shard.absent(spans)).any():
         where = field.describe(shards[numbers[lost.argmax()]])
         raise CorruptError(f"{where} is corrupt: a tile is absent. ds.verify() names the samples; {chunks.REPAIR}")
@@ -221,13 +220,13 @@ def _look_up(field: Field, cells: np.ndarray, entries: np.ndarray, tiles: np.nda
     return shards
 
 
-def _indexes(field: Field, ranges: list[tuple[int, str, int, int]]) -> Iterator[np.ndarray]:
-    for start in range(0, len(ranges), _INDEXES_AT_ONCE):
-        some = ranges[start : start + _INDEXES_AT_ONCE]
-        held = {r: index for r in some if (index := field.indexes.get(f"{r[0]}:{r[1]}")) is not None}
-        missing = [r for r in some if r not in held]
-        for r, data in zip(missing, read_from(field.stores, missing), strict=True):
-            chunk = data if chunks.intact(data) else chunks.read_again(field.stores[r[0]], r[1], r[2:])
-            held[r] = shard.parse_index(chunk)
-            field.indexes.put(f"{r[0]}:{r[1]}", held[r])
-        yield from map(held.__getitem__, some)
+def _indexes(field: Field, shards: list[Shard], parts: list[Part]) -> Iterator[np.ndarray]:
+    for start in range(0, len(shards), _INDEXES_AT_ONCE):
+        held = field.indexes.get_all(some := shards[start : start + _INDEXES_AT_ONCE])
+        missing = [at for at, index in enumerate(held) if index is None]
+        ranges = [(*some[at], 0, parts[start + at].index_size) for at in missing]
+        for at, (store, key, *_), data in zip(missing, ranges, read_from(field.stores, ranges), strict=True):
+            chunk = data if chunks.intact(data) else chunks.read_again(field.stores[store], key, (0, len(data)))
+            held[at] = shard.parse_index(chunk)
+            field.indexes.put(some[at], held[at])
+        yield from held

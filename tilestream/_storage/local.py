@@ -20,6 +20,7 @@ from tilestream.errors import AccessError, ConflictError, MissingError, StorageE
 
 T = TypeVar("T")
 
+_READ_BYTES = 96 << 10
 _PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNABORTED}
 
 
@@ -60,7 +61,10 @@ class LocalStore(Store):
             os.close(fd)
 
     def read_objects(self, keys: Sequence[str]) -> list[bytes]:
-        found = [self._guarded(key, partial(_read, self.describe(key))) for key in keys]
+        try:
+            found = [_read(self.describe(key)) for key in keys]
+        except OSError:
+            found = [self._guarded(key, partial(_read, self.describe(key))) for key in keys]
         current_scope().add(requests=len(found), bytes=sum(map(len, found)))
         return found
 
@@ -143,8 +147,11 @@ class LocalStore(Store):
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
+    fd = os.open(path, os.O_RDONLY)  # half the system calls of `open` and `read`
+    try:
+        return b"".join(iter(partial(os.read, fd, _READ_BYTES), b""))
+    finally:
+        os.close(fd)
 
 
 def _translate(error: OSError, name: str) -> Exception:
