@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import tilestream as ts
-from tests.support.pictures import noise
+from tests.support.pictures import noise, store
 from tilestream import _host
 
 
@@ -52,3 +53,16 @@ def test_without_a_folder_for_numbas_cache():
 
 def test_on_windows_the_import_says_what_to_do():
     assert "install it inside WSL" in run("import sys; sys.platform = 'win32'; import tilestream").stderr
+
+
+def test_with_256_open_files_two_loaders_hide_latency_within_them(s3):
+    store([np.zeros((300, 300), np.uint8)] * 32, s3)
+    code = f"""import resource, tilestream as ts
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+from tilestream._loader import pipeline
+pipeline.midway_wait = lambda counts: 100
+ds = ts.open({s3.url!r}, storage_options={s3.options!r})
+loaders = [ds.pytorch(16, transform=lambda s: s["images"][:, :8, :8].sum(), shuffle_buffer_mb=1024) for _ in range(2)]
+print([len(list(loader)) for loader in loaders])"""
+    result = run(code)
+    assert (result.stdout, result.stderr) == ("[2, 2]\n", "")

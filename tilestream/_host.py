@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,12 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *_quotas()])
+
+
+def open_files() -> int:
+    """How many it may have at once. macOS allows 256."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 1 << 20 if allowed == resource.RLIM_INFINITY else allowed
 
 
 @cache

@@ -53,6 +53,18 @@ def accelerate(ds, folder):
     return {"epochs": epochs, "length": len(loader)}
 
 
+def fabric(ds):
+    from lightning import Fabric
+
+    (launcher := Fabric(accelerator="cpu", devices=2, strategy="ddp")).launch()
+    network, loader = launcher.setup_module(model()), ds.pytorch(4, crop=4, device=launcher.device)
+    seen = []
+    for batch in loader:
+        launcher.backward(loss_of(network, batch))
+        seen.append(noted(batch))
+    return seen
+
+
 def lightning(ds, folder):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -88,9 +100,10 @@ def lightning(ds, folder):
     seen = {"unbroken": fit(callbacks=[every_step, every_epoch])}
     for name in ("step=2", "step=4", "step=7", "epoch=0"):
         seen[name] = fit(folder / f"{name}.ckpt", enable_checkpointing=False)
+    seen["overfitted"] = fit(overfit_batches=2, enable_checkpointing=False)
     module = Module()
     trainer(enable_checkpointing=False).validate(module, ds.pytorch(4, crop=4, shuffle=False), verbose=False)
-    return {**seen, "validated": module.validated}
+    return {**seen, "validated": module.validated, "fabric": fabric(ds)}
 
 
 if __name__ == "__main__":

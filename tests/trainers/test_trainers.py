@@ -58,10 +58,17 @@ def test_lightning_fits_validates_and_resumes(ds, tmp_path):
     for start in (0, 4, 8):
         check_epoch(first["unbroken"][start : start + 4], second["unbroken"][start : start + 4])
     check_epoch(first["validated"], second["validated"])
+    check_epoch(first["fabric"], second["fabric"])
     for seen in (first, second):
+        assert seen["overfitted"] == seen["unbroken"][:2] * 3
         assert seen["unbroken"][:4] != seen["unbroken"][4:8]
         for name, steps in {"step=2": 2, "step=4": 4, "step=7": 7, "epoch=0": 4}.items():
             assert seen[name] == seen["unbroken"][steps:], name
+
+
+def test_a_loader_in_order_looks_sequential_to_trainers(ds):
+    loaders = ds.pytorch(shuffle=False), ds.pytorch(), ds.pytorch(shuffle=False, sampler=[1, 0])
+    assert [isinstance(own.sampler, torch.utils.data.SequentialSampler) for own in loaders] == [True, False, False]
 
 
 @pytest.mark.filterwarnings("ignore")

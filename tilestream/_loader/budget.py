@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tilestream._common import MB, ceil_div, clamp
+from tilestream._host import open_files
 
 _FREE_BATCHES = 4
 _HUGE_BATCH = 64 * MB
@@ -10,11 +11,13 @@ _COPIES_IN_A_PROCESS = 6  # of its part: as tiles, decoded, transformed, and wha
 _USABLE_SHARE = 0.85  # of the buffer; the allocator takes the rest
 _FORK_SHARE = 0.2  # for the pages that are copied once this process and its forks write to them
 _PROCESS_BYTES, _MOST_PROCESSES = 12 * MB, 64
+_FILES_A_PROCESS = 16  # it takes three, which leaves most for connections, other loaders and the program
 
 
 def most_processes(buffer_bytes: int, batch_bytes: float = 0) -> int:
     """That a loader starts by itself to hide latency. `batch_bytes` is what each must make at once, if anything."""
-    return min(int(buffer_bytes / (_PROCESS_BYTES + 2 * batch_bytes)), _MOST_PROCESSES)
+    affordable = int(buffer_bytes / (_PROCESS_BYTES + 2 * batch_bytes))
+    return min(affordable, open_files() // _FILES_A_PROCESS, _MOST_PROCESSES)
 
 
 class Budget(NamedTuple):

@@ -1,19 +1,16 @@
 """The loader that `Dataset.pytorch` returns."""
 
 import multiprocessing
-import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
-
-import torch
 
 from tilestream._common import clamp, megabytes, whole_number
 from tilestream._dataset.readings import Reading
 from tilestream._host import cores
+from tilestream._loader import trainers
 from tilestream._loader.device import check_device, mover_for, transform_batch, warn_of_boxes
 from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
@@ -36,14 +33,6 @@ class _Resources:
     pool: WorkerPool | None = None
     pipelines: weakref.WeakSet[Pipeline] = field(default_factory=weakref.WeakSet)
     stats: Stats | None = None
-
-
-def _ranks_on_this_host() -> int:
-    """torchrun says how many. Lightning's launcher gives only the world's size, and starts a rank for each GPU."""
-    if "LOCAL_WORLD_SIZE" in os.environ:
-        return int(os.environ["LOCAL_WORLD_SIZE"])
-    world = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
-    return min(world, torch.cuda.device_count() or world) if world > 1 else 1
 
 
 class Loader:
@@ -88,7 +77,9 @@ class Loader:
     @property
     def sampler(self) -> Any:
         """Trainers look for its `set_epoch`."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+        schedule = self._schedule
+        in_order = not schedule.shuffle and schedule.sampler is None
+        return trainers.sampler_stand_in(self.set_epoch, len(schedule.view), in_order)
 
     @property
     def stats(self) -> Stats:
@@ -135,6 +126,8 @@ class Loader:
         # A generator: nothing happens before the first `next`, and dropping it ends the pass.
         if self._current_pass:  # the last pass was left unfinished
             self._cursor = Cursor(self._cursor.epoch + 1)
+        if not self._cursor.consumed and trainers.is_overfitting():
+            self._cursor = Cursor()
         self._current_pass = this_pass = object()
         own, scope, workers = self._resources.get(), Scope(), self._count_workers()
         own.stats = self._new_stats(scope, workers)
@@ -152,7 +145,7 @@ class Loader:
         """Workers are threads, unless users' code runs on samples. Then they are processes."""
         if self._num_workers is not None:
             return self._num_workers
-        count = clamp(cores() // _ranks_on_this_host(), 1, _MOST_WORKERS)
+        count = clamp(cores() // trainers.ranks_on_this_host(), 1, _MOST_WORKERS)
         if self._builder.needed:
             return 0 if multiprocessing.current_process().daemon else count  # such a process may have no children
         return min(count, 2) if self._builder.planner.sample_bytes.delivered <= _TINY_SAMPLE else count

@@ -2,13 +2,14 @@
 
 import asyncio
 import hashlib
-import resource
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from tilestream._common import clamp
+from tilestream._host import open_files
 from tilestream._storage import loop, retry
 from tilestream._storage.base import Range, Store
 from tilestream._storage.clients import C, Clients
@@ -23,8 +24,7 @@ T = TypeVar("T")
 
 def connection_limit() -> int:
     """A quarter of the files that a process may open; a forked child also holds its parent's."""
-    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 4))
+    return clamp(open_files() // 4, 4, 256)
 
 
 class NetworkStore(Store, Generic[C]):
