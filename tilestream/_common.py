@@ -12,11 +12,13 @@ from typing import Any
 MB = 1 << 20
 
 
-def whole_number(name: str, value: Any, least: int | None = None) -> int:
+def whole_number(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if least is not None and int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {value:,}")
     return int(value)
 
 

@@ -1,5 +1,6 @@
 """Boxes are painted into images, and must be found where the batch says."""
 
+import inspect
 import warnings
 from functools import partial
 
@@ -83,6 +84,8 @@ def test_visibility_of_resized_crops(ds):
 
 
 FLIPS = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
+V2_KEEPS_VISIBILITY = "clamping_mode" in inspect.signature(tv_tensors.BoundingBoxes.__new__).parameters
+with_visibility = pytest.mark.skipif(not V2_KEEPS_VISIBILITY, reason="visibility follows v2 from torchvision 0.23 on")
 V2 = {
     "flips": (v2.Compose(FLIPS), 0),
     "crop, flips": (v2.Compose([v2.RandomCrop(80), *FLIPS]), 0),
@@ -111,9 +114,10 @@ def test_through_v2(ds, name, options):
         assert type(objects["boxes"]) is torch.Tensor
         if tolerance is None:  # it drops the objects whose centres it leaves out
             pixels = pixels * torch.isin(torch.arange(3), objects["labels"])
-        check(pixels, objects, tolerance or 0, None if tolerance else 1)
+        check(pixels, objects, tolerance or 0, None if tolerance or not V2_KEEPS_VISIBILITY else 1)
 
 
+@with_visibility
 def test_a_function_gets_bounding_boxes(ds):
     def flip(sample):
         boxes = sample["objects"]["boxes"]
@@ -138,11 +142,13 @@ def test_boxes_that_v2s_functions_cut_off_are_dropped(ds):
 
 
 @pytest.mark.parametrize("step", [v2.RandomCrop(50), lambda batch: v2.RandomHorizontalFlip(1)(batch)])
+@with_visibility
 def test_through_a_batch_transform(ds, step):
     assert sum(check(*own, scale=1) for own in pairs(ds.pytorch(4, crop=90, batch_transform=step))) > 2
 
 
 @pytest.mark.parametrize("step", [v2.RandomHorizontalFlip(), v2.CenterCrop(70)])
+@with_visibility
 def test_boxes_follow_after_a_function_has_filtered_them(ds, step):
     def without_red(sample):
         kept = sample["objects"]["labels"] > 0
@@ -166,6 +172,7 @@ def test_boxes_need_an_image_of_their_scale(tmp_path):
         ts.ingest(rows, tmp_path / "store", progress=False).pytorch(fields=["small_images", "objects"])
 
 
+@with_visibility
 def test_in_workers_as_in_the_process(ds):
     pipeline = v2.Compose([*FLIPS, v2.RandomCrop(80)])
     here, there = (list(pairs(ds.pytorch(4, transform=pipeline, num_workers=count))) for count in (0, 1))

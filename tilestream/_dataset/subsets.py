@@ -9,6 +9,7 @@ import numpy as np
 from tilestream._arrays import expand
 from tilestream._dataset.targets import targets_on
 from tilestream._dataset.view import Tiling, View
+from tilestream._format.manifest import MAX_SAMPLES
 from tilestream._sampling.aim import Aim
 from tilestream._sampling.boxes import as_size
 
@@ -45,6 +46,11 @@ def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] 
     extents = np.minimum(frames[:, 2:], window)
     spare, step = frames[:, 2:] - extents, _checked_snap(view, extents)
     counts = -(-spare // steps) + 1
+    if (total := counts.prod(axis=1).sum(dtype=float)) > MAX_SAMPLES:
+        raise ValueError(
+            f"size={size} and stride={stride} give {total:,.0f} windows, and the limit is {MAX_SAMPLES:,}; "
+            "use a larger stride, or a slice of the dataset"
+        )
     owner, number, _ = expand(counts.prod(axis=1))
     boxes = np.empty((len(owner), 4), np.int64)
     np.divmod(number, counts[owner, 1], out=(boxes[:, 0], boxes[:, 1]))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._common import whole_number
+from tilestream._format.manifest import MAX_SIDE
 
 
 def as_size(name: str, size: Any) -> tuple[int, int]:
@@ -15,7 +16,7 @@ def as_size(name: str, size: Any) -> tuple[int, int]:
     sides = list(size) if isinstance(size, tuple | list | np.ndarray) else [size]
     if len(sides) not in (1, 2):
         raise ValueError(f"{name} must be one number or (height, width), not {size!r}")
-    return whole_number(name, sides[0], 1), whole_number(name, sides[-1], 1)
+    return whole_number(name, sides[0], 1, MAX_SIDE), whole_number(name, sides[-1], 1, MAX_SIDE)
 
 
 @dataclass(frozen=True)

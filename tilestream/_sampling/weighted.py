@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._common import whole_number
+from tilestream._format.manifest import MAX_SAMPLES
 from tilestream._sampling import hashing
 
 
@@ -17,7 +18,7 @@ class Weighted:
 
     def __init__(self, weights: Any, samples: int | None = None) -> None:
         self.weights = weights if isinstance(weights, str) else checked_weights("weights", weights)
-        self.samples = None if samples is None else whole_number("samples", samples, 1)
+        self.samples = None if samples is None else whole_number("samples", samples, 1, MAX_SAMPLES)
 
     def __repr__(self) -> str:
         shown = repr(self.weights) if isinstance(self.weights, str) else f"<{len(self.weights):,} weights>"

@@ -17,6 +17,7 @@ from tilestream._ingest.records import Picture
 from tilestream.errors import SourceError
 
 _READ_AT_ONCE = 32 << 20
+_HEADER_BYTES = 1 << 20
 
 
 def decode(
@@ -72,10 +73,13 @@ def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
     if file.size > _READ_AT_ONCE:
         head = file.head(formats.HEAD)
         if head.startswith(npy.MAGIC):
+            npy.check_header(file.head(_HEADER_BYTES), file.name)
             if path and file.content is None:
                 return npy.from_path(path)
-        elif _format(head, file.name) == "TIFF":
+        elif (kind := _format(head, file.name)) == "TIFF":
             return tiff.from_stream(file.open, None if file.content else path, file.name, wanted)
+        else:
+            pillow.check_header(file.head(_HEADER_BYTES), kind, file.name)
     return _from_bytes(file.read(), file.name, wanted, path)
 
 

@@ -76,6 +76,8 @@ class decoding:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:  # the file is sound, and must not be skipped
+            raise MemoryError(f"there is not enough memory to map {self._name}") from error
         if isinstance(error, Exception) and not isinstance(error, TilestreamError | MemoryError):
             reason = str(error) or type(error).__name__
             raise SourceError(f"{self._name} cannot be decoded ({reason}); replace or remove it") from error

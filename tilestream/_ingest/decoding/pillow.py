@@ -59,6 +59,15 @@ def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
     return _open(markers.tidy(data, [marker for marker in markers.walk(data) if _matters(marker)]), kind)
 
 
+def check_header(start: bytes, kind: str, name: str) -> None:
+    """Refuse a long file before all of it is read, if its start shows that it is past a limit."""
+    try:
+        image = open_image(start, kind)
+    except Exception:
+        return  # the whole file will tell
+    limits.check_whole(name, image.height, image.width)
+
+
 def _matters(marker: markers.Marker) -> bool:
     """To a JPEG's pixels, orientation or number of frames."""
     return marker.code not in markers.REMARKS or marker.is_jfif or marker.is_adobe or marker.body.startswith(_METADATA)
