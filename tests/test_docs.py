@@ -1,10 +1,12 @@
-"""Runs the `python` blocks of each page, in a folder that holds only `photos/`, a slide and a scene."""
+"""Runs the `python` blocks of each page, in a folder that holds only the inputs that they name."""
 
+import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import tilestream as ts
 from tests.rasters.support import aperio, jpeg_tiff, scene, stained
@@ -14,24 +16,41 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def make_inputs(page):
+    """What the pages' code reads, in the working folder."""
+    names = [f"{('cats', 'dogs')[i % 2]}/{i}.jpg" for i in range(8)]
+    for folder in ("photos/cats", "photos/dogs", "img", "ann"):
+        Path(folder).mkdir(parents=True)
+    for i, name in enumerate(names):
+        for path in (f"photos/{name}", f"img/{i}.jpg"):
+            Path(path).write_bytes(jpeg(photo(400 + 20 * i, 600, i)))
+        Image.fromarray(np.pad(np.uint8([[1, 2]]), [(9, 390 + 20 * i), (9, 589)])).save(f"ann/{i}.png")
+    coco = {
+        "images": [{"id": i, "file_name": name} for i, name in enumerate(names)],
+        "annotations": [{"image_id": i, "category_id": 1 + i % 2, "bbox": [30, 40, 60, 80]} for i in range(8)],
+        "categories": [{"id": 1, "name": "car"}, {"id": 2, "name": "boat"}],
+    }
+    Path("train.json").write_text(json.dumps(coco))
+    Path("train.csv").write_text("".join(blocks(page, "text")))
+    if page.name == "slides.md":
+        jpeg_tiff(Path("slide.svs"), stained(1200, 1600)[0], 240, **aperio(0.499))
+        scene(Path("scene.tif"), np.pad(noise(300, 400, 4, dtype="uint16"), [(0, 0), (200, 0), (0, 0)]), nodata=0)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    for i in range(8):
-        path = tmp_path / "photos" / ("cats", "dogs")[i % 2] / f"{i}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(jpeg(photo(400 + 20 * i, 600, i)))
-    if page.name == "slides.md":
-        jpeg_tiff(tmp_path / "slide.svs", stained(1200, 1600)[0], 240, **aperio(0.499))
-        scene(tmp_path / "scene.tif", np.pad(noise(300, 400, 4, dtype="uint16"), [(0, 0), (200, 0), (0, 0)]), nodata=0)
+def test_the_code_runs(page, tmp_path, monkeypatch, s3_server):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
+    s3_server.request("PUT", "/my-bucket")
+    make_inputs(page)
     namespace = {}
     for block in blocks(page):
         exec(compile(block, page.name, "exec"), namespace)
-    assert any(len(ts.open(root.parent)) for root in tmp_path.glob("*/zarr.json"))
+    assert len(namespace["ds"]) and isinstance(namespace["ds"], ts.Dataset)
     namespace.clear()
 
 

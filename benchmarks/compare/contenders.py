@@ -40,7 +40,7 @@ CONTENDERS = (
     Contender("tilestream", "tilestream", "tilestream", _EVERY_WORKLOAD),
     BASELINE,
     Contender("tilestream-0ms", "tilestream, no latency added", "tilestream", {"s3": {}}, latency=0),
-    Contender("floor", "the floor", "floor", _local()),
+    Contender("floor", "decoding alone (the ceiling)", "floor", _local()),
     Contender(
         "precropped",
         "DataLoader, pre-cropped JPEGs",
