@@ -11,6 +11,7 @@ from tilestream._format.jpeg.kernel import loading
 
 isolate_from_aws()
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", NO_GCE_CHECK="true")
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # torch's threads would spin, which is slow beside other tests
 
 
 @dataclass

@@ -12,6 +12,7 @@ from llvmlite import binding
 
 import tilestream as ts
 from tests.format import kernel_fuzz
+from tests.support.compiled import BUILDS, checked_kernel
 from tests.support.pictures import jpeg, noise, photo, reference, same, store
 from tilestream._format import chunks
 from tilestream._format.jpeg.kernel import call, loading
@@ -41,10 +42,9 @@ def test_random_windows_equal_pillow_in_every_orientation_and_layout(fuzz_rounds
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("build", os.environ.get("KERNEL_BUILDS", "native portable").split())
-def test_damaged_tiles_cause_no_access_out_of_bounds(build, fuzz_rounds, tmp_path):
-    (tmp_path / "kernel.o").write_bytes(python("-m", "tilestream._format.jpeg.kernel.build", "checked", build))
-    refused, compared = map(int, python("-m", "tests.format.kernel_fuzz", tmp_path / "kernel.o", fuzz_rounds).split())
+@pytest.mark.parametrize("build", BUILDS)
+def test_damaged_tiles_cause_no_access_out_of_bounds(build, fuzz_rounds):
+    refused, compared = map(int, python("-m", "tests.format.kernel_fuzz", checked_kernel(build), fuzz_rounds).split())
     assert refused > fuzz_rounds // 5 and compared > fuzz_rounds // 5
 
 

@@ -11,7 +11,6 @@ def execute(cells, folder, endpoint=None):
     """Run cells, or strings of code, in a new kernel whose working folder this is. Returns the cells with outputs."""
     cells = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
     environment = {**os.environ, "IPYTHONDIR": str(folder / "ipython")}
-    environment["OMP_WAIT_POLICY"] = "PASSIVE"  # torch's threads would spin, which is slow beside other tests
     environment.pop("MPLBACKEND", None)
     if endpoint:
         environment["AWS_ENDPOINT_URL"] = endpoint

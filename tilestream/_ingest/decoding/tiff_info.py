@@ -60,7 +60,7 @@ def _ome_pixels(file: TiffFile, page: TiffPage) -> ElementTree.Element:
 
 
 def _mpp(file: TiffFile, page: TiffPage) -> float | None:
-    if file.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*([\d.,]+)", page.description)):
+    if file.pages.first.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*([\d.,]+)", page.description)):
         return float(match[1].replace(",", "."))
     if file.is_philips:
         spacings = re.findall(r'"DICOM_PIXEL_SPACING"[^>]*>[^\d<]*([\d.]+(?:e-?\d+)?)', file.philips_metadata or "")

@@ -151,7 +151,7 @@ class TiffPlane:
     def _array(self) -> Any:
         import zarr  # which takes a while, and only large files need it
 
-        return zarr.open_array(self._frame.aszarr(maxworkers=cores(), read_only=True), mode="r", zarr_format=2)
+        return zarr.open_array(self._frame.aszarr(maxworkers=cores(), read_only=True), mode="r")
 
     def _plain_rows(self, plane: int, top: int, bottom: int) -> np.ndarray:
         """tifffile reads a strip whole, and an uncompressed one may hold the whole image."""
