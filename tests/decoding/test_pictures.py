@@ -134,6 +134,7 @@ def test_png_exif_after_the_pixels(dtype):
         (b"\x00\x09" + b"\x01\x12\x00\x03\0\0\0\x01\0\x06\0\0" + b"\x01", 6),  # Ends early.
         (b"\x00\x01" + b"\x01\x12\x00\x03\0\0\0\x01\0\x00\0\0" + bytes(4), 1),  # Orientation 0.
         (b"\x00\x01" + b"\x01\x0e\x00\x02\0\0\xff\xff\0\0\xff\xff" + bytes(4), 1),  # Points outside.
+        (b"\0\2" + b"\1\x0f\0\2\0\0\0\x14\0\0\x13\x88" + b"\1\x12\0\3\0\0\0\1\0\6\0\0", 6),  # A value is cut off.
     ],
 )
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])

@@ -64,6 +64,8 @@ def test_spreadsheet_forms_equal_the_clean_one(text, table):
     [
         (b"image,label\nimg/a.png,\x81\n", "not text in UTF-8, UTF-16 or cp1252"),
         (CLEAN.encode("utf-16-le"), "UTF-16"),
+        ('{"image": "img/a.png"}'.encode("utf-16-le"), "UTF-16"),
+        (CLEAN.encode("utf-8-sig") + b"img/\xe9.png\n", "damaged UTF-8"),
         (b"PK\x03\x04", "workbook"),
         ("", "no rows"),
         ("image,label\n", "no rows"),

@@ -19,6 +19,7 @@ S3_OPTIONS = {"key": "a", "secret": "b", "client_kwargs": {"endpoint_url": "http
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(faults, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr("tilestream._storage.retry.THROTTLED_DEADLINE", 0.1)
 
 
 def upload(url, options, tmp_path):

@@ -38,7 +38,7 @@ def test_throttling_has_no_limit_of_attempts(s3, filled, data, no_backoff, fault
 
 
 def test_requests_dwindle_with_one_warning_and_then_all_arrive(s3, filled, data, monkeypatch):
-    monkeypatch.setattr("tilestream._storage.throttle._SILENT_SECONDS", 0.2)
+    monkeypatch.setattr("tilestream._storage.throttle.SILENT_SECONDS", 0.2)
     monkeypatch.setattr("tilestream._storage.retry.LONGEST_PAUSE", 0.05)
     s3.proxy.fail(503)
     throttle, found = filled._throttle.get(), []
@@ -72,6 +72,26 @@ def test_retry_after_is_waited_for(s3, filled, monkeypatch, write):
     s3.proxy.fail(503, times=1, header="Retry-After: 7")
     filled.write("p/b", b"b") if write else filled.read_ranges(RANGES[:1])
     assert 7 <= max(pauses) < 8
+
+
+@pytest.mark.parametrize("faults", [[503, 500], [500, 503, 500]])
+def test_time_spent_throttled_leaves_the_retries_for_other_faults(s3, filled, data, monkeypatch, faults):
+    monkeypatch.setattr("tilestream._storage.retry.DEADLINE", 0.5)
+    for fault in faults:
+        s3.proxy.fail(fault, times=1, header="Retry-After: 1")
+    assert filled.read_ranges(RANGES[:1]) == [data[:10]]
+
+
+@pytest.mark.parametrize("fault", [{"fault": 429}, {"fault": 400, "code": "ThrottlingException"}])
+def test_a_source_that_throttles_is_outlasted_with_one_warning(s3, tmp_path, monkeypatch, no_backoff, fault):
+    monkeypatch.setattr("tilestream._storage.throttle.SILENT_SECONDS", 0)
+    monkeypatch.setattr("tilestream._ingest.decoding.faults._Patience._warned_at", -1e9)
+    options = s3.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}  # only to be quick
+    open_store(s3.url, options).write("a.jpg", file := jpeg(photo(16, 16)))
+    s3.proxy.fail(**fault, method="GET", match="a.jpg", times=30)
+    with pytest.warns(UserWarning, match="is throttling") as caught:
+        ds = ts.ingest(s3.url, tmp_path / "store", storage_options=options, progress=False)
+    assert len(caught) == 1 and (ds.images[0] == reference(file)).all()
 
 
 def test_the_forms_of_retry_after():

@@ -94,8 +94,11 @@ class NetworkStore(Store, Generic[C]):
     async def _retrying(self, key: str, scope: Scope, attempt: Callable[[int], Awaitable[T]]) -> T:
         backoff, stalls, throttle = None, 0, self._throttle.get()
         while True:
+            queued_at = monotonic()
             async with throttle:
                 asked_at = monotonic()
+                if backoff:
+                    backoff.held_back(asked_at - queued_at)
                 try:
                     result = await attempt(stalls)
                 except retry.Transient as fault:

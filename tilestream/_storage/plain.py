@@ -21,7 +21,7 @@ from tilestream._storage.clients import Client
 from tilestream._storage.network import NetworkStore, connection_limit
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.redact import redact
-from tilestream._storage.responses import RETRIED_STATUSES, Span, passing_fault
+from tilestream._storage.responses import RETRIED_STATUSES, Span, as_throttled, passing_fault, status_of
 from tilestream._storage.retry import Transient
 from tilestream._storage.scope import Scope
 from tilestream._storage.systems import file_system, leave_open_at_exit
@@ -140,15 +140,15 @@ class PlainStore(NetworkStore[_PlainClient]):
 
     def _translate(self, error: Exception, name: str) -> Exception:
         detail = redact(f"{type(error).__name__}: {error}", self._options, self._location)
-        status = next((code for field in ("status", "status_code", "code") if (code := getattr(error, field, 0))), 0)
+        status = status_of(error)
         if isinstance(error, FileNotFoundError | NotADirectoryError | KeyError) or status == 404:
             return MissingError(f"{name} does not exist")
         if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
             return AccessError(f"{name}: access is forbidden ({detail})")
         if isinstance(error, ConnectionRefusedError):
             return Transient(detail, "the server is unreachable; check the address and the network", attempts=5)
-        if status in tuple(RETRIED_STATUSES):
-            return passing_fault(status, detail)
+        if isinstance(status, int) and status in RETRIED_STATUSES:
+            return as_throttled(error) or passing_fault(status, detail)
         if isinstance(error, OSError | EOFError):
             return Transient(detail)
         return StorageError(f"{name}: {detail}")

@@ -10,6 +10,7 @@ Span = tuple[int, int] | None
 """First byte and length, or None for a whole object."""
 
 RETRIED_STATUSES = frozenset({408, 429, 499, 500, 502, 503, 504})  # MinIO answers 499 while it shuts down
+THROTTLING_CODES = {"RequestLimitExceeded", "RequestThrottled", "SlowDown", "Throttling", "ThrottlingException"}
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
@@ -17,6 +18,22 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 def passing_fault(status: int, what: str, retry_after: str | None = None) -> Transient:
     """For one of `RETRIED_STATUSES`."""
     return Throttled(what, retry_after) if status in (429, 503) else Transient(what)
+
+
+def as_throttled(error: BaseException) -> Throttled | None:
+    """If an error of a file system, or botocore's behind it, asks for fewer requests."""
+    if isinstance(response := getattr(error.__cause__ or error, "response", None), dict):
+        details, code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
+        status, headers = details.get("HTTPStatusCode"), details.get("HTTPHeaders")
+    else:
+        code, status, headers = None, status_of(error), getattr(error, "headers", None)
+    throttled = status in (429, 503) or code in THROTTLING_CODES
+    return Throttled(f"HTTP {status}", (headers or {}).get("retry-after")) if throttled else None
+
+
+def status_of(error: BaseException) -> object:
+    """Each HTTP library has its own name for it."""
+    return next((code for field in ("status", "status_code", "code") if (code := getattr(error, field, 0))), 0)
 
 
 def range_header(span: tuple[int, int]) -> str:

@@ -1,5 +1,6 @@
 """When to try a request again, and what to say on giving up. This is the only layer that retries."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -73,22 +74,28 @@ class Backoff:
         self._name = name
         self._scope = scope
         self._failures = self.refusals = 0
-        self._first = self._throttled = time.monotonic()
+        self._first = time.monotonic()
+        self._give_up_at = math.inf
 
     def pause_after(self, fault: Transient) -> float:
         """The seconds to wait before the next attempt. Raises `StorageError` if there is to be none."""
         self._failures += 1
-        if self._failures >= fault.attempts or time.monotonic() > self._throttled + DEADLINE:
+        self._give_up_at = min(self._give_up_at, time.monotonic() + DEADLINE)
+        if self._failures >= fault.attempts or time.monotonic() > self._give_up_at:
             raise self._given_up(fault) from None
         return self._pause(self._failures)
 
     def pause_when_throttled(self, fault: Throttled, refusals: int, lasted: float) -> float:
         """The store has met so many `refusals` in a row, which have `lasted` so many seconds."""
         self.refusals += 1
-        self._throttled = time.monotonic()
-        if max(lasted, self._throttled - self._first) > THROTTLED_DEADLINE:
+        self._give_up_at = math.inf
+        if max(lasted, time.monotonic() - self._first) > THROTTLED_DEADLINE:
             raise self._given_up(fault) from None
         return fault.seconds + self._pause(min(max(self.refusals, refusals), ATTEMPTS))
+
+    def held_back(self, seconds: float) -> None:
+        """Waiting behind throttled requests does not count against the deadline for other faults."""
+        self._give_up_at += seconds
 
     def _pause(self, failures: int) -> float:
         self._scope.add(retries=1)

@@ -1,20 +1,26 @@
-"""Asking less of a service that says it is overloaded. All of this runs on the I/O loop."""
+"""Asking less of a service that says it is overloaded."""
 
 import asyncio
 import math
 import time
+import warnings
 from collections import deque
 
-from tilestream._common import warn
 from tilestream._storage import retry
 
-_SILENT_SECONDS = 5.0
+SILENT_SECONDS = 5.0
+
+
+def warn_of_throttling(name: str) -> None:
+    """It comes from a background thread, so no line of the user's is to blame."""
+    message = f"{name} is throttling requests; sending fewer, and trying for {retry.THROTTLED_DEADLINE:.0f} s"
+    warnings.warn_explicit(message, UserWarning, "tilestream", 0)
 
 
 class Throttle:
     """Admits a store's requests: all at first, half as many when one is throttled again, and one more for each success.
 
-    A request keeps its place while it pauses, so that the pause holds back the others too.
+    It runs on the I/O loop. A request keeps its place while it pauses, so that the pause holds back the others.
     """
 
     def __init__(self) -> None:
@@ -58,7 +64,7 @@ class Throttle:
         self.refusals, self._refused_at = self.refusals + 1, now
         if again and asked_at > self._narrowed_at:  # those that were under way say nothing about the new width
             self._width, self._narrowed_at = max(min(self._width, self._active) // 2, 1), now
-        if now - self._since > _SILENT_SECONDS and not self._warned:
+        if now - self._since > SILENT_SECONDS and not self._warned:
             self._warned = True
-            warn(f"{name} is throttling requests; sending fewer, and trying for {retry.THROTTLED_DEADLINE:.0f} s")
+            warn_of_throttling(name)
         return now - self._since

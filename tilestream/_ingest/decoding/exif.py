@@ -10,11 +10,12 @@ from PIL import Image
 
 ORIENTATION = 0x0112
 
+_LONGEST_BLOCK = 1 << 16
 _IGNORE_PILLOW = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
 
 
 def orientation(info: Mapping[Any, Any]) -> int:
-    """What `ImageOps.exif_transpose` finds in a Pillow image's `info`."""
+    """From a Pillow image's `info`, wherever `ImageOps.exif_transpose` looks for it."""
     return valid(tag_value(info, ORIENTATION))
 
 
@@ -25,6 +26,8 @@ def valid(value: Any) -> int:
 def tag_value(info: Mapping[Any, Any], tag: int) -> Any:
     image = Image.Image()  # an image's own `getexif` may load its pixels, and keeps what it found
     image.info = dict(info)
+    if isinstance(block := info.get("exif"), bytes) and block:  # Pillow stops at a tag whose value was cut off
+        image.info["exif"] = block.ljust(_LONGEST_BLOCK, b"\0")
     with quietly(), suppress(Exception):  # its parser raises many kinds
         return image.getexif().get(tag)
     return None

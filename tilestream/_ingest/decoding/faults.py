@@ -1,11 +1,16 @@
 """Tell a bad file, which may be skipped, from bad storage, which must stop the ingest."""
 
 import errno
+import math
 import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
+from tilestream._storage import throttle
+from tilestream._storage.responses import as_throttled
+from tilestream._storage.retry import THROTTLED_DEADLINE, Backoff, Throttled
+from tilestream._storage.scope import current_scope
 from tilestream.errors import AccessError, SourceError, StorageError, TilestreamError
 
 T = TypeVar("T")
@@ -18,7 +23,7 @@ _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETO
 
 def retried(action: Callable[[], T], name: str, *, remote: bool) -> T:
     """Run a read or a listing. Local ones are retried too: a mounted drive fails with EIO now and then."""
-    pauses = iter(PAUSES)
+    pauses, patience = iter(PAUSES), None
     while True:
         try:
             return action()
@@ -33,13 +38,33 @@ def retried(action: Callable[[], T], name: str, *, remote: bool) -> T:
                     message = f"access to {name} was refused ({cause}); check the credentials and storage_options"
                     raise AccessError(message) from error
                 raise SourceError(f"{name} cannot be read: permission denied") from error
-            pause = next(pauses, None)
+            if throttled := as_throttled(cause) if remote else None:
+                pause: float | None = (patience := patience or _Patience(name)).pause_after(throttled)
+            else:
+                pause = next(pauses, None)
             if pause is None:
                 raise StorageError(
                     f"reading {name} failed {len(PAUSES) + 1} times ({type(cause).__name__}: {cause}); "
                     "check the drive or the connection and run the same call again"
                 ) from error
-        time.sleep(pause)
+        current_scope().cancelled.wait(pause)
+        current_scope().check()
+
+
+class _Patience:
+    """With a source that throttles. Each reader pauses, so together they ask for less."""
+
+    _warned_at = -math.inf
+
+    def __init__(self, name: str) -> None:
+        self._name, self._backoff, self._since = name, Backoff(name, current_scope()), time.monotonic()
+
+    def pause_after(self, fault: Throttled) -> float:
+        now = time.monotonic()
+        if now - self._since >= throttle.SILENT_SECONDS and now - _Patience._warned_at > THROTTLED_DEADLINE:
+            _Patience._warned_at = now
+            throttle.warn_of_throttling(f"the service that holds {self._name}")
+        return self._backoff.pause_when_throttled(fault, 0, 0)
 
 
 def _cause(error: BaseException) -> BaseException:

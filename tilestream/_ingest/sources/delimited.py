@@ -37,8 +37,6 @@ def _parse(text: str, name: str, wanted: list[str]) -> tuple[dict[str, list[str]
     headers = {mark: _find_header(text, mark, known) for mark in (declared[1] if declared else _DELIMITERS)}
     delimiter = max(headers, key=lambda mark: headers[mark][0])
     start, header = headers[delimiter][1]
-    if "\0" in "".join(header):
-        raise SourceError(f"{name} has NUL characters, as UTF-16 without a byte order mark has; save it as 'CSV UTF-8'")
     if any(named_as_image(cell.strip()) for cell in header):
         raise SourceError(f"{name} has no header: line {start} is {header!r:.80}. Add one, such as 'image,label'")
     rows = [row for row in _all_rows(text, delimiter, name) if row[0] > start and row[1] != header]

@@ -18,6 +18,7 @@ from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError
 
 EXTENSIONS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".xlsx", ".xls", ".ods"}
+_GARBLED_MARK = "\ufeff".encode().decode("cp1252")
 
 
 class CocoFile(SourceError):
@@ -73,6 +74,8 @@ def from_file(file: File, wanted: list[str]) -> Table:
         raise SourceError(f"{name} is a workbook or a zip; save it as 'CSV UTF-8', or pass pandas.read_excel(path)")
     text, encoding = decoded(data, name)
     way_out = "save it as 'CSV UTF-8', or pass pandas.read_csv(path, encoding=...)"
+    if "\0" in text[:1024] or text.startswith(_GARBLED_MARK):
+        raise SourceError(f"{name} is damaged UTF-8, or UTF-16 without a byte order mark; {way_out}")
     note = f"Read {name} as cp1252, as Excel on Windows saves it. If its letters look wrong, {way_out}."
     notes = [note] if encoding == "cp1252" else []
     if text.lstrip().startswith("{") or extension(name.removesuffix(".gz")) in (".json", ".jsonl", ".ndjson"):

@@ -9,7 +9,7 @@ from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
 from tilestream._storage.redact import redact
-from tilestream._storage.responses import RETRIED_STATUSES, passing_fault
+from tilestream._storage.responses import RETRIED_STATUSES, THROTTLING_CODES, passing_fault
 from tilestream._storage.retry import Stalled, Throttled, Transient, Unreachable
 from tilestream.errors import AccessError, MissingError, StorageError
 
@@ -24,7 +24,6 @@ _PASSING = {
     "RequestTimeout",
     "XAmzContentSHA256Mismatch",
 }
-_THROTTLED = {"RequestLimitExceeded", "RequestThrottled", "SlowDown", "Throttling", "ThrottlingException"}
 _NOT_LOADED = (
     boto.CredentialRetrievalError,
     boto.PartialCredentialsError,
@@ -94,7 +93,7 @@ def _from_response(response: Mapping[str, Any], name: str, bucket: str, options:
     code, message = (response.get("Error", {}).get(field) or "" for field in ("Code", "Message"))
     detail = redact(f"HTTP {status} {code}: {message}", options)
     retry_after = response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("retry-after")
-    if code in _THROTTLED:
+    if code in THROTTLING_CODES:
         return Throttled(detail, retry_after)
     if status in RETRIED_STATUSES or code in _PASSING:
         return passing_fault(status, detail, retry_after)
