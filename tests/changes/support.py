@@ -36,7 +36,8 @@ def label_names(dataset):
 def objects(where):
     """The size of each object in a folder or a `Place`, by key."""
     url, options = (where.url, where.options) if hasattr(where, "options") else (str(where), None)
-    system, root = fsspec.url_to_fs(url, skip_instance_cache=True, **(options or {}))
+    system, root = fsspec.url_to_fs(url, **(options or {}))
+    system.invalidate_cache()
     return {str(Path(key).relative_to(root)): info["size"] for key, info in system.find(root, detail=True).items()}
 
 
