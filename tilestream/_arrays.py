@@ -1,9 +1,11 @@
 """Flat arrays, with which many samples are handled in one NumPy call."""
 
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
+
+_GATHERED_AT_ONCE = 64  # arrays, so that a large result is not held twice
 
 
 def groups(keys: np.ndarray) -> tuple[list[int], Iterable[np.ndarray | slice]]:
@@ -24,9 +26,17 @@ def sorted_groups(keys: np.ndarray) -> tuple[np.ndarray, list[int], list[int]]:
     return order, ordered[heads].tolist(), [*heads.tolist(), len(keys)]
 
 
-def gathered(arrays: Iterable[np.ndarray], rows: np.ndarray, bounds: list[int]) -> np.ndarray:
-    """From each array in turn, the next of these rows: as many as lie between its bounds."""
-    return np.concatenate([own.take(rows[a:b], 0) for own, (a, b) in zip(arrays, pairwise(bounds), strict=True)])
+def gather(
+    out: np.ndarray, arrays: Iterable[np.ndarray], rows: np.ndarray, order: np.ndarray, bounds: list[int]
+) -> None:
+    """Fill `out` with a row each. `order` and `bounds`, from `sorted_groups`, say from which of the arrays."""
+    rows = rows[order]
+    taken = (own.take(rows[a:b], 0) for own, (a, b) in zip(arrays, pairwise(bounds), strict=True))
+    start = 0
+    while some := list(islice(taken, _GATHERED_AT_ONCE)):
+        joined = np.concatenate(some)
+        out[order[start : start + len(joined)]] = joined
+        start += len(joined)
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -51,6 +51,13 @@ def test_crops_of_an_image_that_is_not_cached_yet_share_one_read_of_it(tmp_path)
     assert peak_bytes(lambda: consume(loader)) < 6 * pixels.nbytes and loader.stats["bytes"] < 2.5 * pixels.nbytes
 
 
+def test_a_whole_column_is_not_held_many_times_while_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilestream._format.table._CACHE_BYTES", 0)
+    ds = store(np.zeros((1000, 2, 2, 3), np.uint8), tmp_path / "store")
+    ds = ds.update({"embedding": np.zeros((1000, 25_000), np.float32)}, progress=False)
+    assert peak_bytes(lambda: ds.embedding[:]) < 2.5 * 100e6
+
+
 def test_a_grid_takes_little_more_memory_to_make_than_to_keep(tmp_path):
     ds = store([np.zeros((600, 700), np.uint8)], tmp_path / "store")
     assert peak_bytes(lambda: ds.grid(64, 2)) < 100 * len(ds.grid(64, 2))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._arrays import gathered, sorted_groups
+from tilestream._arrays import gather, sorted_groups
 from tilestream._format import chunks, zarr_metadata
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._storage import Store
@@ -103,8 +103,7 @@ class TableReader:
         numbers, inside = arrays.locate(which, rows)
         order, distinct, bounds = sorted_groups(numbers)
         values = np.empty((len(rows), *arrays.row_shape), arrays.dtype)
-        if len(rows):
-            values[order] = gathered(self._each(arrays.chunks(distinct)), inside[order], bounds)
+        gather(values, self._each(arrays.chunks(distinct)), inside, order, bounds)
         return values
 
     def spans(self, arrays: ArraySet, which: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:

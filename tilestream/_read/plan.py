@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._arrays import expand, gathered, sorted_groups
+from tilestream._arrays import expand, gather, sorted_groups
 from tilestream._format import chunks, orientation, shard
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
 from tilestream._format.part import FINEST_REDUCTION, Part
@@ -211,7 +211,7 @@ def _look_up(field: Field, cells: np.ndarray, entries: np.ndarray, tiles: np.nda
     shards = [Shard(store, part.shard_key(*place[1:])) for (store, part), place in zip(levels, places, strict=True)]
     indexes = _indexes(field, shards, [part for _, part in levels])
     spans, numbers = np.empty((len(tiles), 2), np.int64), tiles["shard"]
-    spans[order] = gathered(indexes, entries[order], bounds)
+    gather(spans, indexes, entries, order, bounds)
     numbers[order] = np.arange(len(shards)).repeat(np.diff(bounds))
     if (lost := shard.absent(spans)).any():
         where = field.describe(shards[numbers[lost.argmax()]])
