@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.pictures import same
-from tilestream._loader.device import Mover, mover_for
+from tilestream._loader.device import Mover, _copy_stream, mover_for
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -60,6 +60,18 @@ def test_mps_gets_no_float64(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device, dtype: (device.type, dtype))
     moved = Mover(torch.device("mps")).start([torch.ones(1, dtype=dtype) for dtype in (torch.float64, torch.int64)])
     assert moved == [("mps", torch.float32), ("mps", torch.int64)]
+
+
+def test_a_stream_is_made_once_for_each_device(monkeypatch):
+    made = []
+    monkeypatch.setattr(torch.cuda, "Stream", made.append)
+    _copy_stream.cache_clear()
+    try:
+        for number in (0, 1, 0, 1):
+            mover_for(torch.device("cuda", number))
+    finally:
+        _copy_stream.cache_clear()
+    assert [device.index for device in made] == [0, 1]
 
 
 @cuda
