@@ -4,15 +4,14 @@ import io
 import math
 import posixpath
 import weakref
-from functools import cached_property
+from itertools import product
 from typing import IO, Any
 
 import imagecodecs
 import numpy as np
 import tifffile
 
-from tilestream._common import MB
-from tilestream._host import cores
+from tilestream._common import MB, ceil_div
 from tilestream._ingest.decoding import limits
 from tilestream._ingest.decoding.arrays import MappedFile, from_array
 from tilestream._ingest.decoding.faults import decoding
@@ -142,16 +141,29 @@ class TiffPlane:
             elif (bottom - top, right - left) == self.shape[:2]:
                 planes = self._frame.asarray(squeeze=False, maxworkers=1)
             else:
-                sides = {"Y": slice(top, bottom), "X": slice(left, right)}
-                planes = self._array[tuple(sides.get(axis, slice(None)) for axis in self.page.axes)]
+                planes = self._from_segments(top, bottom, left, right)
             planes = planes.reshape(self._planes, bottom - top, right - left, self._samples)
         return (planes[0] if self._planes == 1 else np.moveaxis(planes[..., 0], 0, 2)).astype(self.dtype, copy=False)
 
-    @cached_property
-    def _array(self) -> Any:
-        import zarr  # which takes a while, and only large files need it
-
-        return zarr.open_array(self._frame.aszarr(maxworkers=cores(), read_only=True), mode="r")
+    def _from_segments(self, top: int, bottom: int, left: int, right: int) -> np.ndarray:
+        """tifffile decodes each tile or strip. Its Zarr store would do all of this, but not with every Zarr release."""
+        page, frame, handle = self.page, self._frame, self._tiff.file.filehandle
+        down, across = ceil_div(self.shape[0], self._height), ceil_div(self.shape[1], self._width)
+        rows = range(top // self._height, ceil_div(bottom, self._height))
+        columns = range(left // self._width, ceil_div(right, self._width))
+        planes = np.full((self._planes, bottom - top, right - left, self._samples), page.nodata, self.dtype)
+        for plane, row, column in product(range(self._planes), rows, columns):
+            index = (plane * down + row) * across + column
+            if not (frame.dataoffsets[index] and frame.databytecounts[index]):
+                continue  # the file leaves it out
+            with handle.lock:
+                handle.seek(frame.dataoffsets[index] + self._shift)
+                data = handle.read(frame.databytecounts[index])
+            decoded: Any = page.decode(data, index, jpegtables=frame.jpegtables, jpegheader=page.jpegheader)[0]
+            y, x = row * self._height - top, column * self._width - left
+            target = planes[plane, max(y, 0) : y + self._height, max(x, 0) : x + self._width]
+            target[...] = decoded[0, max(-y, 0) :, max(-x, 0) :][: target.shape[0], : target.shape[1]]
+        return planes
 
     def _plain_rows(self, plane: int, top: int, bottom: int) -> np.ndarray:
         """tifffile reads a strip whole, and an uncompressed one may hold the whole image."""
