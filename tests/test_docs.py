@@ -30,8 +30,8 @@ def make_inputs(page):
             Path(path).write_bytes(jpeg(photo(400 + 20 * i, 600, i)))
         Image.fromarray(np.pad(np.uint8([[1, 2]]), [(9, 390 + 20 * i), (9, 589)])).save(f"ann/{i}.png")
     coco = {
-        "images": [{"id": i, "file_name": name} for i, name in enumerate(names)],
-        "annotations": [{"image_id": i, "category_id": 1 + i % 2, "bbox": [30, 40, 60, 80]} for i in range(8)],
+        "images": [{"id": i, "file_name": name} for i, name in enumerate(names[:4])],
+        "annotations": [{"image_id": i, "category_id": 1 + i % 2, "bbox": [30, 40, 60, 80]} for i in range(4)],
         "categories": [{"id": 1, "name": "car"}, {"id": 2, "name": "boat"}],
     }
     Path("train.json").write_text(json.dumps(coco))
