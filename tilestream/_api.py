@@ -129,7 +129,7 @@ class Dataset:
         self,
         values: Mapping[str, Any],
         *,
-        classes: Sequence[str] | Mapping[Any, int] | None = None,
+        classes: Sequence[str] | Mapping[Any, Any] | None = None,
         codec: str = "exact",
         tile: int | None = None,
         overviews: bool = True,
@@ -142,7 +142,7 @@ class Dataset:
             values: For each field, a list, array or generator with a value for each sample, or a folder whose files
                 match "paths" by stem. On all samples, a field is added or replaced, and None drops it. Objects are
                 `Objects`, a source of them such as `Coco`, or what `stitch` merges.
-            classes: Names for the ids of the objects in `values`, else of "labels", else of masks; also mask colours.
+            classes: As in `ingest`, for the fields in `values`.
             codec: For new images, as in `ingest`. So are `tile`, `overviews` and `executor`.
             progress: Whether to show a progress bar and print a closing report.
         """
@@ -346,7 +346,7 @@ def ingest(
     *,
     mode: str = "create",
     on_error: str = "raise",
-    classes: Sequence[str] | Mapping[Any, int] | None = None,
+    classes: Sequence[str] | Mapping[Any, Any] | None = None,
     channels: int | None = None,
     codec: str = "exact",
     tile: int | None = None,
@@ -364,11 +364,11 @@ def ingest(
             images or dicts; a dict of folders whose files are matched by stem; or a dataset or view, whose tiles are
             copied as they are.
         dest: A new or empty folder, ``s3://bucket/path`` or any other fsspec URL.
-        mode: "create", "append", "append_new" for only the files whose path the store lacks, or "overwrite". A view
+        mode: "create", "append", "append_new" for only the files that the store has never had, or "overwrite". A view
             that overwrites its own store drops the other samples, and writes no tile.
         on_error: "raise", or "skip" to leave unreadable inputs out and list them in `Dataset.skipped`.
-        classes: Class names in the order of their ids, or a dict from names or from mask colours (r, g, b) to ids.
-            They are those of the objects, if there are any.
+        classes: Class names in the order of their ids, or a dict to ids from names, mask colours (r, g, b) or mask
+            values. A dict from fields to those gives each field its own.
         channels: The channel count of pictures. By default colour if any has it, and alpha if all have it.
         codec: "exact" keeps JPEGs as JPEG tiles and the rest as zstd; "zstd" is exact in any Zarr library; "jpeg" or
             "jpeg:90" is lossy, except for masks.
@@ -385,7 +385,7 @@ def ingest(
     options = Options.check(codec, tile, overviews, channels, classes)
     job = Ingest(open_store(dest, storage_options), options, mode, on_error, executor, progress)
     samples = partial(open_source, source, storage_options, exclude=os.fspath(dest))
-    report = job.run(source._view if isinstance(source, Dataset) else samples(), samples)
+    report = job.run(source._view if isinstance(source, Dataset) else None, samples)
     if progress:
         print(report)
     return open(dest, storage_options=storage_options)

@@ -38,12 +38,12 @@ def test_it_takes_every_change_as_a_new_store_does_and_keeps_its_tiles(change, u
     files, tiles = snapshot(url), shards(url)
     old, copy = ts.open(url), store(ts.open(url), tmp_path / "copy")
     assert_same_dataset(copy, old)
-    assert snapshot(url) == files and (version(url), version(tmp_path / "copy")) == (1, 2)
+    assert snapshot(url) == files and (version(url), version(tmp_path / "copy")) == (1, 3)
     new, expected = CHANGES[change](old, url), CHANGES[change](copy, tmp_path / "copy")
     assert_same_dataset(new, expected)
     counts = [np.bincount(mask.ravel(), minlength=4) for mask in new.masks]
     assert_same_value(new.masks.counts(progress=False), np.array(counts))
-    assert version(url) == 2 and all(snapshot(url)[url / key] == files[url / key] for key in tiles)
+    assert version(url) == 3 and all(snapshot(url)[url / key] == files[url / key] for key in tiles)
     assert len(shards(url)) - len(tiles) == {"mask": 1, "append": 6, "append_new": 4}.get(change, 0)
     new = store(store(new[list(range(len(new)))], url, mode="overwrite")[:1], url, mode="overwrite")
     new.verify(progress=False)
@@ -76,5 +76,5 @@ def test_the_first_release_refuses_format_2(url, first_release):
         run = subprocess.run(
             [sys.executable, "-m", "tilestream", *arguments], cwd=first_release, capture_output=True, text=True
         )
-        assert run.returncode == 1 and "its format is version 2, not 1; upgrade tilestream" in run.stderr
+        assert run.returncode == 1 and "its format is version 3, not 1; upgrade tilestream" in run.stderr
     assert snapshot(url) == before

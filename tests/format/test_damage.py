@@ -135,7 +135,7 @@ def test_nonsense_behind_a_good_checksum_is_still_a_clean_error(root, fuzz_round
         ("largest", [10**9, 5], "limits of 1 to 1,000,000"),
         ("path", "../../elsewhere", "path"),
         ("dtype", "object", "unknown dtype"),
-        ("version", 3, "upgrade tilestream"),
+        ("version", 4, "upgrade tilestream"),
         ("role", "sound", "upgrade tilestream"),
         ("runs", [[0, 1, 3]], "limits of 1 to 2"),
         ("runs", [[5, 0, 3]], "piece of 5"),

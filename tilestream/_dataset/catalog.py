@@ -1,6 +1,7 @@
 """The samples of one or more stores under one numbering, and what their fields have in common."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -16,7 +17,18 @@ from tilestream._format import orientation
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.channels import common_channels, common_dtype
 from tilestream._format.column import Column
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Images, Manifest, Role, StoredField
+from tilestream._format.manifest import (
+    HEIGHT,
+    ORIENTATION,
+    PART,
+    ROW,
+    WIDTH,
+    Categories,
+    Images,
+    Manifest,
+    Role,
+    StoredField,
+)
 from tilestream._format.part import Part
 from tilestream._format.root import read_root
 from tilestream._format.table import TableReader
@@ -143,6 +155,12 @@ class Catalog:
     def stored(self, field: str) -> list[StoredField]:
         """The field as each store has it."""
         return [member.manifest.fields[field] for member in self.members]
+
+    def categories(self, field: str) -> Categories:
+        """A COCO id is left out if the stores differ in it, or give it to two classes."""
+        pairs = {pair for stored in self.stored(field) for pair in stored.categories.items() if pair[1] is not None}
+        names, ids = Counter(name for name, _ in pairs), Counter(own for _, own in pairs)
+        return dict.fromkeys(self.classes[field]) | {name: own for name, own in pairs if names[name] == ids[own] == 1}
 
     def _images(self, field: str) -> list[Images]:
         return [stored.images for stored in self.stored(field) if stored.images]

@@ -48,7 +48,7 @@ class ImageField(Field):
         return pixels.mean_std(self._view, self._name, progress)
 
     def info(self, index: int) -> dict[str, Any]:
-        """An image's "mpp", "crs", "transform", "nodata" and "channel_names", each None if it is not known.
+        """An image's "mpp", "crs", "transform", "nodata", "channel_names", "scale" and "offset", or None for each.
 
         They hold for the image as this view shows it. `transform` has the six numbers of `affine.Affine`.
         """
@@ -57,7 +57,7 @@ class ImageField(Field):
         (info,) = scale.infos(self._view, self._name, self._view.positions(index))
         return info._asdict() | {
             "nodata": info.nodata and nodata.number(info.nodata),
-            "channel_names": info.channel_names and list(info.channel_names),
+            **{key: (own := getattr(info, key)) and list(own) for key in ("channel_names", "scale", "offset")},
         }
 
     def __getitem__(self, key: Any) -> Any:

@@ -15,6 +15,9 @@ class Info(NamedTuple):
     """(a, b, c, d, e, f): the corner at column x and row y lies at (a x + b y + c, d x + e y + f)."""
     nodata: str | None = None
     channel_names: tuple[str | None, ...] | None = None
+    scale: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+    """For each channel: a stored number means number * scale + offset."""
 
     def as_json(self) -> dict[str, Any] | None:
         return {key: value for key, value in self._asdict().items() if value is not None} or None

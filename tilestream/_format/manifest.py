@@ -22,6 +22,9 @@ DTYPES = (
 PART, ROW, HEIGHT, WIDTH, ORIENTATION = range(5)
 """The entries of a row of an image field's `layout`. Height and width are the stored ones."""
 
+Categories = dict[str, int | str | None]
+"""Class names in the order of their ids, each with the id that a COCO file gave it, if one did."""
+
 
 class Role(StrEnum):
     """What a field's values mean, which decides how they are converted, resized and handed over."""
@@ -34,7 +37,7 @@ class Role(StrEnum):
 
 
 def is_mask(name: str) -> bool:
-    """For sources and batches, which have only names. A stored field has a `Role`."""
+    """Whether the name alone says so. That matters only until a field is stored, with its `Role`."""
     return name == "masks" or name.endswith("_masks")
 
 
@@ -89,6 +92,17 @@ class StoredField:
     "info" and "foreground"."""
     classes: tuple[str, ...] = ()
     images: Images | None = None
+    # The rest is left out of the repr, which stands for a store's content in the fingerprints that copies have stored.
+    colours: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    """For a mask: each colour or grey value that its files may have, followed by the id that it stands for."""
+    category_ids: tuple[int | str | None, ...] = field(default=(), repr=False)
+    """For objects: see `categories`."""
+    types: tuple[str, ...] | None = field(default=None, repr=False)
+    """For a column: which of "text", "numbers", "bytes", "lists" and "dicts" it holds. None until an append asks."""
+
+    @property
+    def categories(self) -> Categories:
+        return dict.fromkeys(self.classes) | dict(zip(self.classes, self.category_ids, strict=False))
 
     @property
     def has_class_labels(self) -> bool:
@@ -139,6 +153,10 @@ class Manifest:
     retired: Retired = Retired()
     expired: tuple[Piece, ...] = ()
     """The retired keys of earlier commits, which are to be deleted."""
+    class_depth: int | None = None
+    """How many folders lay above the class folders, if those gave the labels."""
+    dropped: Column = field(default_factory=Column)
+    """Hashes of the paths of dropped samples, so that `append_new` leaves them out."""
 
     @property
     def count(self) -> int:
@@ -152,14 +170,14 @@ class Manifest:
     def columns(self) -> Iterator[tuple[str, Column]]:
         """Every column of the table, with the field that it belongs to."""
         yield from ((name, column) for name, stored in self.fields.items() for column in stored.columns.values())
-        yield "", self.skipped
+        yield from (("", self.skipped), ("", self.dropped))
 
     @property
     def paths(self) -> set[str]:
         """Of the Zarr arrays that hold its samples."""
         return {
             *(path for stored in self.fields.values() for path in stored.paths),
-            *(a.path for a in self.skipped.arrays),
+            *(array.path for array in (*self.skipped.arrays, *self.dropped.arrays)),
         }
 
     @property

@@ -29,7 +29,8 @@ MAX_INDEX_ENTRIES = 1 << 16
 
 
 def manifest(content: dict[str, Any]) -> Manifest:
-    retired = content["retired"]
+    """Format 2 lacks the keys that are optional here."""
+    retired, depth = content["retired"], content.get("class_depth")
     return Manifest(
         number("generation", content["generation"], 1, MAX_SAMPLES),
         {stored["name"]: _field(stored) for stored in content["fields"]},
@@ -39,6 +40,8 @@ def manifest(content: dict[str, Any]) -> Manifest:
         tuple(content["commits"]),
         Retired(tuple(retired["folders"]), retired["keys"] and piece(retired["keys"])),
         tuple(map(piece, content["expired"])),
+        None if depth is None else number("folder depth", depth, 0, 4096),
+        _column(content["dropped"]) if "dropped" in content else Column(),
     )
 
 
@@ -67,7 +70,17 @@ def _field(content: dict[str, Any]) -> StoredField:
             if (own.kind, own.values.dtype, own.values.shape[1:]) != ("ragged", "float32", (5,)):
                 raise ValueError(f"{own.values.path} does not hold rows of a box and a class")
     tiled = role not in (Role.COLUMN, Role.OBJECTS)
-    return StoredField(role, columns, tuple(content["classes"]), images(content["images"]) if tiled else None)
+    return StoredField(
+        role,
+        columns,
+        tuple(content["classes"]),
+        images(content["images"]) if tiled else None,
+        tuple(
+            tuple(number("colour or id", own, -(2**63), 2**63 - 1) for own in row) for row in content.get("colours", ())
+        ),
+        tuple(content.get("category_ids", ())),
+        None if content.get("types") is None else tuple(content["types"]),
+    )
 
 
 def images(content: dict[str, Any]) -> Images:

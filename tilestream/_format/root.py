@@ -11,7 +11,7 @@ from tilestream._format.manifest import Manifest
 from tilestream._storage import Store
 from tilestream.errors import CorruptError
 
-VERSION = 2
+VERSION = 3
 ATTRIBUTE = "tilestream"
 
 
@@ -53,8 +53,8 @@ def _checksum(content: dict[str, Any]) -> int:
 
 
 def _decode(content: dict[str, Any]) -> Manifest:
-    if content["version"] not in (1, VERSION):
-        raise ValueError(f"its format is version {content['version']!r}, not 1 or {VERSION}; upgrade tilestream")
+    if content["version"] not in range(1, VERSION + 1):
+        raise ValueError(f"its format is version {content['version']!r}, not 1 to {VERSION}; upgrade tilestream")
     manifest = version_1.manifest(content) if content["version"] == 1 else parse.manifest(content)
     if content["crc32c"] != _checksum({key: value for key, value in content.items() if key != "crc32c"}):
         raise ValueError("it is corrupt (checksum mismatch)")

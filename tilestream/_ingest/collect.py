@@ -9,7 +9,7 @@ import numpy as np
 
 from tilestream._dataset.masks import check_renaming, common_names
 from tilestream._format.column import Spans
-from tilestream._format.manifest import Manifest, Role, StoredField
+from tilestream._format.manifest import Manifest, Role, StoredField, is_mask
 from tilestream._format.piece import CLASS_KINDS, Encoded
 from tilestream._ingest import edits
 from tilestream._ingest.annotations import Annotations
@@ -60,7 +60,7 @@ class Collector:
         self._columns, fixed = columns, self._options.classes
         self._classes = Classes(self._known_classes, None if objects else fixed, self._source.classes)
         for name in objects:
-            existing = self._base.fields[name].classes if self._base.fields else ()
+            existing = self._base.fields[name].categories if self._base.fields else {}
             self._objects[name] = ObjectCollector(name, existing, fixed, self._source.object_classes.get(name))
         for name in images:
             channels = self._channels
@@ -69,7 +69,8 @@ class Collector:
                 channels = (
                     self._view.catalog.images[name].channels if all(i and i.channels_chosen for i in own) else None
                 )
-            self._images[name] = ImageCollector(name, self._table, self._base.fields.get(name), channels)
+            target = Target(name, channels, is_mask(name), colours=self._options.colours if is_mask(name) else None)
+            self._images[name] = ImageCollector(target, self._table, self._base.fields.get(name))
 
     @property
     def targets(self) -> list[Target]:

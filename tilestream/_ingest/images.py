@@ -23,7 +23,6 @@ from tilestream._format.manifest import (
     Role,
     StoredField,
     folder_of,
-    is_mask,
     united_ids,
 )
 from tilestream._format.part import Part
@@ -39,10 +38,9 @@ _IN_THE_STORE = "an image in the store"
 class ImageCollector:
     """New images of a field, which have to fit those of `base`. If that is `settled`, they cannot even widen it."""
 
-    def __init__(
-        self, name: str, table: TableWriter, base: StoredField | None, channels: int | None, settled: bool = False
-    ) -> None:
-        self._name, self._table, self._mask = name, table, is_mask(name)
+    def __init__(self, target: Target, table: TableWriter, base: StoredField | None, settled: bool = False) -> None:
+        name, channels = target.name, target.channels
+        self._name, self._table, self._mask = name, table, target.mask
         self._parts: dict[Part, int] = {}
         self._layouts: list[np.ndarray] = []
         self._shards: dict[str, int] = {}
@@ -55,7 +53,7 @@ class ImageCollector:
             self._kinds[kind], self._settled = _IN_THE_STORE, kind if settled else None
             self._chosen = images.channels if images.channels_chosen else None
         dtype = self._settled.dtype if self._settled and self._mask else None
-        self.target = Target(name, self._chosen or (None if self._mask else channels), dtype)
+        self.target = target._replace(channels=self._chosen or (None if self._mask else channels), mask_dtype=dtype)
         names = ("counts", "positions") if self._mask else ()
         self._index = {key: ColumnWriter(table, name, key, partial(flatten, "ragged")) for key in names}
         self._infos = SparseColumnWriter(table, name, "info", Form("json"))
@@ -147,4 +145,6 @@ class ImageCollector:
         columns = {"layout": self._table.write(self._name, "layout", Encoded("numbers", layout))}
         writers: dict[str, Any] = {**self._index, "info": self._infos, "foreground": self._foregrounds}
         columns |= {key: column for key, writer in writers.items() if len(column := writer.finish())}
-        return StoredField(Role.MASK if self._mask else Role.BANDS if any(bands) else Role.PICTURE, columns, (), images)
+        role = Role.MASK if self._mask else Role.BANDS if any(bands) else Role.PICTURE
+        colours = tuple((*colour, own) for colour, own in (self.target.colours or {}).items())
+        return StoredField(role, columns, (), images, colours)

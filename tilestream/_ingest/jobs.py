@@ -40,7 +40,10 @@ class Target(NamedTuple):
 
     name: str
     channels: int | None
+    mask: bool = False
     mask_dtype: str | None = None
+    colours: dict[tuple[int, ...], int] | None = None
+    """The id of each colour, or of each value (v,), in its masks' files."""
 
 
 @dataclass

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from tilestream._common import counted, warn
-from tilestream._format.manifest import Role, StoredField
+from tilestream._format.manifest import Categories, Role, StoredField
 from tilestream._format.objects import ATTRIBUTE, VALUES, default_of
 from tilestream._format.piece import flatten
 from tilestream._ingest.annotations import Annotations, starts_with_background
@@ -27,9 +27,9 @@ class ObjectCollector:
     """
 
     def __init__(
-        self, name: str, existing: Sequence[str], fixed: Sequence[str] | None, declared: Sequence[str] | None = None
+        self, name: str, existing: Categories, fixed: Sequence[str] | None, declared: Categories | None = None
     ) -> None:
-        if fixed and list(fixed[: len(existing)]) != list(existing[: len(fixed)]):
+        if fixed and list(fixed[: len(existing)]) != list(existing)[: len(fixed)]:
             raise ValueError(f"classes={list(fixed)} would change the ids that {name!r} has: {list(existing)}")
         self._name, self._fixed = name, bool(fixed)
         self.classes = list(dict.fromkeys([*existing, *(fixed or declared or ())]))

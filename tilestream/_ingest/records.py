@@ -10,6 +10,7 @@ import numpy as np
 
 from tilestream._dataset.view import View
 from tilestream._format.info import NO_INFO, Info
+from tilestream._format.manifest import Categories
 
 
 def digest(*things: object) -> str:
@@ -99,7 +100,7 @@ class Source:
     """With a fingerprint: changes with the dtype of any value."""
     view: View | None = None
     """If it is a dataset: where the columns come from that its records lack."""
-    object_classes: dict[str, list[str]] = field(default_factory=dict)
+    object_classes: dict[str, Categories] = field(default_factory=dict)
     """The class names that it declares for each field of objects."""
 
 

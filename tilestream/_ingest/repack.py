@@ -12,11 +12,11 @@ from tilestream._common import counted, progress_bar
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
 from tilestream._format import chunks, shard
-from tilestream._format.manifest import PART, ROW, StoredField
+from tilestream._format.manifest import PART, ROW, Role, StoredField
 from tilestream._ingest import edits, views
 from tilestream._ingest.commit import Commit
 from tilestream._ingest.images import ImageCollector
-from tilestream._ingest.jobs import Task, divide
+from tilestream._ingest.jobs import Target, Task, divide
 from tilestream._ingest.options import Options
 from tilestream._ingest.runner import run_jobs
 
@@ -59,7 +59,7 @@ def _beside_unused_rows(catalog: Catalog, name: str) -> np.ndarray:
 
 def _moved(view: View, name: str, commit: Commit, options: Options, executor: Any, progress: bool) -> StoredField:
     old, folder = commit.current.fields[name], commit.own_folder("tiles")
-    collector = ImageCollector(name, commit.writer, old, None, settled=True)
+    collector = ImageCollector(Target(name, None, old.role is Role.MASK), commit.writer, old, settled=True)
     jobs = divide(views.image_records(view, [name], as_is=True), None)
     receipts = run_jobs(
         jobs, lambda job: Task(job, commit.store, folder, [collector.target], options), commit.store, executor

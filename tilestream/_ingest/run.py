@@ -40,11 +40,9 @@ class Ingest:
         self._mode = one_of("mode", mode, MODES)
         self._skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
 
-    def run(self, given: Source | View, as_samples: Callable[[], Source]) -> str:
-        """Ingest the source, unless the store has it already, and return the report.
-
-        `as_samples` gives a view as the first release read it, one decoded sample after another.
-        """
+    def run(self, view: View | None, as_samples: Callable[[], Source]) -> str:
+        """Ingest the view, or else the samples, unless the store has them already, and return the report."""
+        given = as_samples() if view is None else view
         commit = Commit(self._store)
         check_destination(self._store, commit.root)
         current = commit.current

@@ -12,17 +12,15 @@ import numpy as np
 from tilestream._common import counted, progress_bar, warn
 from tilestream._dataset.masks import check_renaming
 from tilestream._dataset.view import View
-from tilestream._format import orientation
 from tilestream._format.column import Spans
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, Manifest, Role, StoredField, is_mask
-from tilestream._ingest import edits
+from tilestream._format.manifest import Manifest, Role, StoredField, is_mask
+from tilestream._ingest import edits, partners
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.columns import Classes
 from tilestream._ingest.commit import Commit
-from tilestream._ingest.enlarge import downsampled
 from tilestream._ingest.executors import check_executor
 from tilestream._ingest.images import ImageCollector
-from tilestream._ingest.jobs import Task, divide
+from tilestream._ingest.jobs import Target, Task, divide
 from tilestream._ingest.new_objects import NewObjects
 from tilestream._ingest.new_values import NewLabels, NewValues
 from tilestream._ingest.objects import ObjectCollector
@@ -150,10 +148,11 @@ class Update:
 
     def _image_collector(self, name: str, commit: Commit) -> ImageCollector:
         old = self._old.fields.get(name)
+        target = Target(name, None, is_mask(name), colours=self._options.colours if is_mask(name) else None)
         if not self._whole:
-            return ImageCollector(name, commit.writer, old, None, settled=True)
+            return ImageCollector(target, commit.writer, old, settled=True)
         chosen = old.images.channels if old and old.images and old.images.channels_chosen else None
-        return ImageCollector(name, commit.writer, None, chosen)
+        return ImageCollector(target._replace(channels=chosen), commit.writer, None)
 
     def _column_collector(self, name: str, commit: Commit) -> Collector:
         if name in self._objects:
@@ -170,7 +169,7 @@ class Update:
         catalog, values, fixed = self._view.catalog, self._values[name], self._options.classes
         by_id = getattr(values.peek(), "names", None) is None and not values.classes
         like = name if name in catalog.objects else next(iter(catalog.objects), None) if by_id else None
-        known = () if like is None or (self._whole and fixed) else catalog.classes[like]
+        known = {} if like is None or (self._whole and fixed) else catalog.categories(like)
         collector = ObjectCollector(name, known, fixed, values.classes)
         return NewObjects(name, self._view, commit.writer, collector, values.full_size)
 
@@ -205,17 +204,8 @@ class Update:
 
     def _partners(self, images: list[str], positions: np.ndarray) -> list[Extent | None]:
         """The sizes that new images have to match, if any stored one stays beside them."""
-        view, first = self._view, self._view.catalog.first_field
-        if not images or (
-            {*self._old.images, *view.catalog.objects} <= {*images, *self._dropped} and not self._objects
-        ):
-            return [None] * len(positions)
-        layout = view.catalog.layout(first, view.samples(positions))
-        sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]).tolist()
-        rows = zip(
-            positions.tolist(), sizes, layout[:, ORIENTATION].tolist(), downsampled(view, positions), strict=True
-        )
-        return [Extent(f"{first!r} of sample {at}", size[0], size[1], turn, shown) for at, size, turn, shown in rows]
+        staying = {*self._old.images, *self._view.catalog.objects} - {*images, *self._dropped}
+        return [*partners.stored(self._view, positions)] if images and staying else [None] * len(positions)
 
     def _placed(self, name: str, new: StoredField, commit: Commit) -> StoredField:
         """The field with the new values at their samples."""

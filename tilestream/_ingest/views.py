@@ -52,7 +52,7 @@ def as_source(view: View, options: Options, base: Manifest) -> Source:
 
     weight = sum(catalog.stored_bytes(n) if as_is else catalog.decoded_bytes(n) for n in catalog.images)
     classes = catalog.classes["labels"] if labelled and not to_be_named else None
-    declared = {name: catalog.classes[name] for name in catalog.objects}
+    declared = {name: catalog.categories(name) for name in catalog.objects}
     weight = weight * len(view) // len(catalog)
     return Source(records(), fingerprint, len(view), weight, classes, view=view, object_classes=declared)
 

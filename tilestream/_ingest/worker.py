@@ -2,20 +2,18 @@
 
 from collections import Counter
 from dataclasses import replace
-from fractions import Fraction
 
 import numpy as np
 
 from tilestream._dataset.masks import listed_ids
 from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
-from tilestream._format.manifest import HEIGHT, ORIENTATION, ROW, Role, is_mask, united_ids
+from tilestream._format.manifest import HEIGHT, ORIENTATION, ROW, Role, united_ids
 from tilestream._format.part import Part, choose_tiling, design_part, size_class
-from tilestream._ingest import encode, stored
+from tilestream._ingest import encode, partners, stored
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.decoding import decode
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.drawn import DrawnMask
-from tilestream._ingest.enlarge import enlarged
 from tilestream._ingest.jobs import Target, Task
 from tilestream._ingest.prepare import NOT_RECUT, Prepared, prepare
 from tilestream._ingest.receipt import Kind, Receipt, Written
@@ -86,19 +84,19 @@ class _Writer:
         if record.repeats:
             return
         names, opened = list(self._shards), [self._open(record, self._task.targets[0], None)]
-        first_extent = _extent(*opened[0])
+        first_extent = partners.extent(*opened[0])
         opened += [self._open(record, target, first_extent) for target in self._task.targets[1:]]
         pictures, images = zip(*opened, strict=True)
         for value in record.values.values():
             if isinstance(value, Annotations):
                 value.placed(*first_extent[:4])
-        extents = list(map(_extent, pictures, images)) if record.partner or len(names) > 1 else []
+        extents = list(map(partners.extent, pictures, images)) if record.partner or len(names) > 1 else []
         partner = record.partner or (extents[0] if extents else None)
-        scales = [str(_scale(partner, extent)) for extent in extents] if partner else ["1"]
+        scales = [str(partners.scale(partner, extent)) for extent in extents] if partner else ["1"]
         results = [
             self._write(number, name, pictures[number], images[number], row) for number, name in enumerate(names)
         ]
-        indexes = {name: _index(image) for name, image in zip(names, images, strict=True) if is_mask(name)}
+        indexes = {name: _index(image) for name, image in zip(names, images, strict=True) if image.mask}
         for item in record.images.values():
             if isinstance(item, File):
                 item.check_unchanged()
@@ -107,9 +105,6 @@ class _Writer:
             shown = picture.name + (f" (with {partner.name})" if partner and scale != "1" else "")
             kind = Kind(part.dtype, part.channels, picture.bands, scale)
             self._enter(name, part, (row, *image.shape[:2], picture.orientation), kind, shown)
-            first = picture.info.transform and pictures[0].info.seen(float(Fraction(scales[0]) / Fraction(scale)))
-            if first and not picture.info.lies_on(first, *image.shape[:2]):
-                self._notes[f"{name!r} lies elsewhere on the map than {names[0]!r}, but is paired pixel by pixel"] += 1
             self.receipt.fields[name].infos.append(picture.info)
             self.receipt.fields[name].foregrounds.append(patches)
             self.receipt.companions += picture.companions
@@ -121,7 +116,7 @@ class _Writer:
             written.ids = united_ids([written.ids, ids])
 
     def _open(self, record: Record, target: Target, first: Extent | None) -> tuple[Picture, Prepared]:
-        options, mask, item = self._task.options, is_mask(target.name), record.images[target.name]
+        options, mask, item = self._task.options, target.mask, record.images[target.name]
         name = f"{target.name!r} of {record.name}" if record.partner else record.name
         if isinstance(item, DrawnMask) and first:
             item = item.open(first)
@@ -130,10 +125,10 @@ class _Writer:
             name=name,
             mask=mask,
             channels=target.channels,
-            colours=options.colours,
+            colours=target.colours,
             mask_dtype=target.mask_dtype,
         )
-        picture = enlarged(picture, record.partner and record.partner.shown)
+        picture = partners.fitted(picture, record.partner or first, mask)
         return picture, prepare(picture, options, mask)
 
     def _write(
@@ -181,26 +176,3 @@ def _index(mask: Prepared) -> tuple[ClassIndex, list[int] | None]:
         return UNLISTED, np.unique(raster[:height, :width]).astype(np.int64).tolist()
     index = index_classes(lambda y0, x0, y1, x1: raster[y0:y1, x0:x1], height, width)
     return index, index.counts[:, 0].tolist() or None
-
-
-def _extent(picture: Picture, image: Prepared) -> Extent:
-    height, width = image.shape[1::-1] if picture.orientation > 4 else image.shape[:2]
-    return Extent(picture.name, height, width, picture.orientation)
-
-
-def _scale(first: Extent, other: Extent) -> Fraction:
-    """The other image's upright size over the first one's, which must be a whole number or one over that."""
-    scale = Fraction(other.height, first.height)
-    if scale == Fraction(other.width, first.width) and 1 in (scale.numerator, scale.denominator):
-        return scale
-    message = (
-        f"{other.name} is {other.height}x{other.width} (height x width), "
-        f"but its partner {first.name} is {first.height}x{first.width}"
-    )
-    for turned in (first, other):
-        if turned.orientation > 4 and (other.height, other.width) == (first.width, first.height):
-            raise SourceError(
-                f"{message}: {turned.name} has EXIF orientation {turned.orientation}, which was not applied to its "
-                "partner. Turn the partner to match the upright picture"
-            )
-    raise SourceError(f"{message}; their sizes must be equal or differ by a whole factor")

@@ -93,7 +93,9 @@ def parse(file: File, masks: bool = False) -> Labelled:
             entry.problem = str(error)
         entries.append(entry)
     hint = " For segmentations, pass masks=True." * ("segmentation" in left_out)
-    return Labelled(entries, class_names, [f"Left out the annotations' {left_out}.{hint}"] if left_out else [])
+    return Labelled(
+        entries, dict.fromkeys(class_names), [f"Left out the annotations' {left_out}.{hint}"] if left_out else []
+    )
 
 
 def _key(value: Any) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.records import Record, Source, digest
@@ -34,7 +35,7 @@ class Entry:
 @dataclass
 class Labelled:
     entries: list[Entry]
-    classes: list[str] | None
+    classes: Categories | None
     """Those that the files declare, in the order of their ids."""
     notes: list[str]
 
@@ -50,7 +51,8 @@ class Labelled:
 
         source = file_source(records, self.notes)
         declared = {"objects": self.classes} if self.classes else {}
-        return replace(source, object_classes=declared, fingerprint=digest(source.fingerprint, declared))
+        names = {field: list(own) for field, own in declared.items()}
+        return replace(source, object_classes=declared, fingerprint=digest(source.fingerprint, names))
 
 
 def text_of(file: File) -> str:

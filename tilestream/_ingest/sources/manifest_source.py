@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilestream._common import counted
-from tilestream._format.manifest import is_mask
+from tilestream._format.manifest import Categories, is_mask
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources import cells, coco, iterables, labelled, lookup, tables
@@ -57,7 +57,7 @@ def with_boxes(manifest: Manifest, places: Places) -> Labelled:
 
 def _exported_objects(
     manifest: Manifest, name: str, table: tables.Table, column: str, places: Places
-) -> tuple[list[Any], list[str]]:
+) -> tuple[list[Any], Categories]:
     """Each row's objects, from the COCO file beside the manifest, and their classes."""
     location = (labelled.parent(manifest.table) or "") + posixpath.basename(name)
     if (file := places.file(location)) is None:
@@ -70,7 +70,7 @@ def _exported_objects(
     ]
     if problem := next((entry.problem for entry in entries if entry.problem), None):
         raise SourceError(problem)
-    return [entry.objects for entry in entries], found.classes or []
+    return [entry.objects for entry in entries], found.classes or {}
 
 
 def _fields(

@@ -1,9 +1,8 @@
 """What `update` is given for one field, as a stream with a value for each sample."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sized
-from itertools import chain, takewhile
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,13 @@ import numpy as np
 from tilestream._common import counted
 from tilestream._dataset.fields import ObjectsField, ValueField
 from tilestream._dataset.view import View
+from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.records import Picture
-from tilestream._ingest.sources import coco, fields, items, iterables, lookup, matched, strips
-from tilestream._ingest.sources.annotated import Annotated, Coco, Objects
-from tilestream._ingest.sources.dispatch import annotations_of
+from tilestream._ingest.sources import fields, items, iterables, matched, paired, strips
+from tilestream._ingest.sources.annotated import Annotated, Objects
 from tilestream._ingest.sources.manifest import Manifest
-from tilestream._ingest.sources.manifest_source import with_boxes
 from tilestream._ingest.sources.places import Places
 from tilestream._stitch.stitch import Stitched
 from tilestream.errors import SourceError
@@ -29,15 +27,16 @@ _END = object()
 class Values:
     def __init__(self, name: str, given: Any, view: View, places: Places) -> None:
         self._name, self._wanted, self._drawn = name, len(view), 0
-        self.classes: list[str] | None = None
+        self.classes: Categories | None = None
         """Those that a source of objects declares."""
         self.full_size = isinstance(given, Annotated | Manifest | Stitched)
         """Whether objects come in the pixels of the stored images, even for a downsampled view."""
         if isinstance(given, Annotated) or (isinstance(given, Manifest) and given.boxes):
-            given, self.classes = _from_annotations(name, given, view, places)
+            samples = view.samples(np.arange(len(view))).tolist()
+            given, self.classes = paired.objects_for(name, given, _stored_paths(name, view), samples, places)
         elif isinstance(given, ObjectsField):
-            self.classes = given.classes
-            given = (Annotations.read_from(own, self.classes) for own in given)
+            self.classes, names = given._view.catalog.categories(given._name), given.classes
+            given = (Annotations.read_from(own, names) for own in given)
         elif items.is_path(given):
             given = _from_folder(name, os.fspath(given), view, places)
         elif callable(given):
@@ -97,34 +96,6 @@ def _from_folder(name: str, location: str, view: View, places: Places) -> list[A
     if not location or (places.find(location) is None and "*" not in location):
         raise TypeError(_one_for_each(name, location))
     return matched.for_paths(name, location, _stored_paths(name, view), view.samples(np.arange(len(view))), places)
-
-
-def _from_annotations(
-    name: str, source: Annotated | Manifest, view: View, places: Places
-) -> tuple[list[Annotations | None], list[str] | None]:
-    """Each sample's objects are those of the image whose path ends most like its own. Also the source's classes."""
-    if isinstance(source, Coco) and source.masks:
-        raise ValueError(f"update takes only the boxes for {name!r}; for masks=True, ingest the file into a new store")
-    if isinstance(source, Coco) and source.root is None and (file := places.file(source.annotations)):
-        found = coco.parse(file)  # its images need not be at hand
-    else:
-        found = with_boxes(source, places) if isinstance(source, Manifest) else annotations_of(source, places)
-    by_name, paths, owners, chosen = defaultdict(list), _stored_paths(name, view), dict[int, str](), []
-    for entry in found.entries:
-        by_name[entry.path.rpartition("/")[2]].append(entry)
-    for sample in view.samples(np.arange(len(view))).tolist():
-        steps = lookup.cleaned(path := paths[sample]).split("/")[::-1]
-        named = by_name[steps[0]]
-        likeness = [sum(takewhile(bool, map(str.__eq__, steps, entry.path.split("/")[::-1]))) for entry in named]
-        best = [entry for entry, own in zip(named, likeness, strict=True) if own == max(likeness)]
-        if not best:
-            raise SourceError(f"{source!r} does not list {path!r}; update a view of the samples that it lists")
-        if len(best) > 1 or owners.setdefault(id(best[0]), path) != path:
-            raise SourceError(f"{source!r} does not tell {path!r} from another image of that name")
-        if best[0].problem:
-            raise SourceError(best[0].problem)
-        chosen.append(best[0].objects)
-    return chosen, found.classes
 
 
 def _stored_paths(name: str, view: View) -> list[str]:

@@ -64,7 +64,7 @@ def read(voc: Voc, places: Places) -> Labelled:
     if left_out := sum(image.path not in entries for image in images):
         notes.append(f"Ignored {counted(left_out, 'image')} in folders that no XML file refers to.")
     every = sorted(entries.values(), key=lambda entry: entry.path.replace("/", "\0"))
-    classes = sorted({name for entry in every if entry.objects for name in entry.objects.names or ()})
+    classes = dict.fromkeys(sorted({name for entry in every if entry.objects for name in entry.objects.names or ()}))
     return Labelled(_in_split(every, voc.split, found.files, tree.name) if voc.split else every, classes, notes)
 
 

@@ -74,7 +74,9 @@ def read(yolo: Yolo, places: Places) -> Labelled:
         except SourceError as error:
             return Entry(pair[0].path, pair[0], problem=str(error))
 
-    return Labelled(list(overlapped(entry, zip(images, labels, strict=True), tree.remote)), names, notes)
+    return Labelled(
+        list(overlapped(entry, zip(images, labels, strict=True), tree.remote)), dict.fromkeys(names or ()), notes
+    )
 
 
 def _config(file: File) -> dict[str, Any]:
