@@ -26,6 +26,8 @@ GDAL_DRIVERS = {
     ".nc": ["netCDF"], ".grib2": ["GRIB"], ".grb2": ["GRIB"], ".pix": ["PCIDSK"], ".ers": ["ERS"],
 }  # fmt: skip
 
+_OTHER_SIDECARS = {".tif": [".tab"], ".tiff": [".tab"], ".jpg": [".jpw"], ".jpeg": [".jpw"]}
+
 # Only these reach a decoder. Pillow knows more, but some of its plugins, such as EPS, run other programs.
 _SIGNATURES = {
     kind: re.compile(pattern, re.DOTALL)
@@ -73,3 +75,17 @@ def belongs_to(path: str, slide: str) -> bool:
 
 def named_as_image(path: str) -> bool:
     return extension(path) in EXTENSIONS
+
+
+def sidecars(path: str) -> list[str]:
+    """The paths at which GDAL looks for an image's georeference, no-data value and mask. None of them need exist."""
+    own = extension(path)
+    stem = path[: len(path) - len(own)]
+    replacing = [f"{own[:2]}{own[-1]}w", f"{own}w", ".wld"] if len(own) > 2 else [".wld"]  # world files
+    replacing += _OTHER_SIDECARS.get(own, [])
+    added = [".msk"]
+    if own in GDAL_DRIVERS:
+        replacing += [".hdr", ".prj"]
+        added += [".hdr"]
+    spelled = [(stem, suffix) for suffix in replacing] + [(path, suffix) for suffix in added]
+    return [f"{path}.aux.xml", *(start + end for start, suffix in spelled for end in (suffix, suffix.upper()))]
