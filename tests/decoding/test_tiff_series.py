@@ -40,26 +40,51 @@ def assert_bands(data, bands, **options):
 @pytest.mark.parametrize("kind", [{"ome": True}, {"imagej": True}, {}], ids=["ome", "imagej", "shaped"])
 @pytest.mark.parametrize("layout", [{}, {"compression": "zlib", "rowsperstrip": 7}, TILED])
 @pytest.mark.parametrize("axes", ["CYX", "ZCYX", "TZCYX"])
-def test_all_channels_of_the_first_plane(kind, layout, axes):
+def test_every_plane_is_a_band_or_the_stack_is_refused(kind, layout, axes):
     stack = noise(*(2, 3, 5, 40, 50)[-len(axes) :], dtype="uint16")
-    data = tiff(stack, metadata={"axes": axes}, **GREY, **kind, **layout)
-    assert_bands(data, stack.reshape(-1, 5, 40, 50)[0])
-    assert any("several" in note for note in opened(data).notes) == (axes != "CYX")
-    with pytest.raises(SourceError, match="5 bands, but channels=3"):
-        opened(data, channels=3)
+    data, planes = tiff(stack, metadata={"axes": axes}, **GREY, **kind, **layout), stack.reshape(-1, 40, 50)
+    assert_bands(data, planes, channels=None if axes == "CYX" else len(planes))
+    for channels in [3] if axes == "CYX" else [None, 1, 5]:
+        with pytest.raises(SourceError, match=rf"5 bands, but channels=3|item 7 is a stack.*channels={len(planes)}"):
+            opened(data, channels=channels)
 
 
 @pytest.mark.parametrize("ome", [True, False])
 def test_channels_outside_depth(ome):
     stack = noise(3, 2, 40, 50)
-    assert_bands(tiff(stack, ome=ome, metadata={"axes": "CZYX"}, **GREY), stack[:, 0])
+    data = tiff(stack, ome=ome, metadata={"axes": "CZYX"}, **GREY)
+    assert_bands(data, stack.swapaxes(0, 1).reshape(6, 40, 50), channels=6)
 
 
-@pytest.mark.parametrize("axes", ["ZYX", "TYX"])
-def test_frames_are_not_bands(axes):
-    data = tiff(BANDS, ome=True, metadata={"axes": axes})
-    assert_same(read(data), BANDS[0])
-    assert any("several" in note for note in opened(data).notes)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ome": True, "metadata": {"axes": "ZYXS"}},
+        {"imagej": True, "metadata": {"axes": "TYXS"}},
+        {},
+        {"metadata": None},
+    ],
+    ids=str,
+)
+def test_a_stack_of_colour_planes(options):
+    stack = noise(4, 40, 50, 3)
+    data = tiff(stack, photometric="rgb", **options)
+    assert_same(read(data, channels=12), np.dstack(list(stack)))
+    for wanted in ({}, {"channels": 3}, {"mask": True}):
+        with pytest.raises(SourceError, match=r"item 7.*a sample is one image"):
+            opened(data, **wanted)
+
+
+def test_a_stack_of_masks_is_refused_even_if_its_planes_are_equal():
+    with pytest.raises(SourceError, match=r"item 7 is a stack.*argmax"):
+        opened(tiff(np.ones((3, 40, 50), np.uint8), ome=True, metadata={"axes": "ZYX"}), mask=True)
+
+
+@pytest.mark.parametrize("name", ["well 2", "label"])
+def test_a_second_ome_image_is_not_dropped(name):
+    data = written((BANDS[0], {"metadata": {}}), (BANDS[1], {"metadata": {"Name": name}}), ome=True)
+    with pytest.raises(SourceError, match="item 7 holds several images"):
+        opened(data)
 
 
 def test_channels_that_each_have_colours():
@@ -103,8 +128,8 @@ def test_an_array_saved_whole():
 def test_an_array_saved_whole_in_a_doubtful_order():
     array = noise(96, 128, 200)
     data = tiff(array)
-    with pytest.warns(UserWarning, match=r"\(96, 128, 200\) is read as \(bands, height, width\).*channels=200"):
-        assert_same(read(data), np.moveaxis(array, 0, 2))
+    with pytest.raises(SourceError, match=r"item 7.*\(96, 128, 200\).*channels=96.*channels=200"):
+        opened(data)
     assert_same(read(data, channels=96), np.moveaxis(array, 0, 2))
     assert_same(read(data, channels=200), array)
     assert_same(read(tiff(array, metadata={"axes": "YXC"})), array)
@@ -115,16 +140,19 @@ def test_grey_pages_that_declare_nothing(metadata):
     codecs = [None, "zlib", "zlib", "lzw", "lzw"] if metadata == {} else [None] * 5
     data = written(*((band, {"metadata": metadata, "compression": c}) for band, c in zip(BANDS, codecs, strict=True)))
     assert_bands(data, BANDS, channels=5)
-    assert_same(read(data), BANDS[0])
-    assert_same(read(data, channels=1), BANDS[0])
-    assert any("channels=5" in note for note in opened(data).notes)
-    with pytest.raises(SourceError, match=r"item 7 has 5 grey pages.*channels=3.*channels=5"):
-        opened(data, channels=3)
+    for channels in (None, 1, 3):
+        with pytest.raises(SourceError, match=r"item 7 has 5 pages.*channels=5"):
+            opened(data, channels=channels)
 
 
-def test_a_fax_keeps_its_first_page():
-    pages = noise(2, 40, 50, dtype="bool")
-    assert_same(read(tiff(pages, metadata=None), channels=3), pages[0])
+def test_the_pages_of_a_fax_are_not_dropped():
+    with pytest.raises(SourceError, match="item 7 has 2 pages"):
+        opened(tiff(noise(2, 40, 50, dtype="bool"), metadata=None), channels=3)
+
+
+def test_pages_that_repeat_or_reduce_the_first_add_nothing():
+    for other in (SLIDE, SLIDE[::2, ::2]):
+        assert_same(read(written((SLIDE, {}), (other, {}))), SLIDE)
 
 
 @pytest.mark.parametrize(
@@ -154,16 +182,17 @@ def test_an_ome_label_is_passed_over():
         ({"description": "Label image, 5 classes"}, False),
         ({"metadata": {"name": "label"}}, False),
         ({"metadata": {"Name": "label_1"}}, True),
-        ({"subfiletype": 1}, False),
     ],
 )
 def test_a_first_image_is_not_passed_over_for_its_name_alone(settings, ome, second):
     other = {"metadata": {} if "metadata" in settings else None, "compression": "zlib"}
-    assert_same(read(written((SLIDE, settings), (second, other), ome=ome)), SLIDE)
+    with pytest.raises(SourceError, match=r"item 7 (holds several images|has 2 pages)"):
+        opened(written((SLIDE, settings), (second, other), ome=ome))
 
 
-def test_pages_of_a_like_size_keep_their_order():
-    assert_same(read(written((SMALL, {}), (SLIDE, {}))), SMALL)
+def test_pages_of_unrelated_sizes_are_refused():
+    with pytest.raises(SourceError, match="item 7 holds several images"):
+        opened(written((SMALL, {}), (SLIDE, {})))
 
 
 def test_overviews_and_a_no_data_mask_are_no_bands():
@@ -171,7 +200,7 @@ def test_overviews_and_a_no_data_mask_are_no_bands():
     data = written((BANDS[0], TILED), (BANDS[0] > 9, mask | TILED), (BANDS[0, ::2, ::2], {"subfiletype": 1} | TILED))
     assert_same(read(data, channels=3), BANDS[0])
     assert_same(read(data, mask=True), BANDS[0])
-    assert any("no-data mask" in note for note in opened(data).notes)
+    assert_same(opened(data).valid()[:, :], BANDS[0] > 9)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +224,7 @@ def test_tiles_that_a_slide_leaves_out_are_glass():
 
 def test_missing_channels_are_refused():
     data = tiff(BANDS, ome=True, metadata={"axes": "CYX"}).replace(b'SizeC="5"', b'SizeC="6"')
-    with pytest.raises(SourceError, match=r"item 7.*channels are missing"):
+    with pytest.raises(SourceError, match=r"item 7.*planes are missing"):
         opened(data)
 
 

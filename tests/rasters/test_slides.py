@@ -1,5 +1,6 @@
 """Slides agree with OpenSlide, and know their scale."""
 
+import struct
 import sys
 
 import imagecodecs
@@ -140,6 +141,34 @@ def test_a_missing_extra_is_named(make, tmp_path, no_openslide):
         store(make(tmp_path), tmp_path / "store")
 
 
+def ndpi_stack(path, distances):
+    """Each plane is as bright as its number times 50. NDPI has 64-bit links between its directories."""
+    data, link = bytearray(b"II*\0" + bytes(8)), 4
+    for side, lens in [(256, 20), (64, 5)]:
+        for number, distance in enumerate(distances):
+            tile = jpeg(np.full((side, side, 3), 50 * number, np.uint8), subsampling=0)
+            start, values = len(data) + 16, struct.pack("<3H10s", 8, 8, 8, b"Hamamatsu")
+            data += values + tile + bytes(len(tile) % 2)
+            whole = {256: side, 257: side, 259: 7, 262: 6, 273: start, 277: 3, 278: side, 279: len(tile), 65420: 1}
+            tags = {code: struct.pack("<HII", 4, 1, value) for code, value in whole.items()}
+            tags |= {258: struct.pack("<HII", 3, 3, start - 16), 271: struct.pack("<HII", 2, 10, start - 10)}
+            tags |= {65421: struct.pack("<HIf", 11, 1, lens), 65424: struct.pack("<HIi", 9, 1, distance)}
+            struct.pack_into("<Q", data, link, len(data))
+            data += struct.pack("<H", len(tags)) + b"".join(struct.pack("<H", own) + tags[own] for own in sorted(tags))
+            link = len(data)
+            data += bytes(8 + 4 * len(tags))
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("distances", [(0,), (0, 500), (-900, -500, 0, 500)])
+def test_the_focal_plane_is_openslides(distances, tmp_path):
+    ds = store(path := ndpi_stack(tmp_path / "a.ndpi", distances), tmp_path / "store")
+    assert np.array_equal(ds.images[0], by_openslide(path)) and ds.images[0, 0, 0, 0] == 50 * distances.index(0)
+    with pytest.raises(SourceError, match="no plane at the focus"):
+        store(ndpi_stack(tmp_path / "b.ndpi", (-500, 500)), tmp_path / "other")
+
+
 PHILIPS = (
     '<?xml version="1.0"?><DataObject ObjectType="DPUfsImport"><Attribute Name="DICOM_PIXEL_SPACING" PMSVR="x">'
     '"0.00025" "0.00025"</Attribute></DataObject>'
@@ -165,7 +194,7 @@ def test_what_a_tiff_states(options, mpp, names, tmp_path):
     stack = options.get("ome") or options.get("imagej")
     tifffile.imwrite(tmp_path / "a.tif", noise(2, 40, 50) if stack else noise(40, 50, 3), **options)
     ds = store(tmp_path / "a.tif", tmp_path / "store")
-    expected = {"mpp": mpp, "crs": None, "transform": None, "nodata": None}
+    expected = {"mpp": mpp, "crs": None, "transform": None, "nodata": None, "scale": None, "offset": None}
     info = ds.images.info(0)
     assert info.pop("channel_names") == (names and names["Channel"]["Name"]) and info == pytest.approx(expected)
     if names:

@@ -1,6 +1,5 @@
 """What a file says of its pixels: their size, their place on the map, and their meaning."""
 
-import math
 from typing import Any, NamedTuple
 
 Transform = tuple[float, float, float, float, float, float]
@@ -36,13 +35,10 @@ class Info(NamedTuple):
             transform = (a, b, a * left + b * top + c, d, e, d * left + e * top + f)
         return self._replace(mpp=self.mpp and self.mpp * factor, transform=transform)
 
-    def lies_on(self, other: "Info", height: int, width: int) -> bool:
-        """Unless both have a place: whether an image of this size would lie within a pixel of itself at the other."""
-        if not (self.transform and other.transform):
-            return True
-        a, b, c, d, e, f = (own - theirs for own, theirs in zip(self.transform, other.transform, strict=True))
-        apart = max(math.hypot(a * x + b * y + c, d * x + e * y + f) for x in (0, width) for y in (0, height))
-        return apart <= math.hypot(self.transform[0], self.transform[3])
+    def of_channels(self, count: int) -> "Info":
+        """Without what it says of each channel, where that is for another number of them."""
+        lists = {key: getattr(self, key) for key in ("channel_names", "scale", "offset")}
+        return self._replace(**{key: own if own and len(own) == count else None for key, own in lists.items()})
 
 
 NO_INFO = Info()

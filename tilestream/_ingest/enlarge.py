@@ -1,12 +1,12 @@
-"""Images that were made for a downsampled view, at the size of the stored images that they belong to."""
+"""Images that were made for a downsampled view or a level of a pyramid, at the size of those that they belong to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._format.info import NO_INFO
 from tilestream._ingest.records import Downsampled, Picture, Raster, bounds, same
 
 
@@ -20,31 +20,42 @@ def downsampled(view: View, positions: np.ndarray) -> list[Downsampled | None]:
 
 
 def enlarged(picture: Picture, shown: Downsampled | None) -> Picture:
-    """Each pixel repeated over its area, if the picture has the view's size."""
-    if shown is None or shown.factor == 1 or picture.orientation != 1:
+    """At full size, if it has the view's."""
+    if shown is None or shown.factor == 1 or picture.pixels().shape[:2] != shown.size:
         return picture
-    raster = picture.pixels()
-    if raster.shape[:2] != shown.size:
-        return replace(picture, pixels=partial(same, raster))
-    info = NO_INFO._replace(nodata=picture.info.nodata, channel_names=picture.info.channel_names)
-    pixels = partial(same, _Enlarged(raster, shown.factor, (*shown.full_size, raster.shape[2]), raster.dtype))
-    return Picture(
-        picture.name, pixels, bands=picture.bands, notes=[*picture.notes, "enlarged to full size"], info=info
+    return repeated(picture, (shown.factor, shown.factor), shown.full_size)
+
+
+def repeated(picture: Picture, steps: tuple[float, float], size: tuple[int, int]) -> Picture:
+    """Each pixel repeated over the rows and columns that it covers. It then has its partner's scale and place."""
+
+    def grown(raster: Raster) -> Callable[[], Raster]:
+        return partial(same, _Enlarged(raster, steps, (*size, raster.shape[2]), raster.dtype))
+
+    return replace(
+        picture,
+        pixels=grown(picture.pixels()),
+        valid=picture.valid and grown(picture.valid()),
+        jpeg=None,
+        tiles=None,
+        notes=[*picture.notes, "enlarged to full size"],
+        info=picture.info._replace(mpp=None, crs=None, transform=None),
     )
 
 
 @dataclass
 class _Enlarged:
     raster: Raster
-    factor: float
+    steps: tuple[float, float]
     shape: tuple[int, ...]
     dtype: np.dtype
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         top, bottom, left, right = bounds(window, self.shape)
+        centres = np.arange(top, bottom) + 0.5, np.arange(left, right) + 0.5
         rows, columns = (
-            ((np.arange(start, stop) + 0.5) / self.factor).astype(np.intp).clip(0, length - 1)
-            for start, stop, length in ((top, bottom, self.raster.shape[0]), (left, right, self.raster.shape[1]))
+            (own / step).astype(np.intp).clip(0, length - 1)
+            for own, step, length in zip(centres, self.steps, self.raster.shape, strict=False)
         )
         pixels = self.raster[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         return pixels[:, columns - columns[0]][rows - rows[0]]

@@ -51,6 +51,10 @@ class Extent(NamedTuple):
     orientation: int = 1
     shown: Downsampled | None = None
     """If new partners are given for a downsampled view."""
+    info: Info = NO_INFO
+    """Where it lies on the map."""
+    divisor: int = 0
+    """Of the sides of all images in its field, where that is known. A mask stays small only by a factor of it."""
 
 
 @dataclass(slots=True)
@@ -167,3 +171,9 @@ class Picture:
     """Opens its file's own mask, which is 0 where it has no data."""
     companions: int = 0
     """The bytes of the other files that it is read from."""
+    palette: np.ndarray | None = None
+    """For a mask that is still to be turned into ids: the RGB or RGBA colour that each of its values is shown in."""
+    lossy: bool = False
+    """Whether its file's compression changes values."""
+    copy: object = None
+    """Temporary files that it is read from, which last as long as this."""

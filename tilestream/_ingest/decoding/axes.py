@@ -1,5 +1,7 @@
 """Where an array keeps its channels. (height, width, channels) is the rule, but rasterio and others put bands first."""
 
+from tilestream.errors import SourceError
+
 _SHORTEST_SIDE = 8
 _FEW_BANDS = 16
 _TOO_MANY_BANDS = 512
@@ -29,48 +31,33 @@ def is_bands_first(shape: Shape, channels: int | None = None, mask: bool = False
     return max(shape[1:]) <= 2 * min(shape[1:]) or shape[2] > _TOO_MANY_BANDS
 
 
-def rows_first(pages: int, height: int, width: int, channels: int | None) -> bool:
+def rows_first(shape: Shape, channels: int | None, name: str) -> bool:
     """Whether the pages of a TIFF that holds one 3-D array are the rows of an image, and not its bands."""
+    pages, height, width = shape
     if channels in (pages, width):
         return channels != pages
-    return pages == height or (width < min(pages, height) and width != height and pages > _FEW_BANDS)
+    rows = pages == height or (width < min(pages, height) and width != height and pages > _FEW_BANDS)
+    if may_be_bands_first(shape) if rows else not is_bands_first(shape):
+        raise _either(name, shape, "save it with metadata={'axes': 'CYX'} or 'YXC'")
+    return rows
 
 
-def doubt(shape: Shape, channels: int | None) -> str | None:
-    """A warning, if the order of the axes is a guess."""
-    if channels in (shape[:1] + shape[2:]) or not may_be_bands_first(shape):
-        return None
-    if is_bands_first(shape):
-        return (
-            f"An array of the shape {shape} is read as (bands, height, width). To confirm that, pass "
-            f"np.moveaxis(image, 0, -1) or channels={shape[0]}; if its bands come last, pass channels={shape[2]}."
+def check_order(shape: Shape, channels: int | None, name: str) -> None:
+    if channels not in shape[::2] and may_be_bands_first(shape) and not is_bands_first(shape):
+        raise _either(name, shape, "pass it as a tensor of (channels, height, width)")
+
+
+def check_order_of_tensor(shape: Shape, channels: int | None, name: str) -> None:
+    """A tensor is (channels, height, width), unless it looks so much like the other order that it may be either."""
+    if channels != shape[0] and shape[2] <= _FEW_BANDS < min(shape[:2]) and is_bands_first(shape[::-1]):
+        raise SourceError(
+            f"{name} is a tensor of the shape {shape}, whose channels may come first or last. Pass "
+            f"channels={shape[0]} if they come first, or tensor.permute(2, 0, 1) if they come last"
         )
-    return (
-        f"An array of the shape {shape} is read as (height, width, channels). To confirm that, pass "
-        f"channels={shape[2]}; if its bands come first, pass np.moveaxis(image, 0, -1) or channels={shape[0]}."
-    )
 
 
-def doubt_of_pages(shape: Shape, channels: int | None) -> str | None:
-    """The same for a TIFF that holds one 3-D array, of which `rows_first` has to guess the order."""
-    pages, height, width = shape
-    rows = rows_first(pages, height, width, channels)
-    if channels in (pages, width) or (not may_be_bands_first(shape) if rows else is_bands_first(shape)):
-        return None
-    order, own, other = (
-        ("(height, width, channels)", width, pages) if rows else ("(bands, height, width)", pages, width)
-    )
-    return (
-        f"A TIFF that holds an array of the shape {shape} is read as {order}. To confirm that, pass "
-        f"channels={own}; if its bands come {'first' if rows else 'last'}, pass channels={other}."
-    )
-
-
-def doubt_of_tensor(shape: Shape, channels: int | None) -> str | None:
-    """The same for a tensor that is read as (channels, height, width), but looks like the other order."""
-    if channels == shape[0] or shape[2] > _FEW_BANDS or min(shape[:2]) <= _FEW_BANDS or not is_bands_first(shape[::-1]):
-        return None
-    return (
-        f"A tensor of the shape {shape} is read as (channels, height, width). To confirm that, pass "
-        f"channels={shape[0]}; if its channels come last, pass tensor.permute(2, 0, 1)."
+def _either(name: str, shape: Shape, otherwise: str) -> SourceError:
+    return SourceError(
+        f"{name} holds an array of the shape {shape}, whose bands may come first or last. Pass channels={shape[0]} "
+        f"if they come first, or channels={shape[2]} if they come last; or {otherwise}"
     )

@@ -28,6 +28,10 @@ def fit_channels(picture: Picture, channels: int | None) -> Picture:
         return replace(picture, pixels=lambda: raster)
     grey = converted(raster, lambda pixels: _to_grey(pixels, alpha=channels == 2))
     notes, info = [*picture.notes, "colour converted to grey"], picture.info._replace(channel_names=None)
+    if any(len(set(own[:3])) > 1 for own in (info.scale, info.offset) if own):
+        raise SourceError(f"{picture.name} has a scale or offset for each band, so it has no grey; leave channels out")
+    scale, offset = (own and own[2 : 2 + channels] for own in (info.scale, info.offset))
+    info = info._replace(scale=scale, offset=offset)
     return replace(picture, pixels=lambda: grey, jpeg=None, tiles=None, notes=notes, info=info)
 
 

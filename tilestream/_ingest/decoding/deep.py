@@ -56,17 +56,12 @@ def pixels(data: bytes, header: ImageFile.ImageFile, wanted: Wanted) -> np.ndarr
     if header.format == "PPM" and (maximum := _pnm_maximum(header)) != 255:
         count = len(header.getbands())
         samples = partial(_pnm, data, header.tile[0][2], (header.height, header.width, count), maximum)
-        if wanted.ids(count) or (maximum > 255 and data.startswith(b"P6")):
+        if wanted.ids or (maximum > 255 and count == 3):
             return samples()
         if data.startswith((b"P5", b"P6")):  # Pillow's own scaling, which it does one sample at a time in Python.
             top, dtype = (65535, np.uint16) if maximum > 255 else (255, np.uint8)
             return np.rint(np.arange(top + 1) / maximum * top).clip(0, top).astype(dtype)[samples()]
     return None
-
-
-def is_cut_down(header: ImageFile.ImageFile) -> bool:
-    """Whether it is a PPM of which Pillow would keep only 8 bits."""
-    return header.format == "PPM" and header.mode == "RGB" and _pnm_maximum(header) > 255
 
 
 def _pnm_maximum(header: ImageFile.ImageFile) -> int:

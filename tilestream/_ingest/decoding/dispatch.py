@@ -1,6 +1,7 @@
 """Choose a decoder by content, then fit its result to the field."""
 
 import io
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from tilestream._common import warn
 from tilestream._ingest.decoding import arrays, axes, formats, gdal, heif, jpeg2000, npy, pillow, slides, tiff
 from tilestream._ingest.decoding.colour import fit_channels
 from tilestream._ingest.decoding.faults import decoding
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.decoding.files import File, LocalCopy
 from tilestream._ingest.decoding.masks import Colours, as_mask
-from tilestream._ingest.decoding.rasters import DoubtfulPicture, Wanted, doubted
+from tilestream._ingest.decoding.rasters import Wanted
 from tilestream._ingest.records import Picture
 from tilestream.errors import SourceError
 
@@ -36,19 +37,20 @@ def decode(
     """
     if isinstance(item, File):
         name = item.name
-    # A palette's indices are the class ids, unless the user said which colour is which class.
-    wanted = Wanted(mask, indices=mask and not colours, channels=None if mask else channels)
+    coloured = mask and any(len(key) > 1 for key in colours or ())
+    wanted, copy = Wanted(mask, coloured, None if mask else channels), None
+    if isinstance(item, File) and any(gdal.is_telling(own.path, own.read) for own in item.beside):
+        copy = LocalCopy(item)
+        item = copy.file
     with decoding(name):
         if isinstance(item, File):
             item = _from_file(item, wanted)
         elif isinstance(item, bytes):
             item = _from_bytes(item, name, wanted)
         elif isinstance(item, Image.Image):
-            item = pillow.from_image(item, name, wanted.indices)
+            item = pillow.from_image(item, name, mask)
     picture = item if isinstance(item, Picture) else _from_array(item, name, wanted)
-    # Not within `decoding`, which would blame the file if the program turns warnings into errors.
-    if isinstance(picture, DoubtfulPicture) and not mask:
-        warn(picture.doubt)
+    picture = replace(picture, copy=copy) if copy else picture
     return as_mask(picture, colours, mask_dtype) if mask else fit_channels(picture, channels)
 
 
@@ -56,12 +58,21 @@ def _from_array(array: Any, name: str, wanted: Wanted) -> Picture:
     with decoding(name):
         if isinstance(array, arrays.TurnedTensor):
             height, width, count = array.array.shape
-            return doubted(
-                arrays.from_array(array.array, name), axes.doubt_of_tensor((count, height, width), wanted.channels)
-            )
+            if not wanted.mask:
+                axes.check_order_of_tensor((count, height, width), wanted.channels, name)
+            return arrays.from_array(array.array, name)
         shape = tuple(map(int, array.shape))
-        picture = arrays.from_array(array, name, axes.is_bands_first(shape, wanted.channels, wanted.mask))
-        return doubted(picture, axes.doubt(shape, wanted.channels))
+        if not wanted.mask:
+            axes.check_order(shape, wanted.channels, name)
+        bands_first = axes.is_bands_first(shape, wanted.channels, wanted.mask)
+        picture = arrays.from_array(array, name, bands_first)
+    # Not within `decoding`, which would blame the file if the program turns warnings into errors.
+    if bands_first and not wanted.mask and wanted.channels != shape[0]:
+        warn(
+            f"An array of the shape {shape} is read as (bands, height, width). To confirm that, pass "
+            f"np.moveaxis(image, 0, -1) or channels={shape[0]}; if its bands come last, pass channels={shape[2]}."
+        )
+    return picture
 
 
 def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
@@ -96,8 +107,8 @@ def _from_bytes(data: bytes, name: str, wanted: Wanted, path: str | None = None)
     else:
         picture = pillow.from_bytes(data, kind, name, wanted)
     if path and gdal.has_sidecar(path, kind):
-        return gdal.georeferenced(picture, kind, path)
-    return gdal.georeferenced(picture, kind, data) if kind == "JPEG2000" and gdal.is_geo_jp2(data) else picture
+        return gdal.described(picture, kind, path)
+    return gdal.described(picture, kind, data) if kind == "JPEG2000" and gdal.is_geo_jp2(data) else picture
 
 
 def _format(head: bytes, name: str) -> str:

@@ -6,13 +6,15 @@ import os
 import shutil
 import struct
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import IO, Any, NamedTuple
 
+from tilestream._ingest.decoding import formats
 from tilestream._ingest.decoding.faults import decoding, retried
 from tilestream.errors import ConflictError, SourceError, StorageError, TilestreamError
 
@@ -73,6 +75,8 @@ class File:
     """Of the content that the source's fingerprint stands for."""
     confirmed: bool = False
     """Whether a whole read has shown that it is the file that was listed."""
+    beside: "tuple[File, ...]" = field(default=(), repr=False, compare=False)
+    """The sidecars that were listed with it, where it does not lie on this machine."""
 
     @property
     def name(self) -> str:
@@ -196,7 +200,34 @@ class File:
                 yield stream
 
 
-def _copy(stream: zipfile.ZipExtFile, spool: IO[bytes], name: str) -> None:
+def with_sidecars(files: list[File]) -> list[File]:
+    """The files of one folder at a URL or in a zip, where looking for each sidecar would be a request."""
+    others = {file.path: file for file in files if not formats.named_as_image(file.path)}
+    for file in files if others else ():
+        if formats.named_as_image(file.path):
+            file.beside = tuple(others[path] for path in formats.sidecars(file.path) if path in others)
+    return files
+
+
+class LocalCopy:
+    """A file and its sidecars in a temporary folder, for this one's life. GDAL reads them only side by side."""
+
+    def __init__(self, file: File) -> None:
+        folder = tempfile.mkdtemp(prefix="tilestream-")
+        weakref.finalize(self, _remove, folder, os.getpid())
+        for own in (file, *file.beside):
+            with own.open(_BLOCK) as stream, open(os.path.join(folder, os.path.basename(own.path)), "wb") as copy:
+                _copy(stream, copy, own.name)
+        name = os.path.basename(file.path)
+        self.file = File(Root(prefix=os.path.join(folder, ""), shown=file.name.removesuffix(name)), name, file.size)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a loader's worker that was forked meanwhile
+        shutil.rmtree(folder)
+
+
+def _copy(stream: IO[bytes] | zipfile.ZipExtFile, spool: IO[bytes], name: str) -> None:
     try:
         shutil.copyfileobj(stream, spool, _BLOCK)
     except OSError as error:

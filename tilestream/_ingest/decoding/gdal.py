@@ -1,6 +1,7 @@
 """Georeferences, and the rasters that only GDAL reads, through the optional rasterio."""
 
 import io
+import math
 import os
 import re
 import threading
@@ -20,23 +21,26 @@ from tilestream._format.info import Info
 from tilestream._ingest.decoding import formats, limits
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.rasters import Wanted
-from tilestream._ingest.decoding.tiff_info import SCALED, nodata_text
-from tilestream._ingest.records import Picture, bounds
+from tilestream._ingest.decoding.tiff_info import nodata_text, unless_all
+from tilestream._ingest.records import Picture, Raster, bounds
 from tilestream._ingest.spool import LocalFile
 from tilestream._storage.per_process import PerProcess
 from tilestream.errors import SourceError
 
 INSTALL = "pip install 'tilestream[geo]'"
-NO_RASTERIO = f"georeference left out, since that needs rasterio: {INSTALL}, and ingest into a new store"
 _CONTROL_POINTS = "georeference by control points or RPCs left out; to keep it, warp the file first, as with gdalwarp"
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # GeoTIFF's six, and RPCs
 _GEO_JP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
-_WORLD_FILES = {
-    "TIFF": (".tfw", ".tifw"), "JPEG": (".jgw", ".jpgw"), "PNG": (".pgw", ".pngw"), "JPEG2000": (".j2w", ".jp2w"),
+_DRIVERS = {
+    "TIFF": "GTiff", "JPEG": "JPEG", "PNG": "PNG", "JPEG2000": "JP2OpenJPEG", "BMP": "BMP", "GIF": "GIF",
+    "WEBP": "WEBP", "PPM": "PNM",
 }  # fmt: skip
-_DRIVERS = {"TIFF": "GTiff", "JPEG": "JPEG", "PNG": "PNG", "JPEG2000": "JP2OpenJPEG"}
-_TELLING = re.compile(rb"<(SRS|GeoTransform|GCPList|NoDataValue|Description)\b")  # many hold only statistics
+_TELLING = re.compile(
+    rb"<(SRS|GeoTransform|GeodataXform|GCPList|NoDataValue|Description|Scale|Offset|ColorInterp)\b|NODATA_VALUES",
+    re.IGNORECASE,
+)
+_VERTICAL = ("vunits", "geoidgrids", "geoid_crs")
 _CACHE_MB = 256
 _opening = PerProcess(threading.Lock)
 
@@ -59,14 +63,15 @@ def open_dataset(path: str, drivers: Sequence[str], mode: str = "r") -> Any:
 
 
 def has_sidecar(path: str | None, kind: str) -> bool:
-    """Whether a world file, or GDAL's own notes, lie beside a file."""
-    if path is None or kind not in _WORLD_FILES:
+    """Whether a world file, a mask, or GDAL's own notes lie beside a file."""
+    if path is None or kind not in _DRIVERS:
         return False
-    stem, extension = os.path.splitext(path)
-    suffixes = [suffix.upper() if extension.isupper() else suffix for suffix in (*_WORLD_FILES[kind], ".wld")]
-    if any(os.path.exists(stem + suffix) for suffix in suffixes):
-        return True
-    return os.path.isfile(notes := f"{path}.aux.xml") and _TELLING.search(Path(notes).read_bytes()) is not None
+    return any(os.access(own, os.F_OK) and is_telling(own, Path(own).read_bytes) for own in formats.sidecars(path))
+
+
+def is_telling(sidecar: str, read: Callable[[], bytes]) -> bool:
+    """Many of GDAL's notes hold only statistics."""
+    return not sidecar.endswith(".aux.xml") or _TELLING.search(read()) is not None
 
 
 def geo_tags(page: tifffile.TiffPage) -> bytes | None:
@@ -82,20 +87,73 @@ def is_geo_jp2(data: bytes) -> bool:
     return _GEO_JP2 in data or b"gml.root-instance" in data
 
 
-def georeferenced(picture: Picture, kind: str, source: str | bytes) -> Picture:
-    """With what GDAL finds in a file of this kind, given by its path or its content."""
-    if not installed():
-        return replace(picture, scene=True, notes=[*picture.notes, NO_RASTERIO])
+def placed(picture: Picture, tags: bytes) -> Picture:
+    """With the georeference in a page's `geo_tags`."""
+    _require(picture.name, "is georeferenced")
+    with _opened(tags, "GTiff") as dataset:
+        found, notes = _info(dataset)
+    own = picture.info
+    if found.scale or found.offset:  # that of a height, which GeoTIFF keeps with the georeference
+        own = own._replace(scale=own.scale or found.scale, offset=own.offset or found.offset)
+    return _placed(picture, own._replace(crs=found.crs, transform=found.transform), notes)
+
+
+def described(picture: Picture, kind: str, source: str | bytes) -> Picture:
+    """With all that GDAL finds in and beside a file of this kind, given by its path or its content."""
+    _require(picture.name, "has a georeference or GDAL's notes")
+    from rasterio.enums import ColorInterp, MaskFlags
+
     with _opened(source, _DRIVERS[kind]) as dataset:
         found, notes = _info(dataset)
-    if found.transform and picture.orientation != 1:  # GDAL does not turn an image
-        picture = replace(picture, orientation=1, notes=[*picture.notes, "EXIF orientation not applied, as in GDAL"])
+        masked, count = _has_own_mask(dataset, picture.name), dataset.count
+        meanings, flags = dataset.colorinterp, dataset.mask_flag_enums[0]
     own = picture.info
-    info = found._replace(
-        mpp=own.mpp, nodata=own.nodata or found.nodata, channel_names=own.channel_names or found.channel_names
-    )
-    scene = picture.scene or bool(found.transform or found.crs or notes)
+    info = found._replace(mpp=own.mpp, channel_names=found.channel_names or own.channel_names)
+    if own.nodata and found.nodata and float(own.nodata) == float(found.nodata):  # a double lacks 64 bits
+        info = info._replace(nodata=own.nodata)
+    if kind not in ("TIFF", "JPEG") and (channels := picture.pixels().shape[2]) != count:
+        # Such as a palette that has become colours, and of which the no-data value is an index.
+        masked |= MaskFlags.nodata in flags and channels == 3
+        info = Info(own.mpp, found.crs, found.transform)
+    if kind in ("TIFF", "JPEG2000") and count in (2, 4) and meanings[0] != ColorInterp.cyan:
+        picture = replace(picture, bands=meanings[-1] != ColorInterp.alpha or (count == 4 and picture.bands))
+        masked |= picture.bands and MaskFlags.alpha in flags
+    if masked and isinstance(source, str):
+        file, name = LocalFile(io.BytesIO, source, ""), picture.name
+
+        def valid() -> Raster:
+            with decoding(name):
+                mask = _Windows(file, [_DRIVERS[kind]], name, masks=True)
+            return mask if kind in ("TIFF", "JPEG2000") else mask[:, :]  # the others are read from their start
+
+        picture = replace(picture, valid=valid)
+    return _placed(picture, info, notes)
+
+
+def _placed(picture: Picture, info: Info, notes: list[str]) -> Picture:
+    scene = picture.scene or bool(info.transform or info.crs or notes)
+    if info.transform and picture.orientation != 1:  # GDAL does not turn an image
+        picture, notes = replace(picture, orientation=1), [*notes, "EXIF orientation not applied, as in GDAL"]
     return replace(picture, info=info, scene=scene, notes=picture.notes + notes)
+
+
+def _require(name: str, reason: str) -> None:
+    if not installed():
+        raise SourceError(f"{name} {reason}, which needs another package: {INSTALL}")
+
+
+def _has_own_mask(dataset: Any, name: str) -> bool:
+    """Whether GDAL's mask is another one than alpha or one no-data value give."""
+    from rasterio.enums import MaskFlags
+
+    flags = dataset.mask_flag_enums
+    if MaskFlags.per_dataset in flags[0]:
+        return MaskFlags.alpha not in flags[0]
+    if len(set(map(repr, dataset.nodatavals))) > 1:
+        raise SourceError(f"{name} has a no-data value for each band; give it one, as with gdalwarp -dstnodata")
+    if not all(flags):
+        raise SourceError(f"{name} has a mask for each band; give it one, as with gdal_translate -mask")
+    return False
 
 
 @contextmanager
@@ -112,14 +170,17 @@ def _opened(source: str | bytes, driver: str) -> Iterator[Any]:
 
 def _info(dataset: Any) -> tuple[Info, list[str]]:
     """With notes for the report."""
-    placed = not dataset.transform.is_identity
+    has_place = not dataset.transform.is_identity
+    by_colour = "NODATA_VALUES" in dataset.tags()  # a pixel is missing only if all its bands are, as the mask shows
     info = Info(
         crs=_crs_name(dataset.crs.to_wkt(version="WKT2_2019")) if dataset.crs else None,
-        transform=tuple(dataset.transform)[:6] if placed else None,
-        nodata=None if dataset.nodata is None else nodata_text(repr(dataset.nodata)),
+        transform=tuple(dataset.transform)[:6] if has_place else None,
+        nodata=None if dataset.nodata is None or by_colour else nodata_text(repr(dataset.nodata)),
         channel_names=tuple(dataset.descriptions) if any(dataset.descriptions) else None,
+        scale=unless_all(dataset.scales, 1),
+        offset=unless_all(dataset.offsets, 0),
     )
-    return info, [_CONTROL_POINTS] if not placed and (dataset.gcps[0] or dataset.rpcs) else []
+    return info, [_CONTROL_POINTS] if not has_place and (dataset.gcps[0] or dataset.rpcs) else []
 
 
 @lru_cache(256)
@@ -132,22 +193,35 @@ def _crs_name(wkt: str) -> str:
     return code if code and CRS.from_user_input(code) == crs else wkt
 
 
+@lru_cache(256)
+def same_crs(one: str, other: str, x: float, y: float, tolerance: float) -> bool:
+    """Whether two names stand for one system at a point, whatever they say of heights and of the order of axes."""
+    from rasterio.crs import CRS
+    from rasterio.warp import transform
+
+    systems = CRS.from_user_input(one), CRS.from_user_input(other)
+    if systems[0] == systems[1]:
+        return True
+    first, second = ({key: value for key, value in own.to_dict().items() if key not in _VERTICAL} for own in systems)
+    if not first or first != second:
+        return False
+    (moved_x,), (moved_y,) = transform(*systems, [x], [y])  # two datums may share an ellipsoid
+    return math.hypot(moved_x - x, moved_y - y) <= tolerance
+
+
 def from_file(open_stream: Callable[[], IO[bytes]], path: str | None, name: str, wanted: Wanted, tiff: bool) -> Picture:
     """A `tiff`, or a file of one of `formats.GDAL_DRIVERS`. `path` is where it lies on this machine, if it does."""
-    if not installed():
-        raise SourceError(f"{name} is a raster that only GDAL reads, which needs another package: {INSTALL}")
+    _require(name, "is a raster that only GDAL reads")
     if path is None and not tiff:
         raise SourceError(
             f"{name} may need the files beside it, so GDAL reads it only from a local folder; copy it there"
         )
-    from rasterio.enums import ColorInterp, MaskFlags
+    from rasterio.enums import ColorInterp
 
     file = LocalFile(open_stream, path, ".tif")
     raster = _Windows(file, ["GTiff"] if tiff else formats.GDAL_DRIVERS[formats.extension(file.path)], name)
     dataset = raster.dataset
     info, notes = _info(dataset)
-    if len(set(map(repr, dataset.nodatavals))) > 1:
-        raise SourceError(f"{name} has a no-data value for each band; give it one, as with gdalwarp -dstnodata")
     kinds = [kind for kind in dataset.colorinterp if kind != ColorInterp.alpha]
     alpha = len(kinds) == dataset.count - 1 and dataset.colorinterp[-1] == ColorInterp.alpha
     bands = not (
@@ -155,14 +229,15 @@ def from_file(open_stream: Callable[[], IO[bytes]], path: str | None, name: str,
         or (alpha and len(kinds) in (1, 3))
         or (dataset.count == 3 and kinds[:1] == [ColorInterp.red])
     )
-    notes += [SCALED] if {*dataset.scales} != {1} or {*dataset.offsets} != {0} else []
-    notes += ["palette kept as its indices"] if kinds == [ColorInterp.palette] and not wanted.mask else []
-    masked = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset] and not wanted.mask
     companions = sum(os.path.getsize(own) for own in dataset.files[1:] if os.path.isfile(own))
-    valid = (lambda: _Windows(file, raster.drivers, name, masks=True)) if masked else None
-    return Picture(
-        name, lambda: raster, bands=bands, notes=notes, info=info, scene=True, valid=valid, companions=companions
-    )
+    picture = Picture(name, lambda: raster, bands=bands, notes=notes, info=info, scene=True, companions=companions)
+    if _has_own_mask(dataset, name):
+        picture.valid = lambda: _Windows(file, raster.drivers, name, masks=True)
+    if kinds == [ColorInterp.palette] and wanted.mask:
+        picture.palette = np.array(list(dataset.colormap(1).values()), np.uint8)
+    elif kinds == [ColorInterp.palette]:
+        notes.append("palette kept as its indices")
+    return picture
 
 
 class _Windows:

@@ -24,7 +24,7 @@ class Header(NamedTuple):
         """Whether to let Pillow fill 8 bits. Unequal depths, such as 5-6-5 colour, make sense only when scaled."""
         if len(self.depths) > 4 or max(self.depths) > _UNSIGNED_8:
             return False
-        return len(set(self.depths)) > 1 or self.depths[0] == _UNSIGNED_8 or not wanted.ids(len(self.depths))
+        return len(set(self.depths)) > 1 or self.depths[0] == _UNSIGNED_8 or not wanted.ids
 
 
 def header(data: bytes) -> Header:

@@ -1,6 +1,7 @@
 """The formats that Pillow reads, and PIL images. Nothing here changes Pillow's process-wide settings."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 from PIL import (
@@ -89,20 +90,49 @@ def from_bytes(data: bytes, kind: str, name: str, wanted: Wanted) -> Picture:
     if kind == "JPEG":
         return _jpeg(data, image, name, notes)
     pixels = deep.pixels(data, image, wanted)
-    if pixels is None and deep.is_cut_down(image):
-        notes.append("plain-text PPM of more than 8 bits reduced to 8, as in Pillow")
     if pixels is None or (kind == "PNG" and b"eXIf" in data):
         truncation.load(image, data)  # This also finds the EXIF that a PNG keeps after its pixels.
     if pixels is None:
-        pixels = _pixels(image, wanted.indices)
-        notes += _notes(image, wanted.indices)
-    return Picture(name, lambda: pixels, exif.orientation(image.info), notes=notes)
+        picture = from_image(image, name, wanted.mask)
+    else:
+        picture = Picture(name, lambda: pixels, exif.orientation(image.info))
+    picture.notes += notes
+    picture.lossy = kind == "WEBP" and _is_lossy_webp(data)
+    if kind == "PNG" and image.mode != "P" and "transparency" in image.info:
+        return _with_transparent_colour(picture, image.info["transparency"], bits=data[24])
+    return picture
 
 
 def from_image(image: Image.Image, name: str, indices: bool) -> Picture:
     limits.check_shape(name, image.height, image.width, 1)
     pixels = _pixels(image, indices)
-    return Picture(name, lambda: pixels, exif.orientation(image.info), notes=_notes(image, indices))
+    picture = Picture(name, lambda: pixels, exif.orientation(image.info), notes=_notes(image, indices))
+    picture.lossy = image.format in ("JPEG", "MPO")
+    if indices and image.mode in ("P", "PA"):
+        picture.palette = _palette(image)
+    return picture
+
+
+def _palette(image: Image.Image) -> np.ndarray:
+    entries = image.crop((0, 0, 256, 1))  # it keeps the palette and its transparency
+    entries.frombytes(np.column_stack([np.arange(256), np.full(256, 255)])[:, : len(image.mode)].astype("u1").tobytes())
+    return np.asarray(entries.convert("RGBA"))[0]
+
+
+def _is_lossy_webp(data: bytes) -> bool:
+    at = 12
+    while at < len(data) and not data.startswith(b"VP8 ", at):
+        length = int.from_bytes(data[at + 4 : at + 8], "little")
+        at += 8 + length + length % 2
+    return at < len(data)
+
+
+def _with_transparent_colour(picture: Picture, colour: int | tuple[int, ...], bits: int) -> Picture:
+    """It is how GDAL keeps a no-data value in a PNG."""
+    if isinstance(colour, tuple):
+        return replace(picture, valid=lambda: (picture.pixels()[:, :] != colour).any(axis=2, keepdims=True))
+    stretch = 255 // (2**bits - 1) if bits < 8 else 1  # as Pillow does to the samples
+    return picture if bits == 1 else replace(picture, info=picture.info._replace(nodata=str(colour * stretch)))
 
 
 def to_rgb(pixels: np.ndarray, mode: str) -> np.ndarray:
@@ -119,7 +149,8 @@ def _jpeg(data: bytes, header: Image.Image, name: str, notes: list[str]) -> Pict
             return _pixels(image, False)
 
     exact = data if header.mode in ("L", "RGB") else None
-    return Picture(name, pixels, exif.orientation(header.info), jpeg=exact, notes=notes + _notes(header, False))
+    notes = notes + _notes(header, False)
+    return Picture(name, pixels, exif.orientation(header.info), jpeg=exact, notes=notes, lossy=True)
 
 
 def _has_frames(image: Image.Image) -> bool:

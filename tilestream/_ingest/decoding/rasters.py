@@ -1,12 +1,11 @@
 """What arrays in memory and rasters that are read by window have in common."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._ingest.records import Picture, Raster
+from tilestream._ingest.records import Raster
 
 Convert = Callable[[np.ndarray], np.ndarray]
 
@@ -17,23 +16,14 @@ class Wanted(NamedTuple):
     """What the field asks of a decoder."""
 
     mask: bool
-    indices: bool
-    """Whether a palette's indices are kept, and not its colours."""
+    coloured: bool
+    """Whether it is a mask whose colours stand for classes."""
     channels: int | None
 
-    def ids(self, count: int) -> bool:
-        """Whether samples of so many channels are class ids, which are never scaled, and not levels or colours."""
-        return self.indices or (self.mask and count < 3)
-
-
-@dataclass
-class DoubtfulPicture(Picture):
-    doubt: str = ""
-    """A warning that the order of its axes is a guess."""
-
-
-def doubted(picture: Picture, doubt: str | None) -> Picture:
-    return DoubtfulPicture(**vars(picture), doubt=doubt) if doubt else picture
+    @property
+    def ids(self) -> bool:
+        """Whether samples are class ids, which are never scaled, and not levels or colours."""
+        return self.mask and not self.coloured
 
 
 def normalised(pixels: np.ndarray) -> np.ndarray:

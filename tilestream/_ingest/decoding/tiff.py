@@ -11,7 +11,7 @@ from tilestream._format import nodata
 from tilestream._ingest.decoding import exif, gdal, jpeg2000, slides, tiff_info, tiff_series
 from tilestream._ingest.decoding.faults import decoding
 from tilestream._ingest.decoding.pillow import to_rgb
-from tilestream._ingest.decoding.rasters import Convert, Wanted, converted, doubted
+from tilestream._ingest.decoding.rasters import Convert, Wanted, converted
 from tilestream._ingest.decoding.tiff_jpeg import TiffTiles, can_recut
 from tilestream._ingest.decoding.tiff_raster import OpenTiff, TiffImage
 from tilestream._ingest.records import Picture, Raster
@@ -19,6 +19,7 @@ from tilestream._ingest.records import Picture, Raster
 _GLASS = 255
 _JPEG2000_HEAD = 1024
 _JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.JPEG_LOSSY, COMPRESSION.ALT_JPEG)
+_ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _COLOUR_CHANNELS: dict[int, int] = {
     PHOTOMETRIC.MINISWHITE: 1,
     PHOTOMETRIC.MINISBLACK: 1,
@@ -39,11 +40,8 @@ def from_stream(open_stream: Callable[[], IO[bytes]], path: str | None, name: st
     first, page = selection.planes[0].page, selection.planes[0].page.keyframe
     assert page is not None
     image, several = TiffImage(tiff, selection), len(selection.planes) > 1
-    convert, notes = (None, []) if several else _conversion(page, wanted.indices)  # a palette only shows a channel
+    convert, notes = (None, []) if several else _conversion(page, wanted.mask)  # a palette only shows a channel
     info = tiff_info.read(tiff.file, selection.planes, page, image.shape[2])
-    # What tiles that the file leaves out are read as: GDAL's value, or glass.
-    missing = nodata.value(info.nodata, page.dtype or "bool")
-    page.nodata = missing.item() if missing is not None else _GLASS if tiff.file.is_svs or tiff.file.is_philips else 0
 
     def pixels() -> Raster:
         with decoding(name):
@@ -54,18 +52,30 @@ def from_stream(open_stream: Callable[[], IO[bytes]], path: str | None, name: st
         pixels,
         exif.valid(page.tags.valueof(exif.ORIENTATION)),
         bands=several or (convert is None and _has_bands(page)),
-        notes=notes + selection.notes + [tiff_info.SCALED] * tiff_info.is_scaled(page),
+        notes=notes + selection.notes,
         tiles=TiffTiles(tiff, page) if first is page and not several and can_recut(page) else None,
         info=info,
         valid=_own_mask(tiff, page),
+        palette=_palette(page) if wanted.mask and not several else None,
+        lossy=page.compression in _JPEG,
     )
-    if source := path if gdal.has_sidecar(path, "TIFF") else gdal.geo_tags(page):
-        picture = gdal.georeferenced(picture, "TIFF", source)
+    if path and gdal.has_sidecar(path, "TIFF"):
+        picture = gdal.described(picture, "TIFF", path)
+    else:
+        if picture.bands and not (several or picture.valid or info.nodata) and _ends_in_alpha(page):
+            picture.valid = lambda: converted(image.pixels(), lambda own: own[:, :, 3:] != 0)
+        if tags := gdal.geo_tags(page):
+            picture = gdal.placed(picture, tags)
+    # GDAL sees only the first page.
+    picture.info, picture.bands = picture.info.of_channels(image.shape[2]), picture.bands or several
+    # What tiles that the file leaves out are read as: GDAL's value, or glass.
+    missing = nodata.value(picture.info.nodata, page.dtype or "bool")
+    page.nodata = missing.item() if missing is not None else _GLASS if tiff.file.is_svs or tiff.file.is_philips else 0
     if convert:  # the no-data value is one of the file's own, such as an index into its palette
-        if (missing := nodata.value(picture.info.nodata, page.dtype or "bool")) is not None and not picture.valid:
+        if missing is not None and not picture.valid:
             picture.valid = lambda: converted(image.pixels(), lambda own: (own != missing).any(axis=2, keepdims=True))
-        picture.info = picture.info._replace(nodata=None, channel_names=None)
-    return doubted(picture, selection.doubt)
+        picture.info = picture.info._replace(nodata=None, channel_names=None, scale=None, offset=None)
+    return picture
 
 
 def _for_openslide(file: TiffFile) -> str | None:
@@ -85,6 +95,8 @@ def _for_openslide(file: TiffFile) -> str | None:
 
 def _for_gdal(page: TiffPage) -> bool:
     """Whether it is one of the rasters that GDAL writes and tifffile reads wrongly, or not at all."""
+    if "NODATA_VALUES" in str(page.tags.valueof(tiff_info.GDAL_METADATA)):  # a colour that stands for no data
+        return True
     if page.compression == COMPRESSION.LERC:  # NaN and alpha lie in a mask, which tifffile drops
         masked = page.sampleformat == SAMPLEFORMAT.IEEEFP or bool(page.extrasamples)
         return masked and (page.is_geotiff or (page.is_gdal and gdal.installed()))
@@ -112,11 +124,18 @@ def _own_mask(tiff: OpenTiff, page: TiffPage) -> Callable[[], Raster] | None:
     return TiffImage(tiff, tiff_series.Selection([tiff_series.Plane(mask)])).pixels
 
 
+def _palette(page: TiffPage) -> np.ndarray | None:
+    if page.photometric == PHOTOMETRIC.MINISWHITE and page.dtype in (np.uint8, np.bool_):
+        return np.linspace([255] * 3, 0, 2**page.bitspersample).round().astype(np.uint8)
+    if page.photometric != PHOTOMETRIC.PALETTE or page.samplesperpixel > 1 or page.colormap is None:
+        return None
+    # Entries have 16 bits, but some writers put 8-bit values there.
+    return (page.colormap >> 8 if page.colormap.max() > 255 else page.colormap).astype(np.uint8).T
+
+
 def _conversion(page: TiffPage, indices: bool) -> tuple[Convert | None, list[str]]:
     kind, count = page.photometric, page.samplesperpixel
-    if kind == PHOTOMETRIC.PALETTE and count == 1 and not indices and page.colormap is not None:
-        # Entries have 16 bits, but some writers put 8-bit values there.
-        palette = (page.colormap >> 8 if page.colormap.max() > 255 else page.colormap).astype(np.uint8).T
+    if kind == PHOTOMETRIC.PALETTE and not indices and (palette := _palette(page)) is not None:
         return (lambda pixels: palette.take(pixels[:, :, 0], axis=0, mode="clip")), ["palette converted to RGB"]
     if kind == PHOTOMETRIC.SEPARATED and count == 4 and page.dtype == np.uint8:
         return partial(to_rgb, mode="CMYK"), ["CMYK converted to RGB"]
@@ -133,11 +152,17 @@ def _decoded_to_rgb(page: TiffPage) -> bool:
     return page.compression in (COMPRESSION.JPEG2000, COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.WEBP)
 
 
+def _ends_in_alpha(page: TiffPage) -> bool:
+    """Of three bands that are no colours. GDAL takes it for their mask all the same."""
+    last = page.extrasamples[-1] if page.samplesperpixel == 4 and page.extrasamples else None
+    return last in _ALPHA and page.dtype in (np.uint8, np.uint16)
+
+
 def _has_bands(page: TiffPage) -> bool:
     colours = _COLOUR_CHANNELS.get(page.photometric)
     if colours is None:
         return page.samplesperpixel > 1
     if page.samplesperpixel == colours + 1:
         declared = page.extrasamples[0] if page.extrasamples else None
-        return not (declared in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA) or (declared, colours) == (None, 3))
+        return not (declared in _ALPHA or (declared, colours) == (None, 3))
     return page.samplesperpixel != colours

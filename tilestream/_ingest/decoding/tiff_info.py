@@ -1,5 +1,6 @@
 """What a TIFF says of its pixels' size and its channels' names. What cannot be understood is not known."""
 
+import html
 import math
 import re
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ from tilestream._format.info import Info
 from tilestream._ingest.decoding.tiff_series import Plane
 
 GDAL_METADATA, GDAL_NODATA, _X_RESOLUTION, _Y_RESOLUTION = 42112, 42113, 282, 283
-SCALED = "values kept as stored, without the scale and offset that the file states"
 
 _MICROMETRES = {"m": 1e6, "cm": 1e4, "mm": 1e3, "µm": 1, "um": 1, "micron": 1, "microns": 1, "\\u00B5m": 1, "nm": 1e-3}
 _RESOLUTION_UNITS: dict[int, float] = {
@@ -22,29 +22,32 @@ _RESOLUTION_UNITS: dict[int, float] = {
 _COARSEST_MICROSCOPE = 20
 """Micrometres a pixel. Any program writes a resolution, such as 72 or 300 dots an inch, which is meant for paper.
 In inches, a fifth of it, since flatbed scanners reach 4,800."""
+_ENTITY = re.compile(r"&(lt|gt|amp|quot|apos|#\d+|#x[\da-f]+);", re.IGNORECASE)
 _MALFORMED = (ElementTree.ParseError, ValueError, LookupError, TypeError, ZeroDivisionError)
 
 
 def read(file: TiffFile, planes: Sequence[Plane], page: TiffPage, channels: int) -> Info:
-    mpp, names, missing = None, None, None
+    mpp, names, missing, scale, offset = None, None, None, None, None
     with suppress(*_MALFORMED):
         mpp = _mpp(file, page)
     with suppress(*_MALFORMED):
         names = _channel_names(file, planes, page, channels)
     with suppress(*_MALFORMED):
         missing = nodata_text(page.tags[GDAL_NODATA].value.strip().replace(",", "."))
-    known = names is not None and len(names) == channels and any(names)
-    return Info(mpp if mpp and 0 < mpp < math.inf else None, None, None, missing, tuple(names or ()) if known else None)
+    with suppress(*_MALFORMED):
+        scale = unless_all([float(own or 1) for own in _of_bands(page, "scale", channels)], 1)
+        offset = unless_all([float(own or 0) for own in _of_bands(page, "offset", channels)], 0)
+    known = tuple(names) if names and len(names) == channels and any(names) else None
+    return Info(mpp if mpp and 0 < mpp < math.inf else None, None, None, missing, known, scale, offset)
+
+
+def unless_all(values: Sequence[float], default: float) -> tuple[float, ...] | None:
+    return None if set(values) == {default} else tuple(values)
 
 
 def one_mpp(*sides: float) -> float | None:
     """Of pixels that are about square."""
     return sum(sides) / len(sides) if 0 < max(sides) < 1.05 * min(sides) else None
-
-
-def is_scaled(page: TiffPage) -> bool:
-    found = re.findall(r'role="(scale|offset)"[^>]*>([^<]*)', str(page.tags.valueof(GDAL_METADATA, "")))
-    return any(not re.fullmatch(rf"{int(role == 'scale')}(\.0*)?", value.strip()) for role, value in found)
 
 
 def nodata_text(text: str) -> str:
@@ -83,6 +86,11 @@ def _channel_names(file: TiffFile, planes: Sequence[Plane], page: TiffPage, chan
         return [own.findtext("Biomarker") or own.findtext("Name") for own in descriptions]
     if file.is_imagej and channels > 1:
         return list(map(str, (file.imagej_metadata or {})["Labels"][:channels]))
-    items = ElementTree.fromstring(page.tags[GDAL_METADATA].value).iterfind("Item[@role='description']")
-    names = {int(item.attrib["sample"]): item.text for item in items}
-    return [names.get(channel) for channel in range(channels)]
+    return _of_bands(page, "description", channels)
+
+
+def _of_bands(page: TiffPage, role: str, channels: int) -> list[str | None]:
+    """From GDAL's metadata, whose texts are escaped once more than XML needs."""
+    items = ElementTree.fromstring(page.tags[GDAL_METADATA].value).iterfind(f"Item[@role='{role}']")
+    texts = {int(own.attrib["sample"]): _ENTITY.sub(lambda m: html.unescape(m[0]), own.text or "") for own in items}
+    return [texts.get(channel) or None for channel in range(channels)]
