@@ -70,8 +70,9 @@ def fitted(picture: Picture, partner: Extent | None, mask: bool) -> Picture:
     if own.orientation != 1 or _apart(partner, own, stretched) < _apart(partner, own, steps):
         steps = stretched
     _check_place(partner, own, steps)
-    turn = -1 if own.orientation > 4 else 1
-    return repeated(picture, steps[::turn], (partner.height, partner.width)[::turn])
+    if own.orientation > 4:
+        return repeated(picture, (steps[1], steps[0]), (partner.width, partner.height))
+    return repeated(picture, steps, (partner.height, partner.width))
 
 
 def _level(first: Extent, other: Extent) -> int | None:
