@@ -8,7 +8,7 @@ import pytest
 
 import tilestream as ts
 from tests.ingest.support import Inline, arrays, assert_images, ingest
-from tilestream.errors import CorruptError
+from tilestream.errors import CorruptError, MissingError
 
 # The first release wrote this store from STRIPES with mode="overwrite", and lost the left shard of images 0 and 2.
 LOST_TILES = Path(__file__).parents[1] / "format/lost-tiles.zarr"
@@ -62,6 +62,33 @@ def test_overwriting_repairs_any_damage(pattern, damage, samples, store, monkeyp
     assert_images(ingest(items, store, mode="overwrite").images, arrays(6))
     ingest(items, store, mode="overwrite", executor=(executor := Inline())).verify(progress=False)
     assert executor.jobs == 0
+
+
+@pytest.mark.parametrize("change", ["overwrite", "updates", "deletion"])
+def test_what_later_changes_deleted_is_no_damage(change, store):
+    old = new = ingest([{"images": image, "score": 0} for image in arrays(2)], store)
+    if change == "overwrite":
+        ingest(arrays(1), store, mode="overwrite")
+    elif change == "deletion":
+        shutil.rmtree(store)
+    else:
+        for score in (1, 2):
+            old.verify(progress=False)
+            new = new.update({"score": [score] * 2}, progress=False)
+    with pytest.raises(MissingError, match="any more" if change == "deletion" else "open it again"):
+        old.verify(progress=False)
+
+
+def test_an_append_hides_no_damage_and_the_root_counts_too(store):
+    old = ingest(arrays(2), store)
+    shard = next(store.glob("tiles-*/*/c.*"))
+    new = ingest(arrays(1, 2), store, mode="append")
+    shard.unlink()
+    with pytest.raises(CorruptError, match="sample 0"):
+        old.verify(progress=False)
+    flip_last_bit(store / "zarr.json")
+    with pytest.raises(CorruptError, match=r"zarr\.json cannot be read"):
+        new[2:].verify(progress=False)
 
 
 def test_a_rerun_removes_the_files_that_a_killed_writer_left_half_written(store):

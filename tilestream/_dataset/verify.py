@@ -9,14 +9,15 @@ import numpy as np
 
 from tilestream._arrays import expand, groups
 from tilestream._common import counted
-from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.catalog import Catalog, Member
 from tilestream._dataset.upkeep import stretches
 from tilestream._dataset.view import View
 from tilestream._format import chunks, shard
 from tilestream._format.column import Column
-from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH
+from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH, Manifest
 from tilestream._format.part import Part
 from tilestream._format.piece import Piece
+from tilestream._format.root import read_root
 from tilestream._format.table import TableArray, TableReader
 from tilestream._storage import Store
 from tilestream._storage.base import REOPEN
@@ -30,9 +31,11 @@ _SAMPLES_SHOWN = 50
 class _Damage:
     faults: dict[str, None] = field(default_factory=dict)
     samples: set[int] = field(default_factory=set)
+    missing: bool = False
 
-    def add(self, fault: str, samples: np.ndarray | range) -> None:
-        self.faults[fault.removesuffix(f"; {chunks.REPAIR}").removesuffix(f"; {REOPEN}")] = None
+    def add(self, fault: str | OSError, samples: np.ndarray | range) -> None:
+        self.missing |= isinstance(fault, MissingError)
+        self.faults[str(fault).removesuffix(f"; {chunks.REPAIR}").removesuffix(f"; {REOPEN}")] = None
         self.samples.update(map(int, samples))
 
     @contextmanager
@@ -40,7 +43,7 @@ class _Damage:
         try:
             yield
         except (CorruptError, MissingError) as error:
-            self.add(str(error), samples)
+            self.add(error, samples)
 
 
 def verify(view: View, progress: bool) -> None:
@@ -48,6 +51,7 @@ def verify(view: View, progress: bool) -> None:
     catalog = view.catalog.uncached()
     view, damage = replace(view, catalog=catalog), _Damage()
     _check_table(catalog, damage)
+    _require_current(catalog, damage)
     for name, samples in stretches(view, "verify", progress):
         with damage.noting():  # a damaged layout, whose samples are noted already
             _check_images(catalog, name, samples, damage, read_tiles=True)
@@ -67,9 +71,28 @@ def verify_shared_shards(view: View) -> None:
     _raise_for(view, damage)
 
 
+def _require_current(catalog: Catalog, damage: _Damage) -> None:
+    """The root must be sound too. And what later changes have deleted is no damage."""
+    for member in catalog.members:
+        now = read_root(member.origin).manifest
+        if now is None:
+            raise MissingError(f"there is no tilestream dataset at {member.origin.url} any more")
+        if damage.missing and not _is_all_in(member, now):
+            raise MissingError(
+                f"{member.origin.url} has been changed or overwritten since this dataset was opened, and no longer has "
+                "all its files; open it again, and verify that"
+            )
+
+
+def _is_all_in(member: Member, now: Manifest) -> bool:
+    columns = [column for _, column in now.columns]
+    return all(any(new.starts_with(old) for new in columns) for _, old in member.manifest.columns)
+
+
 def _raise_for(view: View, damage: _Damage) -> None:
     if not damage.faults:
         return
+    _require_current(view.catalog, damage)
     positions = np.flatnonzero(np.isin(view.samples(np.arange(len(view))), list(damage.samples))).tolist()
     lines = [f"the dataset has {counted(len(damage.faults), 'fault')}:", *list(damage.faults)[:_FAULTS_SHOWN]]
     if positions:
@@ -87,14 +110,14 @@ def _check_table(catalog: Catalog, damage: _Damage) -> None:
     for member, start in zip(catalog.members, catalog.starts.tolist(), strict=False):
         for key, expected in member.manifest.documents():
             with damage.noting():
-                if not _same_json(member.store.read_objects([key])[0], expected):
+                if not same_json(member.store.read_objects([key])[0], expected):
                     raise CorruptError(f"{member.store.describe(key)} is corrupt: it disagrees with the manifest")
         for name, column in member.manifest.columns:
             for fault, rows in _damaged_rows(member.table, column):
                 damage.add(fault, start + rows if name else range(0))
 
 
-def _damaged_rows(table: TableReader, column: Column) -> Iterator[tuple[str, np.ndarray]]:
+def _damaged_rows(table: TableReader, column: Column) -> Iterator[tuple[OSError, np.ndarray]]:
     for piece, starts, stops in column.runs_by_piece():
         with suppress(CorruptError, MissingError):  # damaged offsets, which came first
             for array, numbers in piece.chunks(table, starts, stops):
@@ -102,7 +125,7 @@ def _damaged_rows(table: TableReader, column: Column) -> Iterator[tuple[str, np.
                     try:
                         next(table.chunks(array, [number]))
                     except (CorruptError, MissingError) as error:
-                        yield str(error), _rows_in_chunk(table, column, piece, array, number)
+                        yield error, _rows_in_chunk(table, column, piece, array, number)
 
 
 def _rows_in_chunk(table: TableReader, column: Column, piece: Piece, array: TableArray, number: int) -> np.ndarray:
@@ -117,7 +140,7 @@ def _rows_in_chunk(table: TableReader, column: Column, piece: Piece, array: Tabl
     return rows[(starts < (number + 1) * array.chunk_rows) & (stops > number * array.chunk_rows)]
 
 
-def _same_json(found: bytes, expected: bytes) -> bool:
+def same_json(found: bytes, expected: bytes) -> bool:
     try:
         return bool(json.loads(found) == json.loads(expected))
     except ValueError:
