@@ -140,7 +140,9 @@ def test_an_iterable_that_yields_other_images_rewrites_no_shard(store):
     before = {path: state for path, state in snapshot(store).items() if path.name.startswith("c.")}
     other = arrays(2) + arrays(2, 50) + arrays(4, 4)
     assert_images(ingest(iter(other), store, executor=(executor := Inline())).images, other)
-    assert executor.jobs == 2 and before.items() <= snapshot(store).items()
+    after = snapshot(store)
+    assert executor.jobs == 2 and sum(path in after for path in before) == 2
+    assert all(after.get(path, state) == state for path, state in before.items())
 
 
 def test_tiles_that_were_deleted_by_hand_are_written_again(store):

@@ -61,7 +61,7 @@ class Commit:
         except OSError:
             return  # the commit is conditional anyway, and an earlier error says more
         if now.manifest and now.version != self.root.version:
-            sweep(self.store, now.manifest)
+            sweep(self.store, now.manifest, self.generation)
             raise ConflictError(
                 f"another writer committed to {self.store.url} in the meantime, so nothing of this change was kept; "
                 "run it again"

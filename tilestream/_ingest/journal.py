@@ -30,15 +30,15 @@ class Journal:
     """Finds the jobs that earlier runs finished, and gives the others a folder for their parts.
 
     A receipt is filed under its job's content and names its own parts, so it also serves a run whose source differs
-    elsewhere. No key of a folder is ever written with two contents, whatever other writers do.
+    elsewhere. Each run has a folder of its own, since an earlier one may still be writing: no shard is written twice.
     """
 
     def __init__(self, store: Store, root: Root, generation: int, call: str, fingerprint: str | None) -> None:
-        self._store, self._root, self._generation = store, root, generation
+        self._store, self._root, self._drawn_once = store, root, fingerprint is None
         self._notes = f"pending-{generation}-{digest(_NOTES_VERSION, call)}"
         self._earlier = set(store.children(self._notes))
         self._at_start = Listings(store)
-        self._fingerprint, self._folder = fingerprint, ""
+        self._folder = new_folder("tiles", generation)
 
     def receipt_key(self, job: Job) -> str:
         return f"{self._notes}/receipt-{job.first_row}-{job.content}"
@@ -50,37 +50,10 @@ class Journal:
         return receipt if receipt and not self._at_start.missing(receipt.shard_keys) else None
 
     def folder(self, job: Job) -> str:
-        """The same as in an earlier run, unless that gave the job's rows to other images, as an iterable can.
-
-        Call it for every job in order: runs share a folder only while all their jobs agree, so rows never overlap.
-        """
-        self._folder = self._folder or self._name_folder(f"folder-{digest(self._fingerprint)}")
-        if self._fingerprint is not None:
-            return self._folder
-        while self._claim(f"{self._folder}-{job.first_row}", job.content) != job.content:
-            self._folder = self._name_folder(f"folder-{digest(self._folder, job.first_row, job.content)}")
-        # A commit deletes the notes, so after one a claim succeeds even on rows that the store now reads.
-        if read_root(self._store).version != self._root.version:
+        """Raises once another writer has won, rather than use up a source that cannot be drawn again."""
+        if self._drawn_once and read_root(self._store).version != self._root.version:
             raise conflict(self._store.url)
         return self._folder
-
-    def _name_folder(self, note: str) -> str:
-        folder = self._claim(note, new_folder("tiles", self._generation))
-        if not OWN_FOLDER.fullmatch(folder):
-            raise ConflictError(f"{self._store.describe(self._notes)} is damaged; delete it to start the ingest afresh")
-        return folder
-
-    def _claim(self, name: str, value: str) -> str:
-        """Set a note unless it is set, and return what it holds."""
-        key = f"{self._notes}/{name}"
-        try:
-            self._store.swap(key, value.encode(), None)
-        except ConflictError:
-            found = self._store.read_versioned(key)
-            if found is None:
-                raise
-            return found[0].decode(errors="replace")
-        return value
 
 
 def check_destination(store: Store, root: Root) -> None:

@@ -8,11 +8,14 @@ out of use inside a folder is listed by the commit that drops it, and deleted by
 import re
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from tilestream._common import warn
 from tilestream._dataset.columns import ColumnReader
+from tilestream._dataset.verify import same_json
+from tilestream._format import zarr_metadata
 from tilestream._format.column import Column
 from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH, Manifest, StoredField, folder_of
 from tilestream._format.piece import Piece
@@ -74,14 +77,22 @@ def still_listed(store: Store, lists: Sequence[Piece]) -> tuple[Piece, ...]:
     return tuple(piece for piece in lists if folder_of(piece.values.path) in names)
 
 
-def sweep(store: Store, manifest: Manifest) -> None:
-    """Delete what has expired, the folders of writers that can no longer commit, and half-written files."""
+def sweep(store: Store, manifest: Manifest, generation: int | None = None) -> None:
+    """Delete what has expired, the folders of writers that can no longer commit, and half-written files.
+
+    `generation` is the one that the caller wrote for, if that is not the manifest's.
+    """
     used = manifest.folders
     kept = {*used, *manifest.retired.folders}
     try:
         for piece in still_listed(store, manifest.expired):
             _delete_listed(store, piece)
-        for name in store.children():
+        names = store.children()
+        with suppress(MissingError):  # a later commit has deleted it
+            _mend_documents(store, manifest, f"tiles-{generation or manifest.generation}-")
+            if any(name.startswith(f"pending-{manifest.generation}-") for name in names):
+                _delete_unfinished_jobs(store, manifest)
+        for name in names:
             match = OWN_FOLDER.fullmatch(name)
             if match and int(match[1]) <= manifest.generation and name not in kept:
                 store.delete_tree(name)
@@ -90,6 +101,28 @@ def sweep(store: Store, manifest: Manifest) -> None:
         store.delete_unfinished([name for name, generation in generations.items() if generation == newest])
     except OSError as error:
         warn(f"{store.url} is whole, but files that it no longer needs remain until the next change: {error}")
+
+
+def _mend_documents(store: Store, manifest: Manifest, prefix: str) -> None:
+    """Writers that took the same receipts each describe those arrays, and the loser may have been the last to."""
+    parts = ((name, part) for name, images in manifest.images.items() for part in images.used_parts)
+    documents = dict(item for name, part in parts if part.path.startswith(prefix) for item in part.documents(name))
+    documents |= dict(zarr_metadata.folder(folder_of(key)) for key in documents)
+    for (key, document), found in zip(documents.items(), store.read_objects(list(documents)), strict=True):
+        if not same_json(found, document):
+            store.write(key, document)
+
+
+def _delete_unfinished_jobs(store: Store, manifest: Manifest) -> None:
+    """A resumed ingest takes only the finished jobs from the folder of an earlier run."""
+    folders = [name for name in manifest.folders if name.startswith(f"tiles-{manifest.generation}-")]
+    if len(folders) < 2:
+        return
+    table, paths = TableReader(store), manifest.paths
+    shards = {key for stored in manifest.fields.values() for key in _shard_keys(table, stored)}
+    for array in (f"{folder}/{name}" for folder in folders for name in store.children(folder)):
+        keys = {f"{array}/{name}" for name in store.children(array)} - shards if array in paths else {array}
+        delete(store, sorted(keys))
 
 
 def _delete_listed(store: Store, piece: Piece) -> None:
