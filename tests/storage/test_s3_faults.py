@@ -157,7 +157,7 @@ def test_writes_and_swaps_are_retried(s3, fault):
         lambda: store.swap("root", b"one", None),
         lambda: store.swap("root", b"two", store.read_versioned("root")[1]),
     ):
-        s3.proxy.fail(fault, method="PUT", times=1)
+        s3.proxy.fail(fault, method="PUT", match="/(a|root) ", times=1)
         write()
     assert store.read_objects(["a", "root"]) == [b"data", b"two"]
 
@@ -167,7 +167,7 @@ def test_the_server_catches_a_writer_that_came_between(s3, after_a_fault):
     store = open_store(s3.url, s3.options)
     store.write("root", b"theirs")
     s3.proxy.fail(404, method="GET", times=1)  # as if theirs had landed just after our look
-    s3.proxy.fail(500, method="PUT", times=int(after_a_fault))
+    s3.proxy.fail(500, method="PUT", match="/root ", times=int(after_a_fault))
     with pytest.raises(ConflictError):
         store.swap("root", b"ours", None)
     assert store.read_versioned("root")[0] == b"theirs"

@@ -7,9 +7,11 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from email.utils import formatdate
 
 import aiohttp
+import botocore.session
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -161,6 +163,25 @@ def test_a_server_that_refuses_optional_checksums(s3):
     s3.proxy.fail(403, code="SignatureDoesNotMatch", match="(?i)x-amz-sdk-checksum-algorithm")
     (store := open_store(s3.url, s3.options)).write("a", b"a")
     assert store.read_objects(["a"]) == [b"a"]
+
+
+@pytest.mark.parametrize(
+    ("config", "checksums"),
+    [
+        ("endpoint_url = {}", False),
+        ("services = own\n[services own]\ns3 =\n  endpoint_url = {}", False),
+        ("endpoint_url = {}\nrequest_checksum_calculation = when_supported", True),
+    ],
+)
+def test_an_endpoint_from_a_profile_gets_checksums_only_on_request(config, checksums, s3, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text("[default]\n" + config.format(s3.options.pop("endpoint_url")))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert botocore.session.Session().create_client("s3").meta.endpoint_url == s3.proxy.endpoint  # before any request
+    s3.proxy.fail(403, match="(?i)x-amz-sdk-checksum-algorithm")
+    with pytest.raises(AccessError) if checksums else nullcontext():
+        open_store(s3.url, s3.options).write("a", b"a")
+    assert s3.proxy.traffic().requests["PUT"] == 1
 
 
 def test_a_buffered_file_system_does_not_read_ahead(tmp_path):

@@ -28,9 +28,9 @@ def write_at(fd: int, start: int, data: bytes) -> None:
 
 
 @contextmanager
-def staged(folder: str, data: bytes) -> Iterator[str]:
+def staged(folder: str, data: bytes, name: str = "") -> Iterator[str]:
     """A hidden file whose data has reached the disk. It is removed on leaving, unless it was renamed."""
-    path = os.path.join(folder, f"{HIDDEN}{os.urandom(8).hex()}.tmp")
+    path = os.path.join(folder, name or f"{HIDDEN}{os.urandom(8).hex()}.tmp")
     try:
         with open(path, "xb") as file:
             file.write(data)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from tilestream._storage import files
+from tilestream._storage import claims, files
 from tilestream._storage.base import Range, Store, conflict
 from tilestream._storage.retry import Transient, retrying
 from tilestream._storage.scope import current_scope
@@ -81,6 +81,10 @@ class LocalStore(Store):
         self._guarded(key, attempt)
 
     def swap(self, key: str, data: bytes, version: str | None) -> None:
+        """Needs no lock, which not every mount has and not every writer takes; one only spares retries.
+
+        The staged file is a claim that has lapsed from the start. A rival deletes it, and then the rename fails.
+        """
         path = self.describe(key)
         folder = os.path.dirname(path)
         may_have_landed = False
@@ -88,13 +92,18 @@ class LocalStore(Store):
         def attempt() -> None:
             nonlocal may_have_landed
             files.make_folders(folder)
-            # Staging before the check keeps the gap between check and rename short, all there is without locks.
-            with files.folder_lock(folder), files.staged(folder, data) as staged:
+            name, inside = f"{claims.new_name(0)}.tmp", os.path.dirname(key)
+            with files.folder_lock(folder), files.staged(folder, data, name) as staged:
+                if others := claims.rivals(self, inside, name, os.listdir(folder)):
+                    raise claims.taken(self, inside, others[0])
                 held, held_version = self.read_versioned(key) or (None, None)
                 if held_version != version and not (may_have_landed and held == data):
                     raise conflict(path)
                 may_have_landed = True
-                os.replace(staged, path)
+                try:
+                    os.replace(staged, path)
+                except FileNotFoundError:
+                    raise Transient("another writer came between") from None
             files.sync_folder(folder)
 
         self._guarded(key, attempt)
@@ -116,8 +125,11 @@ class LocalStore(Store):
                         os.unlink(path)
                     else:
                         shutil.rmtree(path)
-                except FileNotFoundError:  # someone else is deleting too
-                    continue
+                except OSError as error:
+                    if error.errno == errno.ENOTEMPTY:  # a writer that has lost is still at work
+                        raise Transient("the folder is being written to") from None
+                    if error.errno != errno.ENOENT:  # someone else is deleting too
+                        raise
 
         self._guarded(prefix, attempt)
 

@@ -1,13 +1,11 @@
-"""A store on any other file system that fsspec knows, through the calls that all of them have.
-
-fsspec has no conditional write, so `swap` looks and then writes: two processes at the same moment can both succeed.
-"""
+"""A store on any other file system that fsspec knows."""
 
 import asyncio
+import json
 import posixpath
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,20 +14,25 @@ import fsspec
 from fsspec.caching import BaseCache
 from fsspec.spec import AbstractBufferedFile
 
-from tilestream._storage.base import conflict
+from tilestream._storage import files, open_store
+from tilestream._storage.base import conflict, versioned
+from tilestream._storage.claims import claimed
 from tilestream._storage.clients import Client
+from tilestream._storage.conditions import Condition, condition_for
 from tilestream._storage.network import NetworkStore, connection_limit
-from tilestream._storage.per_process import PerProcess
 from tilestream._storage.redact import redact
 from tilestream._storage.responses import RETRIED_STATUSES, Span, as_throttled, passing_fault, status_of
 from tilestream._storage.retry import Transient
-from tilestream._storage.scope import Scope
+from tilestream._storage.scope import Scope, current_scope
 from tilestream._storage.systems import file_system, leave_open_at_exit
 from tilestream.errors import AccessError, MissingError, StorageError
 
 _TIMEOUT = 600  # seconds; these calls do not show their progress, so only a hang can be told from a slow transfer
+_CACHE_IN_FRONT = re.compile(r"(?:simplecache|filecache|blockcache|cached)(?:://)?::(.+)")
+_REREADS = 3
 
-_swapping = PerProcess(threading.Lock)
+Method = str | Callable[..., Any]
+"""The name of a file system's method, or a function of the file system and a path."""
 
 
 class _PlainClient(Client):
@@ -40,26 +43,34 @@ class _PlainClient(Client):
         self._by_thread: dict[int, tuple[Any, str]] = {}  # FTP and others cannot be shared by threads
         self._slots = asyncio.Semaphore(min(64, connection_limit()))
 
-    async def call(self, method: str, key: str, *args: Any, **kwargs: Any) -> Any:
-        def start(name: str) -> Any:
+    async def call(self, method: Method, key: str, *args: Any, fresh: bool = True, **kwargs: Any) -> Any:
+        def start() -> Any:
             thread = threading.get_ident()
             if thread not in self._by_thread:
                 self._by_thread[thread] = file_system(self._url, self._options)
             fs, root = self._by_thread[thread]
-            if method != "cat_file":
+            if fresh:
                 fs.invalidate_cache()
-            buffered = name == "cat_file" and kwargs and type(fs).cat_file is fsspec.AbstractFileSystem.cat_file
-            function = partial(_read_range, fs) if buffered else getattr(fs, name)
-            return function(posixpath.join(root, key).rstrip("/"), *args, **kwargs)
+            return self._bound(method, fs, ranged="start" in kwargs)(
+                posixpath.join(root, key).rstrip("/"), *args, **kwargs
+            )
 
         async with self._slots, asyncio.timeout(_TIMEOUT):
             if not self._asynchronous:
-                return await asyncio.to_thread(start, method)
+                return await asyncio.to_thread(start)
             try:
-                return await start(f"_{method}")
+                return await start()
             finally:  # a session, and its finaliser, may be made by any call
                 for fs, _ in self._by_thread.values():
                     leave_open_at_exit(fs)
+
+    def _bound(self, method: Method, fs: Any, ranged: bool) -> Callable[..., Any]:
+        if callable(method):
+            return partial(method, fs)
+        if self._asynchronous:
+            return getattr(fs, f"_{method}")
+        buffered = ranged and type(fs).cat_file is fsspec.AbstractFileSystem.cat_file
+        return partial(_read_range, fs) if buffered else getattr(fs, method)
 
 
 def _read_range(fs: Any, path: str, start: int, end: int) -> bytes:
@@ -78,26 +89,91 @@ class PlainStore(NetworkStore[_PlainClient]):
         # This names the package to install, if one is missing.
         kind = fsspec.get_filesystem_class(re.split("::|://", url)[0])
         self._asynchronous = kind.async_impl and "::" not in url
+        self._condition = condition_for(kind, url)
+        self._uncached = None  # fsspec's caches would serve an old root
+        if chain := _CACHE_IN_FRONT.fullmatch(url):
+            rest = chain[1]
+            self._uncached = open_store(rest, options if "::" in rest else options.get(rest.partition("://")[0]))
+
+    def read_versioned(self, key: str) -> tuple[bytes, str] | None:
+        """A document that is cut short, because it is being replaced or its writer was killed, reads as before."""
+        if self._uncached:
+            return self._uncached.read_versioned(key)
+        data = self._read_fresh(key)
+        for name in (_backup(key), key) * _REREADS:
+            if data is None or not _is_cut_short(key, data):
+                break
+            data = self._read_fresh(name) or data
+        return None if data is None else versioned(data)
 
     def write(self, key: str, data: bytes) -> None:
+        if self._uncached:
+            return self._uncached.write(key, data)
         if not self._asynchronous:  # the asynchronous ones are object stores, where this would make a bucket
             self._do("makedirs", posixpath.dirname(key), exist_ok=True)
         self._do("pipe_file", key, bytes(data))
 
     def swap(self, key: str, data: bytes, version: str | None) -> None:
-        with _swapping.get():
-            if (self.read_versioned(key) or (None, None))[1] != version:
+        if self._uncached:
+            self._uncached.swap(key, data, version)
+        elif self._condition:
+            self._swap_if(self._condition, key, data, version)
+        else:
+            self._swap_claimed(key, data, version)
+
+    def _swap_if(self, condition: Condition, key: str, data: bytes, version: str | None) -> None:
+        may_have_landed = False
+
+        async def attempt(client: _PlainClient, scope: Scope, stalls: int) -> None:
+            """A write that is refused is a passing fault. The next attempt finds out whether the object changed."""
+            nonlocal may_have_landed
+            tag = held = None
+            with suppress(MissingError):  # the tag first, so that it is no newer than the content
+                tag = await self._call(client, scope, condition.tag, key)
+                held = bytes(await self._call(client, scope, "cat_file", key))
+            if may_have_landed and held == data:
+                return
+            if (None if held is None else versioned(held)[1]) != version:
                 raise conflict(self.describe(key))
+            may_have_landed = True
+            await self._call(client, scope, condition.write, key, data, tag)
+
+        self._request(key, attempt)
+
+    def _swap_claimed(self, key: str, data: bytes, version: str | None) -> None:
+        self._require(key, version)  # so that a writer who has lost already stands in nobody's way
+        with claimed(self, key):
+            held = self._require(key, version)
+            if self._read_fresh(key) == held:  # else the backup is all that there is
+                self.write(_backup(key), held or b"{}")
             self.write(key, data)
+            with suppress(OSError):
+                self.delete([_backup(key)])
+
+    def _require(self, key: str, version: str | None) -> bytes | None:
+        held, held_version = self.read_versioned(key) or (None, None)
+        if held_version != version:
+            raise conflict(self.describe(key))
+        return held
+
+    def _read_fresh(self, key: str) -> bytes | None:
+        try:
+            data = bytes(self._do("cat_file", key))
+        except MissingError:
+            return None
+        current_scope().add(bytes=len(data))
+        return data
 
     def children(self, prefix: str = "") -> list[str]:
-        try:
-            if self._do("info", prefix)["type"] != "directory":
+        async def attempt(client: _PlainClient, scope: Scope, stalls: int) -> list[str]:
+            if (await self._call(client, scope, "info", prefix))["type"] != "directory":
                 return []
-            paths = self._do("ls", prefix, detail=False)
-        except MissingError:
-            return []
-        return sorted({posixpath.basename(path.rstrip("/")) for path in paths})
+            return await self._call(client, scope, "ls", prefix, detail=False)
+
+        for _ in range(2):  # a listing can also fail because one of its files was deleted meanwhile
+            with suppress(MissingError):
+                return sorted({posixpath.basename(path.rstrip("/")) for path in self._request(prefix, attempt)})
+        return []
 
     def delete_tree(self, prefix: str) -> None:
         with suppress(MissingError):
@@ -117,9 +193,9 @@ class PlainStore(NetworkStore[_PlainClient]):
 
     async def _get(self, client: _PlainClient, key: str, span: Span, scope: Scope, stalls: int) -> bytes:
         if span is None:
-            return bytes(await self._call(client, scope, "cat_file", key))
+            return bytes(await self._call(client, scope, "cat_file", key, fresh=False))
         start, length = span
-        data = await self._call(client, scope, "cat_file", key, start=start, end=start + length)
+        data = await self._call(client, scope, "cat_file", key, fresh=False, start=start, end=start + length)
         if len(data) != length:  # the end of the object, or a fault
             size = (await self._call(client, scope, "info", key))["size"]
             if len(data) == size:  # the range was ignored
@@ -131,7 +207,9 @@ class PlainStore(NetworkStore[_PlainClient]):
     def _do(self, method: str, key: str, *args: Any, **kwargs: Any) -> Any:
         return self._request(key, lambda client, scope, _: self._call(client, scope, method, key, *args, **kwargs))
 
-    async def _call(self, client: _PlainClient, scope: Scope, method: str, key: str, *args: Any, **kwargs: Any) -> Any:
+    async def _call(
+        self, client: _PlainClient, scope: Scope, method: Method, key: str, *args: Any, **kwargs: Any
+    ) -> Any:
         scope.add(requests=1)
         try:
             return await client.call(method, key, *args, **kwargs)
@@ -149,6 +227,21 @@ class PlainStore(NetworkStore[_PlainClient]):
             return Transient(detail, "the server is unreachable; check the address and the network", attempts=5)
         if isinstance(status, int) and status in RETRIED_STATUSES:
             return as_throttled(error) or passing_fault(status, detail)
-        if isinstance(error, OSError | EOFError):
+        broken_off = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # httpx's, from the Hub
+        if isinstance(error, OSError | EOFError) or broken_off or status in (409, 412):
             return Transient(detail)
         return StorageError(f"{name}: {detail}")
+
+
+def _backup(key: str) -> str:
+    folder, name = posixpath.split(key)
+    return posixpath.join(folder, f"{files.HIDDEN}before-{name}")
+
+
+def _is_cut_short(key: str, data: bytes) -> bool:
+    """Many file systems empty a file and then fill it."""
+    try:
+        json.loads(data if key.endswith(".json") else "0")
+    except (ValueError, RecursionError):
+        return True
+    return False

@@ -33,7 +33,8 @@ def as_throttled(error: BaseException) -> Throttled | None:
 
 def status_of(error: BaseException) -> object:
     """Each HTTP library has its own name for it."""
-    return next((code for field in ("status", "status_code", "code") if (code := getattr(error, field, 0))), 0)
+    codes = (getattr(error, field, 0) for field in ("status", "status_code", "code"))
+    return next(filter(None, codes), getattr(getattr(error, "response", None), "status_code", 0))
 
 
 def range_header(span: tuple[int, int]) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import s3fs
-from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
@@ -25,6 +25,7 @@ from tilestream._storage.s3.route import Route
 _SLOWEST_UPLOAD = 20_000  # bytes a second
 
 _CHECKSUMS = "request_checksum_calculation"  # an option from botocore 1.36 on
+_AWS = re.compile(r"https?://[^/]*\.(amazonaws\.(com|com\.cn|eu)|api\.aws)(:\d+)?(/.*)?")
 
 _sent: ContextVar[list[Any]] = ContextVar("sent")
 
@@ -81,6 +82,11 @@ class S3Client(Client):
             return Fetched(b"", "", None)  # the range starts past the end
         return Fetched(data, response.get("ETag", ""), sent[-1] if sent else None)
 
+    async def is_elsewhere(self, bucket: str, name: str) -> bool:
+        with self._translated(name, bucket):
+            await self._connect()
+        return _is_elsewhere(self._boto)
+
     async def credentials(self) -> Any:
         """The keys that s3fs would sign with now, renewed if they are about to expire."""
         source = getattr(getattr(self._boto, "_request_signer", None), "_credentials", None)
@@ -111,10 +117,10 @@ class S3Client(Client):
             defaults: dict[str, Any] = {"connect_timeout": 3, "max_pool_connections": self._width}
             if "AWS_MAX_ATTEMPTS" not in os.environ:
                 defaults["retries"] = {"total_max_attempts": 1}
-            if _is_elsewhere(fs) and _CHECKSUMS in Config.OPTION_DEFAULTS:
-                defaults[_CHECKSUMS] = os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required").lower()
             fs.config_kwargs = {**defaults, **fs.config_kwargs}
             boto = await fs.set_session()
+            if _is_elsewhere(boto) and not _has_chosen_checksums(fs):  # Google's service and others refuse them
+                setattr(boto.meta.config, _CHECKSUMS, "when_required")
             boto.meta.events.register("before-send.s3.GetObject", _note_request)
             self.patience.longest = boto.meta.config.read_timeout or self.patience.longest
             self._fs, self._boto = fs, boto
@@ -144,10 +150,15 @@ class S3Client(Client):
             raise translate(error, name, bucket, self._options) from None
 
 
-def _is_elsewhere(fs: Any) -> bool:
-    """Whether it is not AWS. Google's service and others refuse the checksums that botocore adds to an upload."""
-    variables = map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))
-    return any([fs.endpoint_url, fs.client_kwargs.get("endpoint_url"), *variables])
+def _is_elsewhere(boto: Any) -> bool:
+    """Whether it is not AWS, by the endpoint that botocore took from the options, the environment or a profile."""
+    return not _AWS.fullmatch(boto.meta.endpoint_url)
+
+
+def _has_chosen_checksums(fs: Any) -> bool:
+    return (
+        _CHECKSUMS in {*fs.config_kwargs, *fs.session.get_scoped_config()} or f"AWS_{_CHECKSUMS.upper()}" in os.environ
+    )
 
 
 def _note_request(request: Any, **_: Any) -> None:

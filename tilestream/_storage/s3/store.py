@@ -3,26 +3,28 @@
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from fsspec.config import conf
 
-from tilestream._storage import loop
+from tilestream._storage import files, loop
 from tilestream._storage.base import Store, conflict
+from tilestream._storage.claims import claimed
 from tilestream._storage.network import NetworkStore
 from tilestream._storage.responses import Span
 from tilestream._storage.s3.client import S3Client
 from tilestream._storage.s3.faults import BadCredentials, Declined, NoSuchBucket
 from tilestream._storage.s3.reader import BucketReader
 from tilestream._storage.scope import Scope
-from tilestream.errors import MissingError
+from tilestream.errors import AccessError, MissingError
 
 T = TypeVar("T")
 
 _LOCATION = re.compile(r"s3a?://(arn:[^/]*:accesspoint/[^/]+|[^/]+)/*(.*?)/*")
 _AWS_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_PROBE = f"{files.HIDDEN}probe"
 
 
 class S3Store(NetworkStore[S3Client]):
@@ -56,9 +58,25 @@ class S3Store(NetworkStore[S3Client]):
         self._request(key, partial(self._call, "put_object", key, {"Key": self._prefix + key, "Body": bytes(data)}))
 
     def swap(self, key: str, data: bytes, version: str | None) -> None:
-        # Some servers ignore the condition, or If-Match on a missing object. Looking first leaves them a short race.
-        if (self.read_versioned(key) or (None, None))[1] != version:
-            raise conflict(self.describe(key))
+        with nullcontext() if self._heeds_conditions(version) else claimed(self, key):
+            self._swap(key, data, version)
+
+    def _heeds_conditions(self, version: str | None) -> bool:
+        """Some servers other than AWS's refuse a condition, and some ignore it, which only a trial shows."""
+
+        async def elsewhere(client: S3Client, scope: Scope, stalls: int) -> bool:
+            return await client.is_elsewhere(self._bucket, self.url)
+
+        if not self._request("", elsewhere):
+            return True
+        self.write(_PROBE, b"probe")
+        status = self._put_if(_PROBE, b"probe", version and f'"{"0" * 32}"')
+        with suppress(AccessError):
+            self.delete([_PROBE])
+        return status in (409, 412)
+
+    def _put_if(self, key: str, data: bytes, version: str | None) -> int:
+        """Returns the status."""
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
         arguments = {"Key": self._prefix + key, "Body": data, **condition}
 
@@ -73,10 +91,14 @@ class S3Store(NetworkStore[S3Client]):
                 return declined.status
             return 200
 
-        status = self._request(key, attempt)
+        return self._request(key, attempt)
+
+    def _swap(self, key: str, data: bytes, version: str | None) -> None:
+        if (self.read_versioned(key) or (None, None))[1] != version:
+            raise conflict(self.describe(key))
+        status = self._put_if(key, data, version)
         if status == 412 and version and (self.read_versioned(key) or (None, None))[1] == version:
-            arguments["IfMatch"] = version.strip('"')  # nobody else has written, but Ceph takes no quotes
-            status = self._request(key, attempt)
+            status = self._put_if(key, data, version.strip('"'))  # nobody else has written, but Ceph takes no quotes
         if status == 501:  # a server that has no conditional writes
             self.write(key, data)
         # A repeated attempt loses to its own first one. aiohttp repeats some unseen, so only the content can tell.
