@@ -16,6 +16,7 @@ from tests.support.compiled import BUILDS, checked_kernel
 from tests.support.pictures import jpeg, noise, photo, reference, same, store
 from tilestream._format import chunks
 from tilestream._format.jpeg.kernel import call, loading
+from tilestream._format.validity import ALL_VALID
 from tilestream._read import decode
 from tilestream._read.reduce import between
 
@@ -89,7 +90,7 @@ def test_its_means_are_numpys(monkeypatch):
     for _ in range(200):
         pixels, step = noise(*rng.integers(1, 150, 2), rng.integers(1, 6)), rng.choice([0.9, 1.002, 2, 3.7, 40])
         edges = [rng.uniform(-2, 1) + np.arange(rng.integers(2, n / step + 4)) * step for n in pixels.shape[:2]]
-        cases.append((pixels | np.uint8(rng.choice([0, 255])), *edges, False, None))
+        cases.append((pixels | np.uint8(rng.choice([0, 255])), *edges, False, ALL_VALID, rng.random() < 0.5))
     found = [between(*case) for case in cases]
     monkeypatch.setattr(loading, "kernel", lambda: None)
     assert same(found, [between(*case) for case in cases])

@@ -2,6 +2,7 @@
 
 import pickle
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -50,6 +51,19 @@ def test_a_pixel_is_the_mean_of_its_area_or_the_id_near_its_centre(pairs, factor
         assert (mask == ids[np.ix_(*centres)]).mean() > (0.9999 if factor < 4 else 0.9)
     if factor == 4:
         assert np.array_equal(view.images[0], Image.fromarray(upright[0]).reduce(4))
+
+
+@pytest.mark.parametrize(("blur", "dtype", "turn"), [(0.1, "uint8", 1), (2, "uint16", 1), (2, "uint8", 3)])
+def test_fine_detail_is_kept_at_any_factor(blur, dtype, turn, tmp_path):
+    grain = cv2.GaussianBlur(np.random.default_rng(0).normal(size=(1102, 1202)), (0, 0), blur)
+    pixels = (128 + 35 * grain / grain.std()).clip(0, 255).astype(dtype)
+    ds = store([pixels if turn == 1 else jpeg(pixels, turn, quality=95)], tmp_path / "store", codec="zstd")
+    full = ds.images[0]
+    for factor in (3.96, 4, 4.03, 4.5, 6, 7.9, 8.1, 10, 15.8):
+        found = ds.downsample(factor).images[0]
+        both = (found, area_means(full, factor, found.shape))
+        kept, true = (cv2.Laplacian(own[:-1, :-1].astype(float), -1).var() for own in both)
+        assert 0.8 < kept / true < 1.3, factor
 
 
 @pytest.mark.parametrize("factor", FACTORS[1:])

@@ -52,11 +52,9 @@ def test_valid_data_is_found_to_the_pixel(kind, most, tmp_path, monkeypatch):
     for size in (23, 64):
         every, kept = ds.grid(size).box, {*map(tuple, ds.grid(size, on="foreground").box)}
         wanted = {*map(tuple, every[shares(valid, every) > 0])}
-        assert wanted <= kept if (kind, most) == ("mask", 40) else wanted == kept  # only cells are left of it
+        assert wanted == kept
         assert len(kept) < 0.6 * len(every)
-    if kind != "mask":
-        windows = ds.grid(23, on="foreground")
-        assert shares(valid, crops(windows, 2, 1)).all()
+    assert shares(valid, crops(ds.grid(23, on="foreground"), 2, 1)).all()
 
 
 @pytest.mark.parametrize("name", ["cog_nodata_nan.tif", "cog_rgb_mask.tif"])
@@ -119,7 +117,7 @@ def test_weights_follow_the_area_of_the_foreground(tmp_path):
 def test_a_file_s_own_mask_survives_a_copy_that_encodes_anew(tmp_path):
     ds = store(marked_by("mask", valid := islands(), tmp_path), tmp_path / "store")
     copy = store(ds.windows([(0, 100, 200, 300, 400)]), tmp_path / "copy")
-    assert (shares(valid[100:, 200:], crops(copy, 32)) > 0).mean() > 0.95
+    assert (shares(valid[100:, 200:], crops(copy, 1)) > 0).all()
 
 
 def test_aimed_batches_do_not_depend_on_workers(tmp_path):

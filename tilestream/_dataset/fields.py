@@ -44,7 +44,7 @@ class ImageField(Field):
         return np.column_stack([self._view.sizes(self._name), np.full(len(self), channels)])
 
     def mean_std(self, *, progress: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """By channel and in stored units, over every pixel. The no-data value, NaN and infinities are left out."""
+        """By channel and in stored units, over every valid pixel. NaN and infinities are left out too."""
         return pixels.mean_std(self._view, self._name, progress)
 
     def info(self, index: int) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class Foreground:
         return areas
 
     def _count_valid(self, blocks: list[Block]) -> list[int]:
-        return [int(foreground.valid_pixels(block.pixels, block.nodata, self._bands).sum()) for block in blocks]
+        return [int(block.validity.of_pixels(block.pixels).sum()) for block in blocks]
 
     def _each(self, samples: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The upright patches of each distinct sample, and the places that hold it."""
@@ -111,7 +111,7 @@ class Foreground:
         cells = foreground.Cells(*image.sizes(self._name)[0].tolist())
 
         def survey(blocks: list[Block]) -> list[tuple[tuple[slice, slice], np.ndarray, np.ndarray]]:
-            valid = (foreground.valid_pixels(block.pixels, block.nodata, self._bands) for block in blocks)
+            valid = (block.validity.of_pixels(block.pixels) for block in blocks)
             return [cells.survey(own, *block.box[:2].tolist()) for own, block in zip(valid, blocks, strict=True)]
 
         for _, surveys in map_blocks(image, self._name, survey, "", progress=False):

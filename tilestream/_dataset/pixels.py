@@ -11,9 +11,10 @@ from tilestream._arrays import expand, runs
 from tilestream._common import MB, progress_bar
 from tilestream._dataset.view import View
 from tilestream._format.manifest import PART
-from tilestream._format.nodata import NoData
 from tilestream._format.part import FINEST_REDUCTION
+from tilestream._format.validity import Validity
 from tilestream._host import cores
+from tilestream._read.read import read_masks
 
 T = TypeVar("T")
 
@@ -24,9 +25,18 @@ _VALUES_AT_ONCE = 1 << 16  # as float64 they stay in the processor's cache
 
 class Block(NamedTuple):
     pixels: np.ndarray
-    nodata: NoData
+    validity: Validity
     box: np.ndarray
     """Where it lies in its position's frame."""
+
+
+def read_blocks(view: View, field: str, positions: np.ndarray, corners: np.ndarray) -> list[Block]:
+    """Boxes (y0, x0, y1, x1) that are relative to each position's frame."""
+    images = view.catalog.images[field]
+    levels = images.first_level[view.catalog.layout(field, view.samples(positions))[:, PART]]
+    masked = (images.mask_levels[levels] >= 0).any()
+    masks = read_masks(images, view.plan(field, positions, corners)) if masked else [None] * len(positions)
+    return list(map(Block, view.read(field, positions, corners), map(images.validity, levels, masks), corners))
 
 
 def map_blocks(
@@ -37,12 +47,12 @@ def map_blocks(
     pixels = _BLOCK_BYTES // (images.channels * images.dtype.itemsize)
     if view.catalog.downsampled:  # a block is made from a finer level, which may be the full size
         factor = max(np.max(member.factors) for member in view.catalog.members)
-        pixels = max(int(pixels / (min(factor, FINEST_REDUCTION) if images.level_counts.min() > 1 else factor) ** 2), 1)
+        overviews = all(part.overviews for part in view.catalog.parts(field))
+        pixels = max(int(pixels / (min(factor, FINEST_REDUCTION) if overviews else factor) ** 2), 1)
     side = max(1 << pixels.bit_length() // 2, 16)
 
     def work(positions: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, T]:
-        missing = images.nodata_of(view.catalog.layout(field, view.samples(positions))[:, PART])
-        return positions, function(list(map(Block, view.read(field, positions, corners), missing, corners)))
+        return positions, function(read_blocks(view, field, positions, corners))
 
     pending: deque[Future[tuple[np.ndarray, T]]] = deque()
     with (
@@ -95,9 +105,9 @@ def mean_std(view: View, field: str, progress: bool) -> tuple[np.ndarray, np.nda
 
 
 def _with_nan(block: Block) -> np.ndarray:
-    """In the place of its no-data value."""
-    pixels, exact = block.pixels, np.result_type(block.pixels.dtype, np.float32)
-    return pixels if block.nodata is None else np.where(pixels == block.nodata, np.nan, pixels.astype(exact))
+    """In the place of what is not valid."""
+    pixels, valid = block.pixels, block.validity.shares(block.pixels)
+    return pixels if valid is None else np.where(valid, pixels.astype(np.result_type(pixels.dtype, np.float32)), np.nan)
 
 
 def _moments(blocks: list[Block]) -> _Moments:

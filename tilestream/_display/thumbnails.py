@@ -7,6 +7,7 @@ from tilestream._dataset import objects
 from tilestream._dataset.view import View
 from tilestream._display import boxes, colours
 from tilestream._display.picture import Panel
+from tilestream._format import nodata
 from tilestream._format.manifest import PART
 from tilestream._sampling.boxes import Boxes
 
@@ -51,7 +52,14 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
         low = corners[:, :2] * scale.numerator // scale.denominator
         high = -(-corners[:, 2:] * scale.numerator // scale.denominator)
         sizes = np.minimum([colours.fit(extent, side) for extent in (high - low).tolist()], high - low)
-        return view.read(field, positions, np.hstack([low, high]), sizes)
+        images, found = view.catalog.images[field], view.read(field, positions, np.hstack([low, high]), sizes)
+        if images.dtype == np.uint8:
+            return found
+        parts = view.catalog.layout(field, view.samples(positions))[:, PART]
+        return [  # so that the gaps do not take up the range of greys
+            pixels if missing is None else np.where(nodata.missing(pixels, missing), np.nan, pixels)
+            for pixels, missing in zip(found, images.nodata_of(parts), strict=True)
+        ]
 
     layers = {
         field: [colours.resized(image, side) for image in colours.to_images(read(field))]

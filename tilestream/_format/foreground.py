@@ -6,7 +6,7 @@ It is kept as *patches*, rows of uint32. A patch is a box that is all foreground
 import numpy as np
 
 from tilestream._common import ceil_div
-from tilestream._format import nodata
+from tilestream._format.validity import has_alpha
 
 BOX, PIXELS, POINT = slice(0, 4), 4, slice(5, 7)
 """A patch's (y0, x0, y1, x1), the foreground pixels in it or 0 for all, and the (y, x) of one of them."""
@@ -23,7 +23,8 @@ _DARKER_THAN_GLASS, _STAIN, _BLACK = 12, 8, 20
 _STAINED_SHARE = 0.1
 
 
-def cell_side(height: int, width: int, side: int = _SMALLEST_CELL) -> int:
+def cell_side(height: int, width: int) -> int:
+    side = _SMALLEST_CELL
     while ceil_div(height, side) * ceil_div(width, side) > _MOST_CELLS:
         side *= 2
     return side
@@ -38,31 +39,16 @@ def may_be_slide(dtype: np.dtype | str, bands: bool) -> bool:
     return np.dtype(dtype) == np.uint8 and not bands
 
 
-def _has_alpha(channels: int, bands: bool) -> bool:
-    return not bands and channels in (2, 4)
-
-
 def may_have_gaps(dtype: np.dtype | str, channels: int, bands: bool) -> bool:
-    """Whether `valid_pixels` could find any in an image that has no no-data value."""
-    return np.dtype(dtype).kind in "fc" or _has_alpha(channels, bands)
-
-
-def valid_pixels(pixels: np.ndarray, missing: nodata.NoData, bands: bool) -> np.ndarray:
-    """(height, width): where alpha is not zero and some channel is not missing, as in GDAL's mask of a dataset."""
-    alpha = _has_alpha(pixels.shape[2], bands)
-    valid = pixels[..., -1] != 0 if alpha else np.ones(pixels.shape[:2], bool)
-    if missing is not None or pixels.dtype.kind in "fc":
-        gaps = nodata.missing(pixels[..., :-1] if alpha else pixels, missing)
-        valid &= ~np.logical_and.reduce(np.moveaxis(gaps, 2, 0).copy())  # NumPy is slow along a short last axis
-    return valid
+    """Whether an image that has no mask and no no-data value can have pixels that are not valid."""
+    return np.dtype(dtype).kind in "fc" or has_alpha(dtype, channels, bands)
 
 
 class Cells:
     """Counts an image's valid pixels, which come block by block."""
 
-    def __init__(self, height: int, width: int, fine: bool = False) -> None:
-        """`fine` is for a mask that the stored pixels do not show, so that no reader can look again."""
-        self._size, self._side = (height, width), cell_side(height, width, 1 if fine else _SMALLEST_CELL)
+    def __init__(self, height: int, width: int) -> None:
+        self._size, self._side = (height, width), cell_side(height, width)
         self._counts, self._points = np.zeros((2, ceil_div(height, self._side), ceil_div(width, self._side)), np.int64)
         """A point is `y << 32 | x`, so that the greater of two is one of them."""
 

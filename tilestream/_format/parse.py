@@ -122,7 +122,12 @@ def part(content: dict[str, Any]) -> Part:
         ),
         bool(content.get("independent")),
         content.get("nodata"),
+        bool(content.get("alpha")),
+        part(content["valid"]) if content.get("valid") else None,
     )
+    masks = [(own.codec, own.dtype, own.channels, own.reduction) for own in parsed.levels[len(parsed.pyramid) :]]
+    if masks and masks != [("zstd", "uint8", 1, level.reduction) for level in parsed.pyramid]:
+        raise ValueError(f"the masks of {parsed.path} do not fit its levels")
     if parsed.nodata is not None and nodata.value(parsed.nodata, parsed.dtype) is None:
         raise ValueError(f"the no-data value {parsed.nodata!r} is no {parsed.dtype}")
     number("shard's tile count", parsed.index_entries, 1, MAX_INDEX_ENTRIES)

@@ -1,7 +1,7 @@
 """A part: one sharded array (rows, height, width, channels) that holds the images of one size class and codec."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +28,14 @@ class Content(NamedTuple):
     channels: int
     independent: bool = False
     nodata: str | None = None
+    alpha: bool = False
+    masked: bool = False
+    """Whether the part has a `valid` one."""
+    lossless_overviews: bool = False
+    """For JPEG tiles."""
+
+
+_VALID = Content("zstd", "uint8", 1, nodata="0")
 
 
 @dataclass(frozen=True)
@@ -51,14 +59,26 @@ class Part:
     """Whether each JPEG tile was coded alone and whole, so that chroma stops at its border."""
     nodata: str | None = None
     """The value that stands for a missing one, as text, since JSON has no NaN."""
+    # The rest is left out of the repr, which stands for a store's content in the fingerprints that copies have stored.
+    alpha: bool = field(default=False, repr=False)
+    """Whether its images are scenes with alpha. That then counts in resizes too, and where a field drops it."""
+    valid: "Part | None" = field(default=None, repr=False)
+    """Its images' own masks, in the same rows and at the same reductions: 0 where a pixel is not valid, else 255."""
 
     @property
     def content(self) -> Content:
-        return Content(self.codec, self.dtype, self.channels, self.independent, self.nodata)
+        lossless = any(level.codec != self.codec for level in self.overviews)
+        gaps = self.nodata, self.alpha, self.valid is not None
+        return Content(self.codec, self.dtype, self.channels, self.independent, *gaps, lossless)
+
+    @property
+    def pyramid(self) -> tuple["Part", ...]:
+        return (self, *self.overviews)
 
     @property
     def levels(self) -> tuple["Part", ...]:
-        return (self, *self.overviews)
+        """Every array that holds something of its images: its pyramid, and then that of their masks."""
+        return self.pyramid + (self.valid.pyramid if self.valid else ())
 
     @property
     def index_entries(self) -> int:
@@ -92,7 +112,8 @@ class Part:
     def with_shape(self, rows: int, height: int, width: int) -> "Part":
         overviews = tuple(level.with_shape(rows, height, width) for level in self.overviews)
         shape = (rows, -(-height // self.reduction), -(-width // self.reduction))
-        return replace(self, shape=shape, overviews=overviews)
+        valid = self.valid and self.valid.with_shape(rows, height, width)
+        return replace(self, shape=shape, overviews=overviews, valid=valid)
 
     def documents(self, field: str) -> Iterator[tuple[str, bytes]]:
         """The key and content of each level's Zarr metadata."""
@@ -140,23 +161,33 @@ def design_part(prefix: str, content: Content, side: int, tiling: Tiling, rows: 
     A shard holds either whole images or a piece of one, so that a writer finishes it before it starts the next.
     Its path spells out its layout, so that writers who never talk to each other agree on it.
     """
-    codec, dtype, channels, independent, nodata = content
-    side, pixel_size = _extent(codec, side), channels * np.dtype(dtype).itemsize
+    codec, dtype, channels, independent, nodata, alpha, masked, lossless_overviews = content
+    side = _extent(codec, side)
+    reduced = content._replace(codec="zstd", independent=False) if lossless_overviews else content
+    levels = [_level(content if reduction == 1 else reduced, side, reduction, tile, rows) for reduction, tile in tiling]
+    masks = [_level(_VALID, side, reduction, tile, rows) for reduction, tile in tiling if masked]
+    path = f"{prefix}-{codec}-{dtype}x{channels}-side{side}-rows{max(own.shard_rows for own in levels + masks)}"
+    path += f"-independent{levels[0].tile}" * independent + (f"-nodata{nodata.encode().hex()}" if nodata else "")
+    path += "-alpha" * alpha + "-masked" * masked + "-lossless" * lossless_overviews
+    return replace(_pyramid(path, levels), valid=_pyramid(f"{path}-valid", masks) if masked else None)
 
-    def level(reduction: int, edge: int) -> Part:
-        extent = -(-side // reduction)
-        tiles = min(-(-extent // edge), int(_INDEX_ENTRIES**0.5))
-        if codec == "jpeg":
-            tiles = min(tiles, _JPEG_SHARD_SIDE // edge)
-        while codec == "zstd" and tiles > 1 and (tiles * edge) ** 2 * pixel_size > _RAW_SHARD_BYTES:
-            tiles = -(-tiles // 2)
-        most = _INDEX_ENTRIES // tiles**2 if tiles * edge >= extent else 1
-        if codec == "zstd":
-            most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
-        shard = min(rows, 1 << max(most.bit_length() - 1, 0)), tiles
-        return Part("", codec, dtype, channels, edge, *shard, reduction, independent=independent, nodata=nodata)
 
-    base, *levels = (level(*own) for own in tiling)
-    path = f"{prefix}-{codec}-{dtype}x{channels}-side{side}-rows{max(p.shard_rows for p in (base, *levels))}"
-    path += f"-independent{base.tile}" * independent + (f"-nodata{nodata.encode().hex()}" if nodata else "")
-    return replace(base, path=path, overviews=tuple(replace(p, path=f"{path}-by{p.reduction}") for p in levels))
+def _level(content: Content, side: int, reduction: int, edge: int, rows: int) -> Part:
+    codec, dtype, channels, independent, nodata, alpha, *_ = content
+    extent, pixel_size = -(-side // reduction), channels * np.dtype(dtype).itemsize
+    tiles = min(-(-extent // edge), int(_INDEX_ENTRIES**0.5))
+    if codec == "jpeg":
+        tiles = min(tiles, _JPEG_SHARD_SIDE // edge)
+    while codec == "zstd" and tiles > 1 and (tiles * edge) ** 2 * pixel_size > _RAW_SHARD_BYTES:
+        tiles = -(-tiles // 2)
+    most = _INDEX_ENTRIES // tiles**2 if tiles * edge >= extent else 1
+    if codec == "zstd":
+        most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
+    shard = min(rows, 1 << max(most.bit_length() - 1, 0)), tiles
+    plain = Part("", codec, dtype, channels, edge, *shard, reduction)
+    return replace(plain, independent=independent, nodata=nodata, alpha=alpha)
+
+
+def _pyramid(path: str, levels: list[Part]) -> Part:
+    overviews = tuple(replace(level, path=f"{path}-by{level.reduction}") for level in levels[1:])
+    return replace(levels[0], path=path, overviews=overviews)

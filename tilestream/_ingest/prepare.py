@@ -1,6 +1,6 @@
 """Deciding how an opened picture is stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -9,13 +9,16 @@ from tilestream._format import nodata
 from tilestream._format.info import NO_INFO
 from tilestream._format.manifest import DTYPES
 from tilestream._format.part import Content, default_tile
+from tilestream._format.validity import Validity, has_alpha
 from tilestream._ingest import lossy
+from tilestream._ingest.decoding.rasters import converted
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import JpegTiles, Picture, Raster
 from tilestream.errors import SourceError
 
 _NEGLIGIBLE_PIXELS = 64 * 64  # the room that so few take as zstd is not worth a note
 _WHOLE_PIXELS, _WHOLE_SIDE = 1 << 26, 65_000  # of a photo that `codec="jpeg"` makes one JPEG of
+_VALID = np.uint8(255)
 NOT_RECUT = "JPEG of a kind that cannot be re-cut, stored as zstd"
 
 
@@ -30,13 +33,42 @@ class Prepared:
     mask: bool = False
     quality: int | lossy.Step = 0
     """For pixels that become JPEG tiles."""
+    alpha: bool = False
+    valid: Raster | None = None
+    """Its own mask: 0 where a pixel is not valid, and else 255."""
+
+    def validity(self, window: tuple[slice, slice]) -> Validity:
+        if self.valid is not None:
+            return Validity(None, self.alpha, self.valid[window] != 0)
+        return Validity(nodata.value(self.content.nodata, self.content.dtype), self.alpha)
 
 
 def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
+    image = _with_codec(picture, options, mask)
+    content, valid = image.content, None if mask or picture.valid is None else picture.valid()
+    missing = nodata.value(content.nodata, content.dtype)
+    if valid is not None:
+        valid = converted(valid, lambda own: (own[..., :1] != 0) * _VALID)
+    elif missing is not None and options.codec == "jpeg" and not isinstance(image.source, list | JpegTiles):
+        # JPEG does not keep the no-data value exactly, so a mask says where it was.
+        valid = converted(image.source, lambda own: Validity(missing).of_pixels(own)[..., None] * _VALID)
+    alpha = has_alpha(content.dtype, content.channels, picture.bands)
+    if valid is None and missing is None and not alpha:
+        return image
+    content = content._replace(
+        alpha=alpha and (picture.scene or picture.info != NO_INFO),
+        masked=valid is not None,
+        lossless_overviews=content.codec == "jpeg" and valid is None,
+    )
+    return replace(image, content=content, alpha=alpha, valid=valid)
+
+
+def _with_codec(picture: Picture, options: Options, mask: bool) -> Prepared:
     tile, tiles = options.tile or default_tile("jpeg"), picture.tiles
     if options.codec == "exact" and tiles and options.tile in (None, tiles.side):
         return Prepared(tiles.shape, Content("jpeg", "uint8", tiles.shape[2], True, _nodata(picture, "uint8")), tiles)
-    if picture.jpeg is not None and options.codec == "exact" and _nodata(picture, "uint8") is None:
+    gapless = picture.valid is None and _nodata(picture, "uint8") is None
+    if picture.jpeg is not None and options.codec == "exact" and gapless:
         from tilestream._format.jpeg import cut, parse  # numba takes a while to import, and only JPEGs need it
 
         try:
@@ -63,12 +95,10 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
             f"codec='jpeg' takes 8-bit grey or RGB images, but {picture.name} is {height}x{width}x{channels} {dtype}; "
             "use codec='exact'"
         )
-    photo = picture.info == NO_INFO and not picture.scene
+    photo = picture.info == NO_INFO and not picture.scene and gapless
     if photo and height * width <= _WHOLE_PIXELS and max(height, width) <= _WHOLE_SIDE:
         pieces = lossy.photo_tiles(raster[:height, :width], options.quality, tile)
         return Prepared(raster.shape, Content("jpeg", dtype, channels), pieces)
-    if missing is not None:
-        picture.notes.append("no-data value made inexact at the edges of its areas by codec='jpeg'")
     return Prepared(raster.shape, Content("jpeg", dtype, channels, True, missing), raster, quality=options.quality)
 
 

@@ -1,6 +1,6 @@
 """Images that lie in a store already. Their tiles are copied as they are, or else they are read like any picture."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,18 +12,18 @@ from tilestream._common import MB
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.jpeg_files import jpeg_file, tiles_under
 from tilestream._format import chunks
-from tilestream._format.foreground import BOX, everything
+from tilestream._format.foreground import BOX, everything, may_have_gaps
 from tilestream._format.info import Info
 from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Role
 from tilestream._format.part import Part, design_part, size_class
 from tilestream._ingest.decoding import decode
 from tilestream._ingest.encode import Block
-from tilestream._ingest.records import JpegTiles, Picture, bounds, digest
+from tilestream._ingest.records import JpegTiles, Picture, Raster, bounds, digest
 from tilestream._read.downsampling import factors_of
 from tilestream._read.fetch import checked, fetch
 from tilestream._read.field import Field
-from tilestream._read.plan import WINDOW, Windows, locate
-from tilestream._read.read import read_now
+from tilestream._read.plan import WINDOW, Windows, locate, plan
+from tilestream._read.read import read_masks, read_now
 
 _BYTES_AT_ONCE = 16 * MB
 
@@ -50,11 +50,31 @@ class StoredImage(NamedTuple):
         else:
             tiles = _Tiles(field, layout) if coded and self.layout[ORIENTATION] == 1 else None
             picture = Picture(name, lambda: _Raster(self), bands=bands, tiles=tiles)
-        # A file's own mask is not stored, but the foreground that it gave is.
-        scene, patches = bool(self.info.transform), stored_patches([self])[0]
-        masked = scene and patches is not None and self.info.nodata is None and not _is_everything(patches, self.layout)
-        valid = (lambda: _Patches(self, patches, factors_of(layout)[0])) if masked else None
-        return replace(picture, info=self.info, scene=scene, valid=None if picture.jpeg else valid)
+        info = self.info
+        if self.field != self.catalog.first_field and not self._stated.transform:
+            info = info._replace(crs=self._stated.crs, transform=None)  # it goes on lying wherever the first field does
+        scene = bool(self.info.transform)
+        return replace(picture, info=info, scene=scene, valid=None if picture.jpeg else self._valid(scene))
+
+    @property
+    def _stated(self) -> Info:
+        return Info.from_json(self.catalog.column(self.field, "info").read(np.array([self.sample]))[0])
+
+    def _valid(self, scene: bool) -> Callable[[], Raster] | None:
+        field = self.catalog.images[self.field]
+        if field.mask_levels[field.first_level[self.layout[PART]]] >= 0:
+            return lambda: _Mask(self)
+        # Format 2 kept only the foreground that a file's own mask gave.
+        shown = self.info.nodata is not None or may_have_gaps(field.dtype, field.channels, field.role is Role.BANDS)
+        if not scene or shown or (patches := stored_patches([self])[0]) is None or _is_everything(patches, self.layout):
+            return None
+        return lambda: _Patches(self, patches, factors_of(np.array([self.layout]))[0])
+
+    def windows(self, window: tuple[slice, slice]) -> Windows:
+        """For a window of its frame."""
+        top, bottom, left, right = bounds(window, tuple(self.frame[2:]))
+        box = np.add([[top, left, bottom, right]], self.frame[:2] * 2)
+        return Windows(np.array([self.sample]), np.array([self.layout]), box)
 
 
 def _is_everything(patches: np.ndarray, layout: list[int]) -> bool:
@@ -109,15 +129,24 @@ class _Raster:
         return self.image.catalog.images[self.image.field].dtype
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        image, (top, bottom, left, right) = self.image, bounds(window, self.shape)
-        field, box = image.catalog.images[image.field], np.add([[top, left, bottom, right]], image.frame[:2] * 2)
-        return read_now(field, Windows(np.array([image.sample]), np.array([image.layout]), box))[0]
+        return read_now(self.image.catalog.images[self.image.field], self.image.windows(window))[0]
+
+
+class _Mask:
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, image: StoredImage) -> None:
+        self._image, self.shape = image, (*image.frame[2:], 1)
+
+    def __getitem__(self, window: tuple[slice, slice]) -> Any:
+        field = self._image.catalog.images[self._image.field]
+        return read_masks(field, plan(field, self._image.windows(window)))[0]
 
 
 def part_for(image: StoredImage, prefix: str, rows: int) -> Part:
     """A part with the image's own tiles and overviews, in shards for a job of `rows`."""
     source = image.catalog.images[image.field].part(image.layout[PART])
-    tiles = tuple((level.reduction, level.tile) for level in source.levels)
+    tiles = tuple((level.reduction, level.tile) for level in source.pyramid)
     side = size_class(image.layout[HEIGHT], image.layout[WIDTH])
     return design_part(f"{prefix}-{digest(tiles)[:8]}", source.content, side, tiles, rows)
 

@@ -16,6 +16,7 @@ from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
 from tilestream._format.part import FINEST_REDUCTION, Part
 from tilestream._read.downsampling import SHOWN, choose_levels, factors_of
 from tilestream._read.field import Field, Shard
+from tilestream._read.reduce import SHARP_REACH
 from tilestream._storage import read_from
 from tilestream._storage.scope import current_scope
 from tilestream.errors import CorruptError
@@ -38,6 +39,7 @@ WINDOW = np.dtype([
     ("shrink", np.int64),  # they are decoded this many times smaller
     ("step", float),  # if not 0, they are then downsampled to means of this side
     ("origin", float, 2),  # where the level's first such mean would start
+    ("sharp", np.int64),  # 1 if the means cut through an overview's pixels
     ("means", np.int64, 4),  # those that the window needs
     ("inner", float, 4),  # the window in the decoded pixels, or in their means
     ("out_size", np.int64, 2),  # what it is resized to, or zeros
@@ -124,6 +126,8 @@ def _choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray, windows:
         chosen = choose_levels(field, layout[rows], scale[rows])
         level[rows], shrink[rows], unit[rows] = first[rows] + chosen.rung, 1, chosen.unit
         windows["step"][rows], windows["origin"][rows] = chosen.step[:, 0], chosen.origin
+        cutting = ((chosen.step % 1 != 0) | (chosen.origin % 1 != 0)).any(axis=1)
+        windows["sharp"][rows] = cutting & (chosen.rung > 0) & (not field.mask)
     windows["level"], windows["shrink"] = level, shrink[:, 0]
     windows["image_size"] = -(-layout[:, HEIGHT : WIDTH + 1] // field.facts["reduction"][level, None])
     return unit
@@ -137,7 +141,9 @@ def _level_boxes(windows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.n
         return boxes
     windows["means"], origin = np.hstack([low, high]), windows["origin"]
     windows["step"][((step == 1) & (origin == 0) & (high <= size)).all(axis=1)] = 0  # the level is the image
-    near, far = np.floor(origin + low * step).clip(0, size - 1), np.ceil(origin + high * step).clip(1, size)
+    reach = SHARP_REACH * windows["sharp"][:, None]
+    near = (np.floor(origin + low * step) - reach).clip(0, size - 1)
+    far = (np.ceil(origin + high * step) + reach).clip(1, size)
     return np.where(step > 0, np.hstack([near, far]), boxes)
 
 

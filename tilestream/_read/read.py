@@ -6,6 +6,7 @@ import numpy as np
 
 from tilestream._arrays import runs
 from tilestream._format import orientation
+from tilestream._format.validity import OF_MASKS, Validity
 from tilestream._read.decode import Out, copy_pixels, decode_into
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._read.field import Field
@@ -63,23 +64,58 @@ def _read_indirectly(
             read_into(field, late, fetch(field, late), [out[i] for i in np.flatnonzero(~held)], method, resampler)
         elif _copy_alike(cache, windows, out):
             return
-    facts = windows[["sample", "level", "orientation", "cached", "step"]].tolist()
-    for i, (sample, level, turn, cached, step) in enumerate(facts):
-        y0, x0, y1, x1 = windows["box"][i].tolist()
-        if y1 == y0 or (cached and not held[i]):
-            continue
-        pixels = cache.image(sample)[y0:y1, x0:x1] if cache and cached else sources[i]
-        if step:
-            (top, left, bottom, right), (y, x) = windows["means"][i].tolist(), windows["origin"][i].tolist()
-            ys, xs = y + np.arange(top, bottom + 1) * step, x + np.arange(left, right + 1) * step
-            pixels = between(pixels, ys - y0, xs - x0, field.mask, field.nodata[level])
-        box, size = windows["inner"][i : i + 1], windows["out_size"][i].tolist()
-        if size[0] and method == "nearest-floor":  # its steps count from the upright image's corner
-            box = orientation.to_upright(box, np.array([pixels.shape[:2]]), windows["orientation"][i : i + 1])
-            pixels, size, turn = orientation.upright(pixels, turn), out[i].shape[:2], 1
-        if size[0]:
-            pixels = resample_valid(resampler, field.nodata[level], pixels, box[0].tolist(), size, method)
-        copy_pixels(orientation.upright(pixels, turn), out[i])
+    wanted = held if cache is not None else np.ones(len(windows), bool)
+    wanted &= windows["box"][:, 2] > windows["box"][:, 0]
+    masks = _stored_masks(field, windows, wanted & ((windows["step"] > 0) | (windows["out_size"][:, 0] > 0)))
+    for i, (sample, level, cached) in enumerate(windows[["sample", "level", "cached"]].tolist()):
+        if wanted[i]:
+            y0, x0, y1, x1 = windows["box"][i].tolist()
+            pixels = cache.image(sample)[y0:y1, x0:x1] if cache and cached else sources[i]
+            validity = field.validity(level, masks.get(i))
+            copy_pixels(_as_shown(field, windows[i : i + 1], pixels, validity, method, resampler), out[i])
+
+
+def read_masks(field: Field, plan: ReadPlan, method: str = "bilinear") -> list[np.ndarray | None]:
+    """For each window whose pixels do not show it: (height, width, 1) that is 0 where they are not valid."""
+    windows, found = plan.windows, list[np.ndarray | None]([None] * len(plan))
+    for i, mask in _stored_masks(field, windows, windows["box"][:, 2] > windows["box"][:, 0]).items():
+        found[i] = _as_shown(field, windows[i : i + 1], mask, OF_MASKS, method, resample)
+    return found
+
+
+def _stored_masks(field: Field, windows: np.ndarray, wanted: np.ndarray) -> dict[int, np.ndarray]:
+    """Under the `box` of each wanted window that has one. They are fetched now, since plain crops need none."""
+    levels = field.mask_levels[windows["level"]]
+    if not len(rows := np.flatnonzero(wanted & (levels >= 0))):
+        return {}
+    own = windows[rows]
+    own["level"], own["decoded"], own["orientation"] = levels[rows], own["box"], 1
+    plan, parts = locate(field, own), [field.levels[level][1] for level in own["level"]]
+    out = [np.empty((*size, part.channels), part.dtype) for size, part in zip(_decoded_sizes(own), parts, strict=True)]
+    decode_into(field, plan, fetch(field, plan), out)
+    return {row: (last[..., -1:] != 0).view(np.uint8) for row, last in zip(rows.tolist(), out, strict=True)}
+
+
+def _as_shown(
+    field: Field, window: np.ndarray, pixels: np.ndarray, validity: Validity, method: str, resampler: Resampler
+) -> np.ndarray:
+    """The pixels of one window's `box`: downsampled, resized and upright."""
+    missing, alpha, mask = validity
+    if step := window["step"][0]:
+        (top, left, bottom, right), (y, x) = window["means"][0].tolist(), window["origin"][0].tolist()
+        ys, xs = y + np.arange(top, bottom + 1) * step, x + np.arange(left, right + 1) * step
+        ys, xs = ys - window["box"][0, 0], xs - window["box"][0, 1]
+        pixels = between(pixels, ys, xs, field.mask, validity, bool(window["sharp"][0]))
+        if mask is not None and window["out_size"][0, 0]:
+            mask = between(mask.view(np.uint8), ys, xs, False, OF_MASKS) != 0
+    box, size, turn = window["inner"], window["out_size"][0].tolist(), int(window["orientation"][0])
+    if size[0] and method == "nearest-floor":  # its steps count from the upright image's corner
+        box = orientation.to_upright(box, np.array([pixels.shape[:2]]), window["orientation"])
+        pixels, size, turn = orientation.upright(pixels, turn), size[::-1] if turn > 4 else size, 1
+    if size[0]:
+        alpha = alpha and field.levels[window["level"][0]][1].alpha  # a photo is resized as torchvision does it
+        pixels = resample_valid(resampler, missing, pixels, box[0].tolist(), size, method, alpha, mask)
+    return orientation.upright(pixels, turn)
 
 
 def _decode_as_stored(field: Field, plan: ReadPlan, tiles: TileBytes) -> list[np.ndarray]:

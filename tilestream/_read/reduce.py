@@ -7,16 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tilestream._format import nodata
 from tilestream._format.jpeg.kernel import loading
 from tilestream._format.jpeg.kernel.call import MEANS_RUN
+from tilestream._format.validity import ALL_VALID, Validity
 from tilestream._read.resize import cast
+
+SHARP_REACH = 5
+"""Sharp means take so many pixels past each side of their areas."""
 
 _VALUES_AT_ONCE = 1 << 20
 _ONE = 256
 
 
-def reduce(pixels: np.ndarray, factor: int, mask: bool, missing: nodata.NoData = None) -> np.ndarray:
+def reduce(pixels: np.ndarray, factor: int, mask: bool, validity: Validity = ALL_VALID) -> np.ndarray:
     """By a whole factor, as for an overview."""
     if factor == 1:
         return pixels
@@ -24,43 +27,68 @@ def reduce(pixels: np.ndarray, factor: int, mask: bool, missing: nodata.NoData =
     ys, xs = np.arange(0, height, factor), np.arange(0, width, factor)
     if mask or pixels.dtype == bool:
         return pixels[np.minimum(ys + factor // 2, height - 1)][:, np.minimum(xs + factor // 2, width - 1)]
-    if pixels.dtype == np.uint8 and channels in (1, 3) and missing is None:
+    if pixels.dtype == np.uint8 and channels in (1, 3) and validity.trivial:
         return np.atleast_3d(np.asarray(Image.fromarray(pixels[..., 0] if channels == 1 else pixels).reduce(factor)))
-    return between(pixels, np.append(ys, height), np.append(xs, width), False, missing)
+    return between(pixels, np.append(ys, height), np.append(xs, width), False, validity)
 
 
-def between(pixels: np.ndarray, ys: np.ndarray, xs: np.ndarray, mask: bool, missing: nodata.NoData) -> np.ndarray:
-    """With these edges, which may lie inside pixels. A result depends on its own area alone, to the last bit.
+def between(
+    pixels: np.ndarray, ys: np.ndarray, xs: np.ndarray, mask: bool, validity: Validity = ALL_VALID, sharp: bool = False
+) -> np.ndarray:
+    """With these edges, which may lie inside pixels. A result does not depend on the window, to the last bit.
 
-    Missing values are left out of a mean, which is missing only if all are.
+    A mean is that of the valid pixels, and is valid if there are any. `sharp` is for pixels that are means themselves,
+    where sharing one out evenly between two areas would blur a second time.
     """
     if mask or pixels.dtype == bool:
         return pixels[_centres(ys, pixels.shape[0])][:, _centres(xs, pixels.shape[1])]
-    down, across = _taps(ys, pixels.shape[0]), _taps(xs, pixels.shape[1])
-    planes = pixels.transpose(2, 0, 1)  # NumPy is slow along a short last axis
-    if pixels.dtype == np.uint8 and missing is None and pixels.shape[1] >= MEANS_RUN and (kernel := loading.kernel()):
-        taps = (np.array([own.places, own.weights(np.dtype(np.uint16))]) for own in (down, across))
-        return kernel.means(planes, *taps).transpose(1, 2, 0)
-    out = np.empty((len(planes), len(ys) - 1, len(xs) - 1), pixels.dtype)
-    step = max(_VALUES_AT_ONCE // (pixels[0].size * len(down.places)), 1)
+    areas = _Grid(_taps(ys, pixels.shape[0]), _taps(xs, pixels.shape[1]))
+    wide = _Grid(_sharp_taps(ys, pixels.shape[0]), _sharp_taps(xs, pixels.shape[1])) if sharp else areas
+    if pixels.dtype == np.uint8 and validity.trivial and loading.kernel():
+        return wide.means(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
+    out = np.empty((pixels.shape[2], len(ys) - 1, len(xs) - 1), pixels.dtype)
+    step = max(_VALUES_AT_ONCE // (pixels[0].size * len(areas.down.places)), 1)
     for start in range(0, len(ys) - 1, step):
-        places, ends = down.places[:, start : start + step], down.ends[:, start : start + step]
-        strip = np.ascontiguousarray(planes[:, places[0, 0] : places[-1, -1] + 1])
-        out[:, start : start + step] = _means(strip, _Taps(places - places[0, 0], ends), across, missing)
+        results = slice(start, start + step)
+        rows = slice(wide.down.places[0, start], wide.down.places[-1, results][-1] + 1)
+        own = validity if validity.mask is None else validity._replace(mask=validity.mask[rows])
+        planes = np.ascontiguousarray(pixels[rows].transpose(2, 0, 1))  # NumPy is slow along a short last axis
+        out[:, results] = _valid_means(planes, areas.strip(results, rows), wide.strip(results, rows), own, sharp)
     return out.transpose(1, 2, 0)
+
+
+def _valid_means(planes: np.ndarray, areas: "_Grid", wide: "_Grid", validity: Validity, sharp: bool) -> np.ndarray:
+    """Results whose `wide` taps touch a gap are taken from their `areas` alone, since some weights are negative."""
+    means, shares = wide.means(planes), validity.shares(planes.transpose(1, 2, 0))
+    if sharp and planes.dtype.kind in "fc" and not (finite := np.isfinite(means)).all():
+        means = np.where(finite, means, areas.means(planes))
+    if sharp and planes.dtype.kind != "c" and (planes.dtype != np.uint8 or not validity.trivial):
+        means = means.clip(wide.folded(np.fmin, planes), wide.folded(np.fmax, planes))  # measurements never overshoot
+    if shares is None:
+        return validity.marked(means)
+    shares = np.ascontiguousarray(shares.transpose(2, 0, 1))
+    sums, weights = areas.sums(np.where(shares, planes, 0) * shares), areas.sums(shares, _working(planes.dtype))
+    empty = weights == 0
+    valid = cast(sums / np.where(empty, 1, weights), planes.dtype)
+    if validity.missing is None:
+        valid = np.where(empty, areas.means(planes), valid)
+    if validity.alpha and validity.missing is None and len(shares) > 1:
+        valid[-1] = np.maximum(valid[-1], ~empty[0])  # which must not be rounded to 0
+    touched = wide.folded(np.logical_or, shares.min(axis=0, keepdims=True) < 1)
+    return validity.marked(np.where(touched, valid, means), empty)
 
 
 class _Taps(NamedTuple):
     """With a column for each result. Surplus rows repeat the last pixel, and add nothing."""
 
     places: np.ndarray
-    """The pixels under it."""
+    """The pixels that have a share in it."""
     ends: np.ndarray
-    """The share of its area up to the end of each."""
+    """Their shares up to the end of each."""
 
     def weights(self, dtype: np.dtype) -> np.ndarray:
         """They add up to 1 or, as integers, to `_ONE`."""
-        weights = np.rint(self.ends * _ONE) if dtype.kind == "u" else self.ends.copy()
+        weights = np.rint(self.ends * _ONE) if dtype.kind == "i" else self.ends.copy()
         weights[1:] -= weights[:-1].copy()
         return weights.astype(dtype)
 
@@ -69,35 +97,75 @@ def _centres(edges: np.ndarray, length: int) -> np.ndarray:
     return ((edges[:-1] + edges[1:]) // 2).astype(np.intp).clip(0, length - 1)
 
 
+def _inside(edges: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each area starts and ends. One that lies outside the pixels takes the nearest."""
+    return np.minimum(np.maximum(edges[:-1], 0), length - 1e-3), np.minimum(np.maximum(edges[1:], 1e-3), length)
+
+
 def _taps(edges: np.ndarray, length: int) -> _Taps:
-    """An area that lies outside the pixels takes the nearest."""
-    low, high = np.minimum(np.maximum(edges[:-1], 0), length - 1e-3), np.minimum(np.maximum(edges[1:], 1e-3), length)
+    low, high = _inside(edges, length)
     first, last = np.floor(low).astype(np.intp), np.ceil(high).astype(np.intp) - 1
     places = first + np.arange((last - first).max() + 1)[:, None]
     return _Taps(np.minimum(places, last), (np.minimum(places + 1, high) - low) / (high - low))
 
 
-def _means(planes: np.ndarray, down: _Taps, across: _Taps, missing: nodata.NoData) -> np.ndarray:
-    if planes.dtype == np.uint8 and missing is None:  # in fixed point, as the kernel does it
-        sums = _weighted(planes, down, across, np.dtype(np.uint16), np.dtype(np.uint32))
-        sums += _ONE**2 // 2
-        sums //= _ONE**2
-        return sums.astype(np.uint8)
-    working = np.dtype(np.float32 if planes.itemsize <= 2 else np.result_type(planes.dtype, np.float64))
-    weighted = functools.partial(_weighted, down=down, across=across, first=working, second=working)
-    if missing is None or not (gaps := nodata.missing(planes, missing)).any():
-        means = cast(weighted(planes), planes.dtype)
-        return means if missing is None else nodata.marked(means, np.asarray(False), missing)
-    sums, shares = weighted(np.where(gaps, 0, planes)), weighted(~gaps)
-    np.divide(sums, shares, out=sums, where=(shares > 0) & (weighted(gaps) > 0))
-    return nodata.marked(cast(sums, planes.dtype), shares == 0, missing)
+def _sharp_taps(edges: np.ndarray, length: int) -> _Taps:
+    """An area's sum is the difference of the running sum at its edges, which a windowed sinc interpolates."""
+    low, high = _inside(edges, length)
+    first, last = np.floor(low).astype(np.intp) + 1 - SHARP_REACH, np.ceil(high).astype(np.intp) - 2 + SHARP_REACH
+    places = first + np.arange((last - first).max() + 1)[:, None]
+    ends = (np.interp(high - places, *_running_shares()) - np.interp(low - places, *_running_shares())).cumsum(axis=0)
+    return _Taps(np.minimum(places, last).clip(0, length - 1), ends / ends[-1])
 
 
-def _weighted(planes: np.ndarray, down: _Taps, across: _Taps, first: np.dtype, second: np.dtype) -> np.ndarray:
-    """Down in the `first` dtype, and across in the `second`."""
-    with np.errstate(invalid="ignore", over="ignore"):  # rasters hold infinities
-        turned = np.ascontiguousarray(_along_rows(planes, down, first).swapaxes(1, 2))
-        return _along_rows(turned, across, second).swapaxes(1, 2)
+@functools.cache
+def _running_shares() -> tuple[np.ndarray, np.ndarray]:
+    """Distances from where a pixel starts, and how much of that pixel the running sum holds there."""
+    distances = np.arange(-SHARP_REACH, SHARP_REACH)[:, None] + np.arange(32) / 32
+    window = np.sinc(distances / SHARP_REACH).clip(0) ** 0.5  # Lanczos's own loses detail halfway between pixels
+    held = (np.sinc(distances) * window).cumsum(axis=0)
+    return distances.ravel() + 1, (held / held[-1]).ravel()
+
+
+def _working(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32 if dtype.itemsize <= 2 else np.result_type(dtype, np.float64))
+
+
+class _Grid(NamedTuple):
+    """The taps of some results, for (channels, height, width) planes."""
+
+    down: _Taps
+    across: _Taps
+
+    def strip(self, results: slice, rows: slice) -> "_Grid":
+        """For some rows of the results, and planes that have only these `rows`."""
+        return _Grid(_Taps(self.down.places[:, results] - rows.start, self.down.ends[:, results]), self.across)
+
+    def means(self, planes: np.ndarray) -> np.ndarray:
+        if planes.dtype != np.uint8:
+            with np.errstate(over="ignore"):  # sharp taps overshoot a no-data value at the dtype's limit
+                return cast(self.sums(planes), planes.dtype)
+        fixed = np.dtype(np.int32)
+        if planes.shape[2] >= MEANS_RUN and (kernel := loading.kernel()):
+            return kernel.means(planes, *(np.array([taps.places, taps.weights(fixed)]) for taps in self))
+        rows = (_along_rows(planes, self.down, fixed) + 2) >> 2  # in fixed point, as the kernel does it
+        sums = _along_rows(_turned(rows), self.across, fixed).swapaxes(1, 2)
+        return ((sums + (1 << 13)) >> 14).clip(0, 255).astype(np.uint8)
+
+    def sums(self, planes: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+        dtype = dtype or _working(planes.dtype)
+        with np.errstate(invalid="ignore", over="ignore"):  # rasters hold infinities
+            return _along_rows(_turned(_along_rows(planes, self.down, dtype)), self.across, dtype).swapaxes(1, 2)
+
+    def folded(self, function: np.ufunc, planes: np.ndarray) -> np.ndarray:
+        """Such as the least of the pixels that have a share in each result."""
+        for taps in self:
+            planes = _turned(functools.reduce(function, (planes.take(own, axis=1) for own in taps.places)))
+        return planes
+
+
+def _turned(planes: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(planes.swapaxes(1, 2))
 
 
 def _along_rows(planes: np.ndarray, taps: _Taps, dtype: np.dtype) -> np.ndarray:

@@ -7,8 +7,10 @@ from PIL import Image
 
 from tilestream._format import nodata
 from tilestream._format.part import FINEST_REDUCTION
+from tilestream._format.validity import Validity
 
 UNFILTERED = "bilinear without antialiasing"
+_FAINT = 1e-3  # a share that 8-bit alpha cannot show
 
 Resampler = Callable[[np.ndarray, Sequence[float], Sequence[int], str], np.ndarray]
 
@@ -47,18 +49,31 @@ def resample_valid(
     box: Sequence[float],
     size: Sequence[int],
     method: str,
+    alpha: bool = False,
+    mask: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Missing values get no weight. A result is missing if they would have had more than half."""
-    if missing is None or method.startswith("nearest"):
+    """Only valid pixels get weight. A result is valid if they would have had half, or if its alpha shows it."""
+    validity = Validity(missing, alpha, mask)
+    if validity.trivial or method.startswith("nearest") or pixels.dtype == bool:
         return resampler(pixels, box, size, method)
-    gaps = nodata.missing(pixels, missing)
-    if not gaps.any():
-        return nodata.marked(resampler(pixels, box, size, method), np.asarray(False), missing)
-    if gaps.all():
-        return np.full((*size, pixels.shape[2]), missing)
-    known, shares = pixels[~gaps], resample((~gaps).astype(np.float32), box, size, method)
-    values = resample(np.where(gaps, 0, pixels).astype(np.float32), box, size, method) / np.maximum(shares, 0.5)
-    return nodata.marked(cast(values, pixels.dtype).clip(known.min(), known.max()), shares < 0.5, missing)
+    if (valid := validity.shares(pixels)) is None:
+        return validity.marked(resampler(pixels, box, size, method))
+    if not valid.any():
+        return resampler(pixels, box, size, method) if missing is None else np.full((*size, pixels.shape[2]), missing)
+    by_alpha = missing is None and mask is None
+    least, shares = _FAINT if by_alpha else 0.5, resample(valid.astype(np.float32), box, size, method)
+    sums = resample(np.where(valid, pixels, 0).astype(np.result_type(pixels.dtype, np.float32)), box, size, method)
+    values, gaps = cast(sums / np.maximum(shares, least), pixels.dtype), shares < least
+    if pixels.dtype.kind != "c":
+        for channel, own in enumerate(np.moveaxis(np.broadcast_to(valid, pixels.shape), 2, 0)):
+            if len(known := pixels[..., channel][own]):
+                values[..., channel] = values[..., channel].clip(known.min(), known.max())
+    if missing is not None:
+        return validity.marked(values, gaps)
+    values = np.where(gaps, resample(pixels, box, size, "nearest"), values)  # nor is what they hide blended
+    if by_alpha:
+        values[gaps[..., 0], -1] = 0
+    return values
 
 
 def aliasing(patches: Sequence[np.ndarray]) -> float:

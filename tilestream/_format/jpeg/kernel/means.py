@@ -1,7 +1,7 @@
 """Weighted means of 8-bit planes, for downsampled views. The integers are those of `_read/reduce.py`.
 
 Eight rows of the result are made at a time: summed down, turned so that a vector is a column, summed across, and turned
-back. Its arguments are the caller's own and are trusted.
+back. Weights may be negative. Its arguments are the caller's own and are trusted.
 """
 
 from tilestream._format.jpeg.kernel.call import MEANS, MEANS_RUN
@@ -22,10 +22,16 @@ _RECORD_BYTES = MEANS.itemsize
 
 
 @instructions
-def _add_row(planes: Memory, at: Value, weight: Value, keep: Value, rows: Memory, to: Value) -> None:
+def _add_row(planes: Memory, at: Value, weight: Value, keep: Value, total: Memory) -> None:
     """`keep` is 0 for a sum's first term, and else 1."""
-    term = planes.load(I8, at, MEANS_RUN).widened(I16) * weight.spread(I16, MEANS_RUN)
-    rows.store(to, rows.load(I16, to, MEANS_RUN) * keep.spread(I16, MEANS_RUN) + term)
+    term = planes.load(I8, at, MEANS_RUN).widened(I32) * weight.spread(I32, MEANS_RUN)
+    total.store(at * 0, total.load(I32, at * 0, MEANS_RUN) * keep.spread(I32, MEANS_RUN) + term)
+
+
+@instructions
+def _narrow(total: Memory, rows: Memory, to: Value) -> None:
+    """Two bits are dropped, to leave room for a sign and for overshoot."""
+    rows.store(to, ((total.load(I32, to * 0, MEANS_RUN) + 2) >> 2).resized(I16))
 
 
 def _transposed(source: Memory, at: Value, pitch: Value | int) -> list[Value]:
@@ -43,13 +49,13 @@ def _turn(rows: Memory, x: Value, pitch: Value, columns: Memory) -> None:
 
 @instructions
 def _add_column(columns: Memory, x: Value, weight: Value, keep: Value, total: Memory, to: Value) -> None:
-    term = columns.load(I16, x * 8, 8).widened(I32) * weight.spread(I32, 8)
+    term = columns.load(I16, x * 8, 8).resized(I32) * weight.spread(I32, 8)
     total.store(to * 8, total.load(I32, to * 8, 8) * keep.spread(I32, 8) + term)
 
 
 @instructions
 def _round(total: Memory, x: Value, rounded: Memory) -> None:
-    rounded.store(x * 8, ((total.load(I32, x * 8, 8) + (1 << 15)) >> 16).resized(I16))
+    rounded.store(x * 8, ((total.load(I32, x * 8, 8) + (1 << 13)) >> 14).clipped(0, 255).resized(I16))
 
 
 @instructions
@@ -81,7 +87,8 @@ def _means(record: Buffer, scratch: int) -> None:
                     for tap in range(taps_down):
                         at = (plane * height + load64(down, tap * out_height + top + y)) * width + x
                         weight = load64(down, (taps_down + tap) * out_height + top + y)
-                        _add_row(planes, at, weight, min(tap, 1), rows, y * pitch + x)
+                        _add_row(planes, at, weight, min(tap, 1), total)
+                    _narrow(total, rows, y * pitch + x)
             for x in range(0, pitch, 8):
                 _turn(rows, x, pitch, columns)
             for left in range(0, out_width, 8):
