@@ -10,9 +10,9 @@ from tilestream._common import MB
 from tilestream._dataset import scale
 from tilestream._dataset.jpeg_files import jpeg_file
 from tilestream._dataset.view import View
-from tilestream._export import tiff
+from tilestream._export import tiff, valid
 from tilestream._format.info import NO_INFO
-from tilestream._format.manifest import PART, Role
+from tilestream._format.manifest import ORIENTATION, PART, Role
 from tilestream._ingest.decoding import gdal
 
 _WHOLE_BYTES = 128 * MB
@@ -35,18 +35,20 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         return open(root / name, "xb")
 
+    mask = valid.mask_for(view, field, position)
     small = np.prod(shape) * reader.dtype.itemsize <= _WHOLE_BYTES
     plain = info == NO_INFO or (view.windows is not None and info._replace(mpp=None) == NO_INFO)  # as a slide's patch
+    plain &= mask is None
     if plain and coded and not part.independent:
         name, data = f"{stem}.jpg", jpeg_file(reader, layout)
     elif plain and small and not coded and not bands and reader.channels <= 4 and reader.dtype in (np.uint8, np.uint16):
         name, data = f"{stem}.png", bytes(imagecodecs.png_encode(read(0, 0, *shape[:2]), level=3))
     else:
         with create(name := f"{stem}.tif") as file:
-            if coded and part.independent:
-                tiff.write_jpeg_tiles(file, reader, layout, info)
+            if coded and part.independent and (mask is None or layout[0, ORIENTATION] == 1):
+                tiff.write_jpeg_tiles(file, reader, layout, info, mask)
             else:
-                tiff.write_pixels(file, read, shape, reader.dtype, bands, info)
+                tiff.write_pixels(file, read, shape, reader.dtype, bands, info, mask)
         if placed:
             tiff.georeference(root / name, info)
         return name

@@ -5,6 +5,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
+from xml.sax.saxutils import escape
 
 import numpy as np
 import tifffile
@@ -19,27 +20,27 @@ from tilestream._ingest.decoding.tiff_info import GDAL_METADATA, GDAL_NODATA
 from tilestream._read.field import Field
 
 _STRETCH_BYTES = 16 * MB
+_BYTES_BEHIND_A_MASK = 64  # for each pixel, of the image that is read to find it
 _BIG = 1 << 31
 
 
+Read = Callable[[int, int, int, int], np.ndarray]
+"""Gives the (height, width, channels) pixels of a box (y0, x0, y1, x1)."""
+
+
 def write_pixels(
-    file: BinaryIO, read: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: np.dtype, bands: bool, info: Info
+    file: BinaryIO, read: Read, shape: tuple[int, ...], dtype: np.dtype, bands: bool, info: Info, valid: Read | None
 ) -> None:
     height, width, channels = shape
     pixel_size = channels * dtype.itemsize
     tile = min(256 if pixel_size <= 256 else 32, -(-max(height, width) // 16) * 16)
-    stretch = tile * max(_STRETCH_BYTES // (tile * tile * pixel_size), 1)
     planar = dtype.kind == "b" and channels > 1  # tifffile packs bits wrongly where the channels are interleaved
-
-    def tiles(plane: int | slice) -> Iterator[np.ndarray]:
-        for y in range(0, height, tile):
-            for x in range(0, width, stretch):
-                pixels = read(y, x, min(y + tile, height), min(x + stretch, width))
-                yield from (pixels[:, left : left + tile, plane] for left in range(0, pixels.shape[1], tile))
-
-    tifffile.imwrite(
+    planes: list[int | slice] = [*range(channels)] if planar else [slice(None)]
+    _write(
         file,
-        (piece for plane in range(channels) for piece in tiles(plane)) if planar else tiles(slice(None)),
+        (piece[..., plane] for plane in planes for piece in _tiles(read, height, width, tile, pixel_size)),
+        valid,
+        (height, width),
         shape=(channels, height, width) if planar else shape if channels > 1 else shape[:2],
         dtype=dtype,
         tile=(tile, tile),
@@ -54,7 +55,33 @@ def write_pixels(
     )
 
 
-def write_jpeg_tiles(file: BinaryIO, field: Field, layout: np.ndarray, info: Info) -> None:
+def _tiles(read: Read, height: int, width: int, tile: int, pixel_size: int) -> Iterator[np.ndarray]:
+    stretch = tile * max(_STRETCH_BYTES // (tile * tile * pixel_size), 1)
+    for y in range(0, height, tile):
+        for x in range(0, width, stretch):
+            pixels = read(y, x, min(y + tile, height), min(x + stretch, width))
+            yield from (pixels[:, left : left + tile] for left in range(0, pixels.shape[1], tile))
+
+
+def _write(file: BinaryIO, tiles: Any, valid: Read | None, size: tuple[int, int], bigtiff: bool, **page: Any) -> None:
+    """A page, and then its `valid` pixels as GDAL's internal mask."""
+    with tifffile.TiffWriter(file, bigtiff=bigtiff) as writer:
+        writer.write(tiles, **page)
+        if valid:
+            writer.write(
+                (piece[..., 0] for piece in _tiles(valid, *size, page["tile"][0], _BYTES_BEHIND_A_MASK)),
+                shape=size,
+                dtype=bool,
+                tile=page["tile"],
+                photometric="mask",
+                subfiletype=tifffile.FILETYPE.MASK,
+                compression="zlib",
+                maxworkers=1,
+                metadata=None,
+            )
+
+
+def write_jpeg_tiles(file: BinaryIO, field: Field, layout: np.ndarray, info: Info, valid: Read | None) -> None:
     """A whole image of independent tiles, which go into the file as they are."""
     part, (height, width, turn) = field.part(layout[0, PART]), layout[0, [HEIGHT, WIDTH, ORIENTATION]].tolist()
     rows = (tiles_under(field, layout, (y, 0, y + 1, width)) for y in range(0, height, part.tile))
@@ -68,9 +95,11 @@ def write_jpeg_tiles(file: BinaryIO, field: Field, layout: np.ndarray, info: Inf
         colour = {"photometric": space, "subsampling": sampling, "compressionargs": {"outcolorspace": space}}
     tags = _tags(info)
     tags["extratags"] += [(exif.ORIENTATION, "H", 1, turn, True)] * (turn != 1)
-    tifffile.imwrite(
+    _write(
         file,
         chain(first, chain.from_iterable(rows)),
+        valid,
+        (height, width),
         shape=(height, width, 3)[: 3 if part.channels == 3 else 2],
         dtype=np.uint8,
         tile=(part.tile, part.tile),
@@ -84,10 +113,13 @@ def write_jpeg_tiles(file: BinaryIO, field: Field, layout: np.ndarray, info: Inf
 def _tags(info: Info) -> dict[str, Any]:
     """tifffile's arguments for all but the georeference."""
     tags: list[tuple[Any, ...]] = [(GDAL_NODATA, "s", 0, info.nodata, True)] if info.nodata else []
-    if info.channel_names:
-        root = ElementTree.Element("GDALMetadata")
-        for number, name in enumerate(info.channel_names):
-            ElementTree.SubElement(root, "Item", name="DESCRIPTION", sample=str(number), role="description").text = name
+    root = ElementTree.Element("GDALMetadata")
+    for role, values in (("description", info.channel_names), ("scale", info.scale), ("offset", info.offset)):
+        for number, value in enumerate(values or ()):
+            if value is not None:
+                item = ElementTree.SubElement(root, "Item", name=role.upper(), sample=str(number), role=role)
+                item.text = escape(str(value))  # GDAL unescapes it once more than XML does
+    if len(root):
         tags.append((GDAL_METADATA, "s", 0, ElementTree.tostring(root, "unicode").encode(), True))
     scale = {"resolution": (1e4 / info.mpp,) * 2, "resolutionunit": "centimeter"} if info.mpp else {}
     return {"metadata": None, "extratags": tags, **scale}
