@@ -80,11 +80,11 @@ def test_verify_fails_on_damage(run, tmp_path):
     assert str(shard) in run("verify store", code=1).err
 
 
-@pytest.mark.filterwarnings("default:The sub-folders")
+@pytest.mark.filterwarnings("default:The column")
 def test_a_warning_is_one_plain_line(run, tmp_path):
-    for name in ("train", "val"):
-        folder_of(tmp_path / "splits" / name, arrays(1))
-    assert run("ingest -q splits store").err.startswith("tilestream: warning: The sub-folders train, val")
+    names = [path.name for path in folder_of(tmp_path / "rows", arrays(3)).iterdir()]
+    (tmp_path / "rows/all.csv").write_text("image,age\n" + "".join(map("{},{}\n".format, names, [1, 2, "n/a"])))
+    assert run("ingest -q rows/all.csv store").err.startswith("tilestream: warning: The column 'age'")
 
 
 def test_ctrl_c(run, monkeypatch):

@@ -7,6 +7,7 @@ if _sys.platform == "win32":
 
 from tilestream import errors
 from tilestream._api import Dataset, concat, ingest, open, show
+from tilestream._ingest.roles import Mask
 from tilestream._ingest.sources import Manifest
 from tilestream._ingest.sources.annotated import Coco, Objects, Voc, Yolo
 from tilestream._sampling.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
@@ -19,6 +20,7 @@ __all__ = [
     "Coco",
     "Dataset",
     "Manifest",
+    "Mask",
     "Objects",
     "RandomCrop",
     "RandomResizedCrop",

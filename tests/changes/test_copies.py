@@ -50,7 +50,7 @@ def test_images_that_span_several_shards(kind, url, tmp_path):
 @pytest.mark.parametrize("dest", ["copy", "store.zarr"])
 def test_types_survive_the_samples_that_decided_them(dest, url, tmp_path):
     first = {"images": noise(8, 8, 3), "masks": noise(8, 8, dtype=np.uint16), "labels": ["a", "b"]}
-    store([{**first, "n": 0.5, "any": "text", "boxes": np.ones((2, 4), "f4")}], url)
+    store([{**first, "n": 0.5, "any": None, "boxes": np.ones((2, 4), "f4")}], url)
     second = {"images": noise(8, 8), "masks": noise(8, 8), "labels": []}
     ds = store([{**second, "n": np.int8(3), "any": np.int8(3), "boxes": np.ones((1, 4), "f4")}], url, mode="append")
     copy = store(ds[1:], tmp_path / dest, mode="overwrite")

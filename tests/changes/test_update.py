@@ -95,11 +95,11 @@ def test_some_samples_never_take_the_files_of_others(url, tmp_path):
 def test_the_names_of_masks_that_stay_change_only_when_that_alone_is_asked_for(ds, url, tmp_path):
     tiles, ds = shards(url), update(ds, {}, classes=["ground", "road"])
     assert (ds.masks.classes, ds.labels.classes, shards(url)) == (["ground", "road"], list("abc"), tiles)
-    with pytest.raises(ValueError, match="would change what the ids in 'masks' mean"):
+    with pytest.raises(ValueError, match="would change the ids that 'masks' has"):
         update(ds[:1], {"masks": ds[:1].masks}, classes=["road", "ground"])
     ds = update(ds[:1], {"masks": ds[:1].masks}, classes=["ground", "road", "car"])
-    with pytest.raises(ValueError, match="would change what the ids in 'masks' mean"):
-        store(update(ds, {"labels": None}), tmp_path / "copy", classes=["car", "road", "ground"])
+    with pytest.raises(ValueError, match="'ground', which is not in classes"):
+        store(update(ds, {"labels": None}), tmp_path / "copy", classes=["soil", "road", "car"])
 
 
 def test_numbered_classes_can_be_named(url, tmp_path):
@@ -221,7 +221,7 @@ REFUSALS = [
     ([0], {"labels": [3]}, "'labels', sample 0 has the label 3, but there are 3"),
     ([0], {"labels": [0.5]}, "'labels' holds one class"),
     ([0], {"labels": [["a", "b"]]}, "'labels' holds one class"),
-    ([0], {"masks": [mask(6, 10, 0)]}, "'masks' must have one size"),
+    ([0], {"masks": [mask(24, 40, 0)]}, "'masks' must have one size"),
     ([0], {"masks": [np.full((12, 20), 0.5)]}, "'masks' of sample 0 holds 0.5"),
     ([0], {"masks": [np.full((12, 20), 300)]}, "'masks' of sample 0 holds the id 300.*uint8"),
     ([0], {"masks": ["gone.png"]}, "'masks' of sample 0: gone.png does not exist"),

@@ -15,7 +15,6 @@ from tests.decoding.support import noise, opened
 from tests.rasters.support import scene
 from tilestream._format import nodata
 from tilestream._ingest.decoding import decode
-from tilestream._ingest.decoding.files import with_sidecars
 from tilestream._ingest.sources.places import Places
 from tilestream.errors import SourceError
 
@@ -156,7 +155,9 @@ def test_sidecars_in_a_zip_count_as_they_do_in_a_folder(tmp_path, monkeypatch):
             archive.write(tmp_path / name, f"in/{name}")
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    listed = with_sidecars(Places(None, None).tree(str(tmp_path / "all.zip"), "source").list("in/").files)
+    places = Places(None, None)
+    listed = places.tree(str(tmp_path / "all.zip"), "source").list("in/").files
+    assert places.file(f"{tmp_path}/all.zip/in/b.png").beside[0].path == "b.pgw"
     for file, own in zip(listed[::2], (path, tmp_path / "b.png"), strict=True):
         assert decode(file, name="").name == f"{tmp_path}/all.zip/in/{own.name}"
         assert_as_in_gdal(own, decode(file, name=""))

@@ -101,7 +101,7 @@ def test_class_folders_and_an_append_of_a_single_one(tmp_path, store):
         folder_of(tmp_path / name, arrays(1))
     (tmp_path / "in" / ".DS_Store").write_bytes(b"\0")
     assert ingest(tmp_path / "in", store).labels.classes == ["a", "b"]
-    for name in ("more", "more", "most"):
+    for name in ("more/wrapper", "more/wrapper", "most"):
         dataset = ingest(tmp_path / name, store, mode="append")
     assert (dataset.labels.classes, dataset.labels[:].tolist()) == (["a", "b", "c"], [0, 1, 2, 0])
     assert ingest(tmp_path / "more", tmp_path / "plain").fields == ["images", "paths"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import rasterio
+from PIL import Image
 
 from tests.rasters.support import scene
 from tests.support.pictures import noise, store
@@ -98,3 +99,21 @@ def test_an_update_of_slides_of_which_only_some_divide_evenly(tmp_path):
     ds = ds.update({"masks": [noise(16, 24), noise(16, 24)]}, progress=False)
     ds = ds[:1].update({"masks": [noise(32, 48)]}, progress=False)
     assert ds.masks.shapes[:, :2].tolist() == [[64, 96], [66, 99]]
+
+
+@pytest.mark.parametrize("form", ["folders", "list"])
+def test_an_ingest_of_slides_of_which_only_some_divide_evenly(form, tmp_path):
+    sizes, mask = [(64, 96), (66, 99), (128, 192)], noise(16, 24)
+    items = [{"images": noise(*size, 3), "masks": mask} for size in sizes]
+    folders = {name: tmp_path / name for name in ("images", "masks")}
+    for name, folder in folders.items():
+        folder.mkdir()
+        for number, item in enumerate(items):
+            Image.fromarray(item[name]).save(folder / f"{number}.png")
+    for _ in range(2):
+        ds = store(folders if form == "folders" else items, tmp_path / "store")
+        assert ds.masks.shapes[:, :2].tolist() == list(map(list, sizes))
+    assert np.array_equal(np.squeeze(ds.masks[0])[::4, ::4], mask)
+    assert len(list((tmp_path / "store").glob("tiles-*"))) == 1
+    with pytest.raises(SourceError, match="one size relative"):
+        store(iter(items), tmp_path / "once")

@@ -69,9 +69,9 @@ def test_a_later_item_may_be_bands_first_and_wider_than_the_limit_on_bands():
 
 
 @pytest.mark.parametrize("shape", [(200, 64, 64), (8, 900, 100), (12, 16, 16), (3, 8, 8)])
-def test_a_doubtful_order_warns(shape):
-    with pytest.warns(UserWarning, match=r"read as \(height, width, channels\).*moveaxis"):
-        assert_same(read(noise(*shape)), noise(*shape))
+def test_a_doubtful_order_is_refused(shape):
+    with pytest.raises(SourceError, match=f"channels={shape[0]} if they come first, or channels={shape[2]}"):
+        read(noise(*shape))
 
 
 @pytest.mark.filterwarnings("error")
@@ -98,11 +98,11 @@ def test_a_tensor_is_turned_once(shape, large, monkeypatch):
     assert_same(ingest([torch.from_numpy(array)]).images[0], np.moveaxis(array, 0, 2))
 
 
-def test_a_tensor_that_looks_channels_last_warns():
+def test_a_tensor_that_looks_channels_last_is_refused():
     array = noise(40, 50, 13)
     held = records([torch.from_numpy(array)])[0].images["images"]
-    with pytest.warns(UserWarning, match=r"\(40, 50, 13\) is read as \(channels, height, width\).*permute"):
-        assert_same(read(held), np.moveaxis(array, 0, 2))
+    with pytest.raises(SourceError, match=r"\(40, 50, 13\).*channels=40.*permute"):
+        read(held)
     assert_same(read(held, channels=40), np.moveaxis(array, 0, 2))
 
 

@@ -44,15 +44,6 @@ def test_a_loose_image_beside_classes_is_a_problem(tmp_path):
     assert "cover.png has no class" in loose.problem
 
 
-def test_folders_that_are_hardly_classes_warn(tmp_path):
-    with pytest.warns(UserWarning, match="train, val .* look like splits") as caught:
-        records(write(tmp_path / "one", "train/a/1.png", "val/a/1.png"))
-    assert "tilestream" not in caught[0].filename.split(os.sep)[-4:-1]
-    with pytest.warns(UserWarning, match="To pair their files"):
-        records(write(tmp_path / "two", "images/1.png", "masks/1.png"))
-    records(write(tmp_path / "three", *(f"{name}/1.png" for name in ("train", "test_tube", "bus", "car", "van"))))
-
-
 def test_broken_images_stay_and_unnamed_ones_are_found(tmp_path):
     write(tmp_path, "no-extension", "scan.001")
     (tmp_path / "broken.jpg").write_text("<html>")
@@ -121,7 +112,7 @@ def test_a_list_keeps_its_order_and_spelling(tmp_path, monkeypatch):
 
 def test_nothing_to_ingest(tmp_path):
     (tmp_path / "a.tar").write_text("x")
-    with pytest.raises(SourceError, match=r"holds no images.*1 \.tar"):
+    with pytest.raises(SourceError, match=r"holds no images.*a\.tar may hold images"):
         records(tmp_path)
     with pytest.raises(SourceError, match="Unpack an archive"):
         records(tmp_path / "a.tar")

@@ -62,10 +62,13 @@ def test_spreadsheet_forms_equal_the_clean_one(text, table):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"image,label\nimg/a.png,\x81\n", "not text in UTF-8, UTF-16 or cp1252"),
+        (b"image,label\nimg/a.png,\x81\n", "line 2 of .* is not UTF-8"),
         (CLEAN.encode("utf-16-le"), "UTF-16"),
         ('{"image": "img/a.png"}'.encode("utf-16-le"), "UTF-16"),
-        (CLEAN.encode("utf-8-sig") + b"img/\xe9.png\n", "damaged UTF-8"),
+        (CLEAN.encode("utf-8-sig") + b"img/\xe9.png\n", "line 4 of .* is not UTF-8"),
+        ("image,text\nimg/a.png,é\n".encode() + b"img/a.png,\xe9\n", "line 3 of .* is not UTF-8"),
+        ("image,text\nimg/a.png,кошка\n".encode("cp1251"), "line 2 of .* is not UTF-8"),
+        ("image,text\nimg/a.png,猫咪\n".encode("gbk"), "line 2 of .* is not UTF-8"),
         (b"PK\x03\x04", "workbook"),
         ("", "no rows"),
         ("image,label\n", "no rows"),
@@ -95,11 +98,6 @@ def test_rare_words_in_each_encoding(encoding, word, table):
     source = open_source(table(f"image,text\nimg/a.png,{word}\n".encode(encoding)), None)
     assert [record.values["text"] for record in source.records] == [word]
     assert any("as cp1252" in note for note in source.notes) == (encoding == "cp1252")
-
-
-def test_mixed_encodings_are_not_read_in_silence(table):
-    source = open_source(table("image,text\nimg/a.png,é\n".encode() + b"img/a.png,\xe9\n"), None)
-    assert any("as cp1252" in note and "letters look wrong" in note for note in source.notes)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_images_masks_and_captions(tmp_path):
     assert list(records(source)[0].images) == ["images", "masks"]
     assert levels(source, field="masks") == [3, 2]
     before = open_source(source, None)
-    assert "Ignored 1 file in ann" in before.notes[0]
+    assert [name for name, _ in before.skipped] == ["ann/spare.png"]
     (tmp_path / "txt/2.v2.txt").write_text("two\nlinez")
     assert open_source(source, None).fingerprint != before.fingerprint
 

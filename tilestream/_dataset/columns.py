@@ -74,10 +74,10 @@ class ColumnReader:
             yield self.read(np.arange(start, min(start + _ROWS_AT_ONCE, len(self.column))))
 
     def read(self, rows: np.ndarray) -> Any:
-        """An array for a dense kind. Else a list, with None where nothing is stored."""
+        """An array for a dense kind, else a list. Where nothing is stored, those have 0 and None."""
         form, (pieces, inside) = self.form, self.column.locate(rows)
         dense = form.kind in DENSE_KINDS
-        result: Any = np.empty((len(rows), *form.shape), form.dtype) if dense else [None] * len(rows)
+        result: Any = np.zeros((len(rows), *form.shape), form.dtype) if dense else [None] * len(rows)
         sets, places = self._sets
         numbers, which = places[pieces].T
         for number, at in zip(*groups(numbers), strict=True):

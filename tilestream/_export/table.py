@@ -23,8 +23,9 @@ _AT_ONCE = 4096
 def gather(view: View) -> tuple[dict[str, list[Any]], Types]:
     """The cells of every field that is not an image, and what it takes to read them back."""
     catalog = view.catalog
-    classes = catalog.classes.get("labels") or next(filter(None, map(catalog.classes.get, catalog.images)), [])
-    cells, types = {}, Types(list(catalog.images), {}, list(classes))
+    named = {field: names for field, names in catalog.classes.items() if names and field not in catalog.objects}
+    masks = [field for field, images in catalog.images.items() if images.mask]
+    cells, types = {}, Types(list(catalog.images), {}, named.pop("labels", []), masks=masks, other_classes=named)
     for field in catalog.fields:
         kind = catalog.kind(field)
         if kind in ("images", "objects"):

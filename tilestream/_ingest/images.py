@@ -35,6 +35,10 @@ from tilestream.errors import SourceError
 _IN_THE_STORE = "an image in the store"
 
 
+class MixedLevels(SourceError):
+    """The masks of a field are smaller than their images by different factors."""
+
+
 class ImageCollector:
     """New images of a field, which have to fit those of `base`. If that is `settled`, they cannot even widen it."""
 
@@ -108,7 +112,7 @@ class ImageCollector:
                 f"{kind.channels}. Bands are never dropped or made up; {way_out}"
             )
         if kind.scale != other.scale:
-            raise SourceError(
+            raise (MixedLevels if self._mask else SourceError)(
                 f"field {self._name!r} must have one size relative to its partners: {other_name} is {other.scale} "
                 f"times the size, but {name} is {kind.scale} times"
             )

@@ -9,7 +9,9 @@ import numpy as np
 from tilestream._dataset.columns import Form
 from tilestream._format.manifest import Role, StoredField
 from tilestream._format.piece import CLASS_KINDS, Encoded
-from tilestream._ingest.columns import Classes, class_names, encode_values, exact_array, plain
+from tilestream._ingest.class_labels import Classes, class_names
+from tilestream._ingest.column_types import ColumnTypes
+from tilestream._ingest.columns import encode_values, exact_array, plain
 from tilestream._ingest.table import ColumnWriter, TableWriter, encode_as
 from tilestream.errors import SourceError
 
@@ -17,8 +19,8 @@ from tilestream.errors import SourceError
 class NewValues:
     """With a `form`, values are brought to it or refused. Without, they are stored as `ingest` would store them."""
 
-    def __init__(self, name: str, table: TableWriter, form: Form | None) -> None:
-        self._name, self._form = name, form
+    def __init__(self, name: str, table: TableWriter, form: Form | None, types: ColumnTypes | None) -> None:
+        self._name, self._form, self._types = name, form, types
         self._first: Form | None = None
         self._writer = ColumnWriter(table, name, "values", partial(encode_as, form) if form else self._encode)
 
@@ -40,6 +42,8 @@ class NewValues:
                 value = _conform(value, self._form)
             except TypeError:
                 raise _unfit(self._name, self._form, value, position) from None
+        if self._types:
+            self._types.fitted(value, f"the new value for sample {position}")
         self._writer.add(value)
 
     def finish(self) -> StoredField:
@@ -49,20 +53,20 @@ class NewValues:
 class NewLabels:
     """Known classes keep their ids. It holds all labels until the end, since new names get theirs in sorted order."""
 
-    def __init__(self, table: TableWriter, form: Form | None, classes: Classes) -> None:
-        self._table, self._form, self._classes = table, form, classes
+    def __init__(self, name: str, table: TableWriter, form: Form | None, classes: Classes) -> None:
+        self._name, self._table, self._form, self._classes = name, table, form, classes
         self._several = form is not None and form.kind == "classes"
         self._labels: list[Any] = []
 
     def add(self, label: Any, position: int) -> None:
-        where, row = f"in 'labels', sample {position}", exact_array(label)
+        where, row = f"in {self._name!r}, sample {position}", exact_array(label)
         # When all are replaced, only the whole can tell ids from numbers. But multi-hot rows are too large to hold.
         if self._form or (row is not None and row.size > 1 and row.dtype.kind != "f"):
             label = self._named(label, label)
         if self._form and isinstance(label, int | np.integer):
             label = self._classes.name_of(int(label), where)
         if self._form and not isinstance(label, str) and not (self._several and class_names(label) is not None):
-            raise _unfit("labels", self._form, label, position)
+            raise _unfit(self._name, self._form, label, position)
         self._classes.observe(label, where)
         self._labels.append(label)
 
@@ -84,7 +88,7 @@ class NewLabels:
         labels = self._labels if any(label is None for label in named) else named
         encoded = self._classes.encode(labels, self._several)
         classes = tuple(self._classes.names) if encoded.kind in CLASS_KINDS else ()
-        return StoredField(Role.COLUMN, {"values": self._table.write("labels", "values", encoded)}, classes)
+        return StoredField(Role.COLUMN, {"values": self._table.write(self._name, "values", encoded)}, classes)
 
 
 def _conform(value: Any, form: Form) -> Any:

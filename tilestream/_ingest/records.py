@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tilestream._dataset.view import View
 from tilestream._format.info import NO_INFO, Info
-from tilestream._format.manifest import Categories
+from tilestream._format.manifest import Categories, Manifest
 
 
 def digest(*things: object) -> str:
@@ -79,6 +79,12 @@ class Record:
     """If other records have the same images: something that only those have in common."""
     repeats: bool = False
     """Whether an earlier one of those stores the images."""
+    cells: dict[str, str] | None = None
+    """If it is a row of a table. For a text file: its values as they are written there."""
+    origins: dict[str, str] | None = None
+    """For messages: where its values were read."""
+    sidecars: dict[str, str] | None = None
+    """For each image field whose file has some, a digest of them."""
 
 
 @dataclass
@@ -96,16 +102,26 @@ class Source:
     """Class names that the source itself declares for whole-number labels, in the order of their ids."""
     notes: list[str] = field(default_factory=list)
     """Sentences for the closing report."""
-    wrappers: tuple[str, ...] = ()
-    """If it has no class folders: the nested lone sub-folders that hold all of it, one of which may be its class."""
+    skipped: list[list[str]] = field(default_factory=list)
+    """The name of each file that may hold an image but is no sample, and why."""
+    settle_depth: Callable[[Manifest, Collection[str]], int | None] | None = None
+    """If its folders may be classes: chooses their depth for a store and `classes=`. Its records then follow that."""
+    doubt: str | None = None
+    """An error about its labels, which `classes=` settles."""
     again: Callable[[], Iterable[Record]] | None = None
     """Its records once more, if it has no fingerprint but lies in memory."""
     types: str = ""
     """With a fingerprint: changes with the dtype of any value."""
+    sidecars: str = ""
+    """With a fingerprint: changes with the files that lie beside its images."""
+    masks: set[str] = field(default_factory=set)
+    """The fields that it calls masks."""
+    from_store: bool = False
+    """Whether it is a dataset or an export, whose roles are settled and whose masks hold ids."""
     view: View | None = None
     """If it is a dataset: where the columns come from that its records lack."""
     object_classes: dict[str, Categories] = field(default_factory=dict)
-    """The class names that it declares for each field of objects."""
+    """The class names that it declares for other fields."""
 
 
 class Raster(Protocol):

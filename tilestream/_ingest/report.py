@@ -4,7 +4,6 @@ from collections import Counter
 
 from tilestream._common import counted, format_bytes, format_sizes
 from tilestream._format.manifest import Manifest, Role
-from tilestream._ingest.collect import known_classes
 
 _SKIPS_SHOWN = 5
 _GROWTH, _NEGLIGIBLE_BYTES = 1.3, 64 << 10
@@ -51,8 +50,9 @@ def closing_report(
         lines.append(f"{name}: {sizes}, {images.dtype}, {codecs} tiles")
     if columns := [name for name in new.fields if new.fields[name].role is Role.COLUMN]:
         lines.append(f"columns: {', '.join(columns)}")
-    if classes := known_classes(new):
-        lines.append(counted(len(classes), "class", "classes"))
+    for name, stored_field in new.fields.items():
+        if stored_field.classes and stored_field.role is not Role.OBJECTS:
+            lines.append(f"{name}: {counted(len(stored_field.classes), 'class', 'classes')}")
     lines += [f"{counted(count, 'image')}: {note}" for note, count in notes.most_common()]
     lines += remarks
     if skipped:

@@ -1,7 +1,7 @@
 """One call of `ingest`, from looking at the destination to the commit."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -11,17 +11,18 @@ from tilestream._dataset.catalog import Catalog, Member
 from tilestream._dataset.verify import verify, verify_shared_shards
 from tilestream._dataset.view import View
 from tilestream._format.column import Column
-from tilestream._format.manifest import Ingested, Manifest, without_types
+from tilestream._format.manifest import MAX_SAMPLES, Ingested, Manifest, without_types
 from tilestream._format.piece import flatten
-from tilestream._ingest import edits, new_files, views
-from tilestream._ingest.collect import Collector, known_classes
+from tilestream._ingest import dropped, edits, new_files, views
+from tilestream._ingest.collect import Collector
 from tilestream._ingest.commit import Commit
 from tilestream._ingest.executors import check_executor
+from tilestream._ingest.images import MixedLevels
 from tilestream._ingest.jobs import Job, Task
 from tilestream._ingest.journal import Journal, check_destination
-from tilestream._ingest.options import Options
+from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.receipt import Receipt
-from tilestream._ingest.records import Record, Source, digest
+from tilestream._ingest.records import Source, digest
 from tilestream._ingest.repack import repack
 from tilestream._ingest.report import closing_report, growth
 from tilestream._ingest.runner import run_jobs
@@ -39,14 +40,26 @@ class Ingest:
         self._store, self._options, self._executor, self._progress = store, options, executor, progress
         self._mode = one_of("mode", mode, MODES)
         self._skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+        self._can_restart = False
 
-    def run(self, view: View | None, as_samples: Callable[[], Source]) -> str:
+    def run(self, view: View | None, as_samples: Callable[..., Source]) -> str:
         """Ingest the view, or else the samples, unless the store has them already, and return the report."""
-        given = as_samples() if view is None else view
+        try:
+            return self._run(view, as_samples)
+        except MixedLevels:  # a mask stays small only if its image divides evenly, which shows once it is opened
+            if not self._can_restart:
+                raise
+        self._options = replace(self._options, full_masks=True)
+        return self._run(view, as_samples)
+
+    def _run(self, view: View | None, as_samples: Callable[..., Source]) -> str:
         commit = Commit(self._store)
         check_destination(self._store, commit.root)
         current = commit.current
         base = current if self._mode.startswith("append") else Manifest()
+        given = as_samples(stored=base.fields) if view is None else view
+        if isinstance(given, Source) and base.count + (given.count or 0) > MAX_SAMPLES:
+            raise ValueError(f"the source has {given.count:,} samples, and a store takes at most {MAX_SAMPLES:,}")
         only_new = new_files.NewFiles(self._catalog(base)) if self._mode == "append_new" and base.fields else None
         own = isinstance(given, View) and self._mode == "overwrite" and views.check_own(given, commit)
         if isinstance(given, View):
@@ -58,10 +71,7 @@ class Ingest:
                 return views.keep_in_place(given, commit)
             source = views.as_source(only_new.of_view(given) if only_new else given, self._options, base)
         else:
-            source = only_new.of_source(given) if only_new else given
-        if only_new and source.count == 0:
-            sweep(self._store, current)
-            return f"{self._store.url} has {only_new.summary()}; nothing was written."
+            source = given
         if current.fields and not only_new and self._has_already(current, source, as_samples):
             sweep(self._store, current)
             changed = ", with the changes made since" if any(ingest.change for ingest in current.ingests) else ""
@@ -71,15 +81,37 @@ class Ingest:
                 f"{self._store.url} holds another dataset, or this one with other options or before its files changed; "
                 "pass mode='overwrite' to replace it, or choose another destination"
             )
+        base = self._with_class_depth(base, source)
+        if only_new and view is None:
+            source = only_new.of_source(source)
+        if only_new and source.count == 0 and not self._unlisted(base, source.skipped):
+            sweep(self._store, current)
+            return f"{self._store.url} has {only_new.summary()}; nothing was written."
         with commit.writing():
-            return self._build(source, commit, base, only_new, keep_previous=own or base is current)
+            if view is not None and not base.fields:
+                gone = dropped.hashes(view.catalog) + (dropped.left_out(view) if own else [])
+                base = replace(base, dropped=dropped.written(gone, commit.writer))
+            return self._build(source, commit, base, only_new, keep_previous=own or bool(base.fields))
+
+    def _with_class_depth(self, base: Manifest, source: Source) -> Manifest:
+        """A copy keeps its store's."""
+        depth = source.view.catalog.members[0].manifest.class_depth if source.view is not None else None
+        if source.settle_depth:
+            given = self._options.by_field.get("labels", Naming(self._options.classes))
+            depth = source.settle_depth(base, given.names or ())
+        return base if base.class_depth is not None else replace(base, class_depth=depth)
 
     def _build(
         self, source: Source, commit: Commit, base: Manifest, only_new: new_files.NewFiles | None, keep_previous: bool
     ) -> str:
+        self._can_restart = source.view is None and bool(source.fingerprint or source.again)
         collector = Collector(base, self._options, source, commit.writer)
-        walk = Walk(source, self._options, _labelled(source, base, self._options))
-        self._write(walk, source, commit, collector, digest(self._options, bool(base.fields)))
+        walk = Walk(source, self._options, source.records)
+        call = digest(
+            self._options, self._options.full_masks, self._options.by_field, sorted(source.masks), bool(base.fields)
+        )
+        self._write(walk, source, commit, collector, call)
+        collector.skipped += self._unlisted(base, source.skipped)
         if self._mode == "append" and self._is_repeat(base, walk.fingerprint):
             # Another writer may be using the same notes. Only a new generation makes it safe to delete them.
             commit.finish_unchanged()
@@ -93,6 +125,7 @@ class Ingest:
         new = replace(collector.finish(), ingests=(Ingested(walk.fingerprint, self._mode, collector.count),))
         fields = {name: edits.joined(stored, new.fields[name]) for name, stored in base.fields.items()} or new.fields
         manifest = replace(new, fields=fields, ingests=base.ingests + new.ingests, skipped=skipped)
+        manifest = replace(manifest, class_depth=base.class_depth, dropped=base.dropped)
         commit.finish(manifest, keep_previous)
         remarks = [
             *collector.remarks,
@@ -137,6 +170,11 @@ class Ingest:
                 kept, entries = Column(), standing + entries
         return kept + commit.writer.write("", "skipped", flatten("json", entries)) if entries else kept
 
+    def _unlisted(self, base: Manifest, skipped: list[list[str]]) -> list[list[str]]:
+        """Of a source's other files, those that no earlier ingest has listed."""
+        listed = set(self._catalog(base).skipped()) if skipped and base.fields else set()
+        return [entry for entry in skipped if entry[0] not in listed]
+
     def _catalog(self, manifest: Manifest) -> Catalog:
         return Catalog([Member.uncached(self._store, manifest)])
 
@@ -167,11 +205,11 @@ class Ingest:
             same = [(i.fingerprint, i.mode, i.change) for i in current.ingests] == [(fingerprint, "overwrite", None)]
             return same and self._is_sound(current)
         candidates = current.ingests if self._mode == "append" else current.ingests[:1]
-        earlier = [i for i in candidates if i.fingerprint in (fingerprint, without_types(fingerprint))]
+        earlier = [i for i in candidates if f"{fingerprint}-".startswith(f"{i.fingerprint}-")]
         if earlier and all(ingest.change == "dropped" for ingest in earlier):
             raise ConflictError(
                 f"{self._store.url} was given this source before, and samples have been dropped from it since. "
-                "Use ts.open for the store as it is, mode='append_new' to bring them back, or mode='overwrite' to "
+                "Use ts.open for the store as it is, mode='append_new' to add only new files, or mode='overwrite' to "
                 "start afresh"
             )
         return bool(earlier) and self._is_sound(current)
@@ -187,14 +225,3 @@ class Ingest:
         except CorruptError:
             return False
         return True
-
-
-def _labelled(source: Source, base: Manifest, options: Options) -> Iterable[Record]:
-    """A lone folder is a class, and no mere wrapper, if `classes` names it or the store needs a label."""
-    known = [name for name in source.wrappers if name in (*known_classes(base), *(options.classes or ()))]
-    if base.fields:
-        labels = base.fields.get("labels")
-        known = (known or list(source.wrappers)) if labels and labels.classes else []
-    if not known:
-        return source.records
-    return (replace(record, values={"labels": known[-1], **record.values}) for record in source.records)

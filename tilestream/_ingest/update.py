@@ -1,6 +1,7 @@
 """One call of `Dataset.update`: new values for some samples, and fields that are added, replaced or dropped."""
 
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -10,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from tilestream._common import counted, progress_bar, warn
-from tilestream._dataset.masks import check_renaming
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
-from tilestream._format.manifest import Manifest, Role, StoredField, is_mask
-from tilestream._ingest import edits, partners
+from tilestream._format.manifest import Manifest, Role, StoredField
+from tilestream._format.piece import Encoded
+from tilestream._ingest import edits, partners, renaming, schema, sidecars
 from tilestream._ingest.annotations import Annotations
-from tilestream._ingest.columns import Classes
+from tilestream._ingest.class_labels import Classes
+from tilestream._ingest.column_types import ColumnTypes
 from tilestream._ingest.commit import Commit
 from tilestream._ingest.executors import check_executor
 from tilestream._ingest.images import ImageCollector
@@ -24,12 +26,16 @@ from tilestream._ingest.jobs import Target, Task, divide
 from tilestream._ingest.new_objects import NewObjects
 from tilestream._ingest.new_values import NewLabels, NewValues
 from tilestream._ingest.objects import ObjectCollector
-from tilestream._ingest.options import Options
+from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.records import Extent, Record
+from tilestream._ingest.roles import Roles
 from tilestream._ingest.runner import run_jobs
+from tilestream._ingest.schema import LabelSchema, MaskSchema
 from tilestream._ingest.sources import items
 from tilestream._ingest.sources.places import Places
 from tilestream._ingest.sources.values import Values
+from tilestream._ingest.stamps import REVISED, SOURCE, FileStamp
+from tilestream._ingest.unmarked_masks import UnmarkedMasks
 from tilestream.errors import SourceError
 
 _AT_ONCE = 4096
@@ -47,12 +53,24 @@ class Update:
         (member,) = view.catalog.members
         self._old, self._store = member.manifest, member.origin
         self._whole = len(view) == self._old.count
+        keys = [name for name, _ in given.items()]
+        names = [Roles(self._old.fields).name(key, keys) if key == "mask" else key for key in keys]
+        given = dict(zip(names, (values for _, values in given.items()), strict=True))
         self._dropped = [name for name, values in given.items() if values is None]
-        self._check_names([name for name, _ in given.items()])
+        self._check_names(names)
         self._places = Places(member.storage_options, self._store.url)
-        self._values = {name: Values(name, own, view, self._places) for name, own in given.items() if own is not None}
+        # A field that is replaced may become a mask, or images.
+        self._roles = Roles({n: own for n, own in self._old.fields.items() if not self._whole or own.role is Role.MASK})
+        self._by_field = schema.named_fields(options, [*self._old.fields, *given])
+        self._values = {
+            name: Values(name, own, view, self._places, self._roles, self._are_labels(name))
+            for name, own in given.items()
+            if own is not None
+        }
         self._notes: Counter[str] = Counter()
         self._objects: list[str] = []
+        self._naming: dict[str, Naming] = defaultdict(Naming)
+        self._stamps: dict[str, array[int]] = defaultdict(lambda: array("I"))
 
     def _check_names(self, names: list[str]) -> None:
         for name in names:
@@ -70,14 +88,19 @@ class Update:
         """Commit the change, and return the report."""
         commit = Commit(self._store)
         commit.require(self._old)
-        if self._options.classes and not (self._values or self._dropped):
-            return self._name_masks(commit, self._options.classes)
+        if self._options.has_classes and not (self._values or self._dropped):
+            named = renaming.renamed(self._old, self._by_field or renaming.plain(self._old, self._options), self._whole)
+            with commit.writing():
+                commit.finish(self._changed(named))
+            return f"Named the classes of {', '.join(named)} in {self._store.url}"
         if not len(self._view) or not (self._values or self._dropped):
             for values in self._values.values():
                 values.check_spent()
             return f"There was nothing to update in {self._store.url}."
         with commit.writing():
-            manifest = self._changed({name: self._placed(name, new, commit) for name, new in self._write(commit)})
+            others = {name: own for name, own in self._by_field.items() if name not in self._values}
+            new = renaming.renamed(self._old, others, self._whole)
+            manifest = self._changed(new | {name: self._placed(name, own, commit) for name, own in self._write(commit)})
             before, after = self._old.fields.get("labels"), manifest.fields.get("labels")
             if before and after and before.classes and not after.classes:
                 warn("the new labels are no class ids, so they are stored as plain values: 'labels' has no classes now")
@@ -85,27 +108,16 @@ class Update:
             commit.finish(manifest)
         return self._report(manifest)
 
-    def _name_masks(self, commit: Commit, classes: tuple[str, ...]) -> str:
-        masks = {name: stored for name, stored in self._old.fields.items() if stored.role is Role.MASK}
-        masks = masks or {name: self._old.fields[name] for name in self._view.catalog.objects}
-        if not masks or not self._whole:
-            raise ValueError("classes= alone names the ids of masks or objects, so it needs a whole dataset with some")
-        for name, stored in masks.items():
-            if stored.role is Role.OBJECTS and len(classes) < len(stored.classes):
-                raise ValueError(f"{name!r} has {len(stored.classes)} classes, but classes= names {len(classes)}")
-        with commit.writing():
-            commit.finish(self._changed({name: replace(stored, classes=classes) for name, stored in masks.items()}))
-        return f"Named {counted(len(classes), 'class', 'classes')} of {', '.join(masks)} in {self._store.url}"
-
     def _write(self, commit: Commit) -> Iterator[tuple[str, StoredField]]:
         """Each field's new values, in the view's order. All are drawn in step, since they may share a source."""
         catalog = self._view.catalog
         size = tuple(self._view.frames(catalog.first_field, np.zeros(1, np.int64))[0, 2:].tolist())
         order = [name for name in dict.fromkeys([*catalog.images, *self._values]) if name in self._values]
-        names = [n for n in order if n in catalog.images or (self._whole and self._values[n].are_images(size))]
+        names = [n for n in order if (self._whole and self._values[n].are_images(size)) or n in catalog.images]
         self._objects = [name for name in order if name not in names and self._are_objects(name)]
         self._check_options(names)
-        images = {name: self._image_collector(name, commit) for name in names}
+        masks = {name: self._mask_schema(name) for name in names if self._roles.is_mask(name)}
+        images = {name: self._image_collector(name, masks.get(name), commit) for name in names}
         columns = {name: self._column_collector(name, commit) for name in order if name not in images}
         targets, folder = [collector.target for collector in images.values()], commit.own_folder("tiles")
         with progress_bar("update", len(self._view), self._progress, "sample") as bar:
@@ -120,7 +132,9 @@ class Update:
                     self._notes.update(receipt.notes)
                     bar.update(len(job.records))
         for name, collector in images.items():
-            new = replace(collector.finish(self._notes), classes=self._mask_classes(name))
+            new = collector.finish(self._notes)
+            if name in masks:
+                new = replace(new, classes=masks[name].names, colours=masks[name].as_stored)
             bare = name in catalog.images and "info" not in new.columns
             if bare and (lost := sum(map(bool, catalog.column(name, "info").read(self._samples)))):
                 self._notes[f"scale, georeference and no-data value of {name!r} gone with the old image"] += lost
@@ -134,21 +148,38 @@ class Update:
             raise SourceError(f"field {name!r} does not hold objects; replace it by updating all samples at once")
         return isinstance(first, Annotations) or (known and (not self._whole or isinstance(first, Mapping)))
 
+    def _are_labels(self, name: str) -> bool:
+        old = self._old.fields.get(name)
+        if old and (old.has_class_labels or not self._whole):
+            return old.has_class_labels
+        return name == "labels" or name in self._by_field
+
     def _check_options(self, images: list[str]) -> None:
-        options = self._options
+        options = replace(self._options, by_field={n: own for n, own in self._by_field.items() if n in self._values})
         if not images and not options.keeps_tiles:
             raise ValueError("codec, tile and overviews are for images, but this update has none")
-        masks = any(map(is_mask, images))
-        if (options.classes and not (masks or self._objects or "labels" in self._values)) or (
-            options.colours and not masks
-        ):
+        labels = [name for name in self._values if name not in (*images, *self._objects) and self._are_labels(name)]
+        classed = schema.Classed(labels, list(filter(self._roles.is_mask, images)), self._objects)
+        self._naming |= schema.namings(options, self._values, classed, Manifest() if self._whole else self._old)
+        if options.classes and not any(own.names for own in self._naming.values()):
             raise ValueError("classes= is for 'labels' or masks or objects, but this update has neither")
         if not images and all(name in self._dropped for name in self._old.images):
             raise ValueError(f"a dataset needs an image field, so {list(self._old.images)} cannot all be dropped")
 
-    def _image_collector(self, name: str, commit: Commit) -> ImageCollector:
+    def _mask_schema(self, name: str) -> MaskSchema:
+        """All that `classes=` gives for a whole field is new. A new field, such as predictions, is named as others."""
+        values, naming, old = self._values[name], self._naming[name], self._roles.stored.get(name)
+        if self._whole:
+            masks = [stored.classes for stored in self._old.fields.values() if stored.role is Role.MASK]
+            like = () if values.classes else next(iter(masks), self._old.classes)
+            names = () if naming.names else old.classes if old else like
+            old = StoredField(Role.MASK, {}, names, colours=old.colours if old and not naming.colours else ())
+        settled = MaskSchema.of(name, old, naming, values.classes or (), values.own_ids)
+        return settled.for_arrays() if values.are_planes() and not (naming.colours or values.own_ids) else settled
+
+    def _image_collector(self, name: str, mask: MaskSchema | None, commit: Commit) -> ImageCollector:
         old = self._old.fields.get(name)
-        target = Target(name, None, is_mask(name), colours=self._options.colours if is_mask(name) else None)
+        target = Target(name, None, mask is not None, colours=mask and mask.mapping)
         if not self._whole:
             return ImageCollector(target, commit.writer, old, settled=True)
         chosen = old.images.channels if old and old.images and old.images.channels_chosen else None
@@ -158,34 +189,29 @@ class Update:
         if name in self._objects:
             return self._object_collector(name, commit)
         old, form = self._old.fields.get(name), None if self._whole else self._view.catalog.column(name).form
-        if name != "labels" or (form and old and not old.has_class_labels):
-            return NewValues(name, commit.writer, form)
-        fixed = None if self._objects else self._options.classes
-        known = () if self._whole and fixed else (old and old.classes) or self._old.classes
-        return NewLabels(commit.writer, form, Classes(known, fixed, None))
+        if not self._are_labels(name):
+            any_type = old and form and form.kind in ("json", "mixed")
+            return NewValues(
+                name, commit.writer, form, ColumnTypes(name, old, commit.reader) if old and any_type else None
+            )
+        naming = self._naming[name]
+        known = () if self._whole and any(naming) else (old and old.classes) or self._old.classes
+        settled = LabelSchema.of(name, known, naming, types=("numbers",))
+        return NewLabels(name, commit.writer, form, Classes(name, settled))
 
     def _object_collector(self, name: str, commit: Commit) -> NewObjects:
         """A new field of class ids, such as predictions, gets the names of the first objects."""
-        catalog, values, fixed = self._view.catalog, self._values[name], self._options.classes
+        catalog, values, fixed = self._view.catalog, self._values[name], self._naming[name].names
         by_id = getattr(values.peek(), "names", None) is None and not values.classes
         like = name if name in catalog.objects else next(iter(catalog.objects), None) if by_id else None
         known = {} if like is None or (self._whole and fixed) else catalog.categories(like)
         collector = ObjectCollector(name, known, fixed, values.classes)
         return NewObjects(name, self._view, commit.writer, collector, values.full_size)
 
-    def _mask_classes(self, name: str) -> tuple[str, ...]:
-        """Those that are given, else its own. A new field, such as predictions, gets those of the other masks."""
-        if not is_mask(name):
-            return ()
-        if self._options.classes and "labels" not in self._values:
-            if not self._whole:
-                check_renaming(name, self._old.fields[name].classes, self._options.classes)
-            return self._options.classes
-        masks = [stored for stored in self._old.fields.values() if stored.role is Role.MASK]
-        return self._old.fields.get(name, masks[0]).classes if masks else self._old.classes
-
     def _records(self, images: list[str], columns: dict[str, Collector], bar: Any) -> Iterator[Record]:
         """Draws every field's values. Those of columns go straight to their collectors."""
+        new = (name for name in images if name not in self._old.images and not self._roles.named_as_images(name))
+        unmarked = UnmarkedMasks(new)
         for start in range(0, len(self._view), _AT_ONCE):
             positions = np.arange(start, min(start + _AT_ONCE, len(self._view)))
             for position, partner in zip(positions.tolist(), self._partners(images, positions), strict=True):
@@ -197,10 +223,17 @@ class Update:
                     record.images[name], weight, _ = items.hold_image(values.draw(), shown, self._places, values.reused)
                     record.weight += weight
                 if images:
+                    unmarked.check(record)
+                    self._add_stamps(record)
                     yield record
             bar.update(0 if images else len(positions))
         for values in self._values.values():
             values.check_spent()
+
+    def _add_stamps(self, record: Record) -> None:
+        record.sidecars = sidecars.digests(record.images)
+        for name in record.images:
+            self._stamps[name].extend(FileStamp.of(record, name))
 
     def _partners(self, images: list[str], positions: np.ndarray) -> list[Extent | None]:
         """The sizes that new images have to match, if any stored one stays beside them."""
@@ -209,11 +242,21 @@ class Update:
 
     def _placed(self, name: str, new: StoredField, commit: Commit) -> StoredField:
         """The field with the new values at their samples."""
+        old, found = self._old.fields.get(name), np.array(self._stamps[name], np.uint32).reshape(len(self._view), -1)
+        # For `append_new`, the files that it was ingested from still stand, and so do the new ones.
+        kept = {SOURCE: old.columns[SOURCE]} if old and old.images and SOURCE in old.columns and found.any() else {}
+        if found.any() and "paths" in self._old.fields:
+            key = REVISED if kept else SOURCE
+            new = replace(new, columns=new.columns | {key: commit.writer.write(name, key, Encoded("numbers", found))})
         if self._whole:
             spans = Spans.of(self._samples.argsort())
-            return new if len(spans.starts) == 1 else edits.selected(name, new, spans, commit.reader, commit.writer)
-        both, spans = edits.joined(self._old.fields[name], new), edits.replacing(self._samples, self._old.count)
-        return edits.selected(name, both, spans, commit.reader, commit.writer)
+            new = new if len(spans.starts) == 1 else edits.selected(name, new, spans, commit.reader, commit.writer)
+        else:
+            both, spans = edits.joined(self._old.fields[name], new), edits.replacing(self._samples, self._old.count)
+            new = edits.selected(name, both, spans, commit.reader, commit.writer)
+            if old and new.has_class_labels and new.classes == old.classes:
+                new = replace(new, types=old.types)
+        return replace(new, columns=new.columns | kept)
 
     def _changed(self, new: dict[str, StoredField]) -> Manifest:
         fields = {name: stored for name, stored in (self._old.fields | new).items() if name not in self._dropped}

@@ -9,17 +9,19 @@ from tilestream._common import counted
 from tilestream._dataset import scale
 from tilestream._dataset.fields import ObjectsField
 from tilestream._dataset.frames import are_numbers, named_values
+from tilestream._dataset.masks import common_names
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
 from tilestream._format.info import Info
-from tilestream._format.manifest import Ingested, Manifest
+from tilestream._format.manifest import Ingested, Manifest, Role, StoredField
 from tilestream._format.piece import CLASS_KINDS
-from tilestream._ingest import edits
+from tilestream._ingest import dropped, edits, schema
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.commit import Commit
-from tilestream._ingest.options import Options
+from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.stored import StoredImage
+from tilestream.errors import SourceError
 
 _AT_ONCE = 4096
 
@@ -27,34 +29,50 @@ _AT_ONCE = 4096
 def as_source(view: View, options: Options, base: Manifest) -> Source:
     """Its records hold images and class labels. The collector copies the other columns."""
     catalog = view.catalog.uncached()
+    for name in base.fields.keys() & catalog.fields:
+        if (wanted := _holds(base.fields[name])) != (own := _holds(catalog.stored(name)[0])):
+            raise SourceError(f"{name!r} holds {wanted} in the store, but {own} in the dataset; update one of them")
     view = replace(view, catalog=catalog)
     chosen = {name: images.channels for name, images in base.images.items() if images.channels_chosen}
     converted = any(chosen.get(name, field.channels) != field.channels for name, field in catalog.images.items())
-    as_is = view.as_stored and options.keeps_tiles and not converted
-    labelled = "labels" in catalog.fields and catalog.kind("labels") in CLASS_KINDS
-    numbered = labelled and catalog.kind("labels") == "class" and are_numbers(catalog.classes["labels"])
-    to_be_named = numbered and options.classes and "0" not in options.classes
+    labels = [name for name in catalog.fields if catalog.kind(name) in CLASS_KINDS]
+    masks = {name: common_names(name, catalog.stored(name)) for name, own in catalog.images.items() if own.mask}
+    given = schema.namings(options, catalog.fields, schema.Classed(labels, masks, catalog.objects), base)
+    mapped = any(
+        schema.MaskSchema.of(name, base.fields.get(name), given.get(name, Naming()), names, own_ids=True).mapping
+        for name, names in masks.items()
+    )
+    as_is = view.as_stored and options.keeps_tiles and not converted and not mapped
+    # Labels that have no names but their ids take those in `classes=`.
+    numbered = [name for name in labels if catalog.kind(name) == "class" and are_numbers(catalog.classes[name])]
+    to_be_named = [name for name in numbered if name in given and "0" not in (given[name].names or "0")]
     # Arrays have random names and never change, so the manifests stand for the content.
     fingerprint = digest(view.identity, [member.manifest.fields for member in catalog.members])
 
     def records() -> Iterator[Record]:
-        labels = named_values(view, "labels", np.arange(len(view))) if labelled else []
-        labels = list(map(int, labels)) if to_be_named else labels
+        named = {name: named_values(view, name, np.arange(len(view))) for name in labels}
+        named |= {name: list(map(int, named[name])) for name in to_be_named}
         each = {name: iter(ObjectsField(view, name)) for name in catalog.objects}
         for position, record in enumerate(image_records(view, list(catalog.images), as_is)):
             record.values |= {
                 name: Annotations.read_from(next(own), catalog.classes[name]) for name, own in each.items()
             }
+            record.values |= {name: own[position] for name, own in named.items()}
             record.digest = f"{fingerprint}{position}".encode()
-            if labelled:
-                record.values["labels"] = labels[position]
             yield record
 
     weight = sum(catalog.stored_bytes(n) if as_is else catalog.decoded_bytes(n) for n in catalog.images)
-    classes = catalog.classes["labels"] if labelled and not to_be_named else None
-    declared = {name: catalog.categories(name) for name in catalog.objects}
-    weight = weight * len(view) // len(catalog)
-    return Source(records(), fingerprint, len(view), weight, classes, view=view, object_classes=declared)
+    declared = {name: catalog.categories(name) for name in (*catalog.objects, *masks, *labels)}
+    declared |= {name: {} for name in to_be_named}
+    classes = list(declared["labels"]) if "labels" in labels and declared["labels"] else None
+    source = Source(records(), fingerprint, len(view), weight * len(view) // len(catalog), classes, view=view)
+    return replace(source, object_classes=declared, masks=set(masks), from_store=True)
+
+
+def _holds(stored: StoredField) -> str:
+    if stored.role is Role.COLUMN:
+        return "class labels" if stored.has_class_labels else "plain values"
+    return {Role.MASK: "masks", Role.OBJECTS: "objects"}.get(stored.role, "images")
 
 
 def image_records(view: View, names: list[str], as_is: bool) -> Iterator[Record]:
@@ -95,7 +113,7 @@ def check_own(view: View, commit: Commit) -> bool:
 def can_stay(view: View, options: Options, commit: Commit) -> bool:
     """Whether the store has every tile and value already."""
     inside = all(commit.is_based_on(member.manifest) for member in view.catalog.members)
-    return inside and view.as_stored and options.keeps_tiles and not options.classes
+    return inside and view.as_stored and options.keeps_tiles and not options.has_classes
 
 
 def keep_in_place(view: View, commit: Commit) -> str:
@@ -113,7 +131,8 @@ def keep_in_place(view: View, commit: Commit) -> str:
         kept = np.unique(samples)
         # The new record has no source, but tells saved loader states that these are other samples.
         ingests = (*_thinned(current, kept), Ingested(digest(view.identity), "overwrite", len(samples), "updated"))
-        commit.finish(replace(current, fields=fields, ingests=ingests))
+        gone = current.dropped + dropped.written(dropped.left_out(view), commit.writer)
+        commit.finish(replace(current, fields=fields, ingests=ingests, dropped=gone))
     return (
         f"{commit.store.url} now has {counted(len(samples), 'sample')}: {current.count - len(kept):,} dropped, "
         "and no tile written. Shards that no sample uses are deleted at the next change."

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._format.manifest import is_mask
 from tilestream._ingest.jobs import Job, divide
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Record, Source, describe_types, digest
@@ -15,7 +16,7 @@ from tilestream._ingest.records import Record, Source, describe_types, digest
 class Walk:
     def __init__(self, source: Source, options: Options, records: Iterable[Record]) -> None:
         self._source, self._options, self._records = source, options, records
-        self._seen, self._types = hashlib.blake2b(), hashlib.blake2b()
+        self._seen, self._types, self._sidecars = hashlib.blake2b(), hashlib.blake2b(), hashlib.blake2b()
         self.weight = 0
 
     def __iter__(self) -> Iterator[Job]:
@@ -25,13 +26,21 @@ class Walk:
                 values = json.dumps([record.values for record in job.records], default=_hashable, skipkeys=True)
                 self._seen.update(f"{job.content}{values}".encode())
                 self._types.update(describe_types([record.values for record in job.records]).encode())
+                self._sidecars.update(repr([record.sidecars for record in job.records]).encode())
             yield job
 
     @property
     def fingerprint(self) -> str:
-        """Of the source and the options. If the source has none of its own, it is known only after the pass."""
-        content = digest(self._options, self._source.classes, self._source.fingerprint or self._seen.hexdigest())
-        return f"{content}-{digest(self._source.types or self._types.hexdigest())}"
+        """Of the source and the options. If the source has none of its own, it is known only after the pass.
+
+        It has three parts, of which a store of format 1 has the first, and one of format 2 the first two.
+        """
+        source, options = self._source, self._options
+        marked = [] if source.from_store else sorted(name for name in source.masks if not is_mask(name))
+        meaning = filter(None, [options.by_field, marked])
+        content = digest(options, source.classes, source.fingerprint or self._seen.hexdigest(), *meaning)
+        types, sidecars = source.types or self._types.hexdigest(), source.sidecars or self._sidecars.hexdigest()
+        return f"{content}-{digest(types)}-{digest(sidecars)}"
 
 
 def _hashable(value: Any) -> str:

@@ -84,7 +84,7 @@ class _Writer:
         if record.repeats:
             return
         names, opened = list(self._shards), [self._open(record, self._task.targets[0], None)]
-        first_extent = partners.extent(*opened[0])
+        first_extent = partners.extent(*opened[0])._replace(divisor=1 if self._task.options.full_masks else 0)
         opened += [self._open(record, target, first_extent) for target in self._task.targets[1:]]
         pictures, images = zip(*opened, strict=True)
         for value in record.values.values():

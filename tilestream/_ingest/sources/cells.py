@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from tilestream._common import warn
 from tilestream._ingest.sources.tables import Table
 from tilestream.errors import SourceError
 
@@ -44,7 +43,7 @@ def typed(table: Table, column: str, notes: list[str]) -> list[Any]:
             )
     elif comma and table.delimiter == ",":
         row = next(row for row, text in enumerate(texts) if not _WITH_POINT.fullmatch(text))
-        warn(
+        table.doubts[column] = (
             f"The column {column!r} is kept as text: {texts[row]!r} on {table.where(row)} may be a list or have a "
             "decimal comma. For numbers, pass pandas.read_csv(path, decimal=',')."
         )
@@ -72,6 +71,6 @@ def _explain_text(table: Table, column: str, texts: list[str], notes: list[str])
         row = (words or odd)[0]
         message = f"The column {column!r} is kept as text because of {texts[row]!r} on {table.where(row)}."
         if all(_FOR_A_NUMBER.fullmatch(texts[row]) for row in words):
-            warn(f"{message} For numbers, write them all alike and leave missing ones empty.")
+            table.doubts[column] = f"{message} For numbers, write them all alike and leave missing ones empty."
         else:
             notes.append(message)

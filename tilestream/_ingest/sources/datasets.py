@@ -1,5 +1,6 @@
 """What Hugging Face and torchvision datasets say about themselves. Neither library is imported."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,15 +14,21 @@ def classes(source: Any, label_key: Any) -> list[str] | None:
         while not hasattr(source, "classes") and hasattr(source, "dataset") and hasattr(source, "indices"):
             source = source.dataset  # torch's Subset
         names = getattr(source if hasattr(source, "classes") else getattr(source, "labels", None), "classes", None)
-    if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
-        # ImageNet has two classes named "crane", and ids must stay apart.
-        seen: set[str] = set()
-        unique = []
-        for index, name in enumerate(names):
-            unique.append(f"{name} ({index})" if name in seen else name)
-            seen.add(name)
-        return unique
-    return None
+    return _distinct(names)
+
+
+def in_arrow(schema: Any) -> dict[str, list[str] | None]:
+    """The class names of each column, as Hugging Face leaves them in a Parquet file."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    return {key: _distinct(own.get("names")) for key, own in features.items() if isinstance(own, dict)}
+
+
+def _distinct(names: Any) -> list[str] | None:
+    """ImageNet has two classes named "crane", and ids must stay apart."""
+    if not (isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)):
+        return None
+    first = {name: index for index, name in reversed(list(enumerate(names)))}
+    return [name if first[name] == index else f"{name} ({index})" for index, name in enumerate(names)]
 
 
 def undecoded(source: Any) -> Any:

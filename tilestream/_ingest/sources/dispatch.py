@@ -8,6 +8,7 @@ import numpy as np
 
 from tilestream._ingest.decoding.formats import extension
 from tilestream._ingest.records import Source
+from tilestream._ingest.roles import Roles, unmarked
 from tilestream._ingest.sources import coco, folders, iterables, manifest_source, matched, tables, voc, yolo
 from tilestream._ingest.sources.annotated import Annotated, Coco, Yolo
 from tilestream._ingest.sources.items import is_path
@@ -22,7 +23,7 @@ def annotations_of(source: Annotated, places: Places) -> Labelled:
     return yolo.read(source, places) if isinstance(source, Yolo) else voc.read(source, places)
 
 
-def dispatch(source: Any, places: Places) -> Source:
+def dispatch(source: Any, places: Places, roles: Roles) -> Source:
     if is_path(source):
         path = os.fspath(source)
         if extension(path) in yolo.YAML and not os.path.isdir(path):
@@ -35,7 +36,7 @@ def dispatch(source: Any, places: Places) -> Source:
         source = Manifest(source)
     if isinstance(source, Manifest):
         try:
-            return manifest_source.from_manifest(source, places)
+            return manifest_source.from_manifest(source, places, roles)
         except tables.CocoFile:
             if any(value is not None for key, value in vars(source).items() if key not in ("table", "root")):
                 raise
@@ -43,12 +44,12 @@ def dispatch(source: Any, places: Places) -> Source:
     if isinstance(source, Annotated):
         return annotations_of(source, places).as_source()
     if isinstance(source, Mapping):
-        if any(map(is_path, source.values())):
-            return matched.from_folders(source, places)
-        return iterables.from_columns(source, places)
+        if any(is_path(unmarked(value)) for value in source.values()):
+            return matched.from_folders(source, places, roles)
+        return iterables.from_columns(source, places, roles)
     if hasattr(source, "iloc") or (isinstance(source, np.ndarray) and source.dtype.kind in "OU"):
         source = source.tolist()  # A column of paths or of images.
     if isinstance(source, list | tuple | set | frozenset) and source and all(map(is_path, source)):
         paths = list(map(os.fspath, source))
         return folders.from_paths(paths if isinstance(source, list | tuple) else sorted(paths), places)
-    return iterables.from_iterable(source, places)
+    return iterables.from_iterable(source, places, roles)

@@ -23,6 +23,9 @@ class Types:
     classes: list[str]
     objects: dict[str, str] = field(default_factory=dict)
     """The COCO file of each field of objects."""
+    masks: list[str] = field(default_factory=list)
+    other_classes: dict[str, list[str]] = field(default_factory=dict)
+    """By field. `classes` are those of the labels, or without labels those of all masks."""
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self), indent=1).encode()
@@ -31,9 +34,10 @@ class Types:
     def decode(cls, data: bytes, name: str) -> "Types":
         try:
             content = json.loads(data)
-            images, columns, classes = content["images"], content["columns"], content["classes"]
-            return cls(list(map(str, images)), dict(columns), list(map(str, classes)), dict(content.get("objects", {})))
-        except (ValueError, TypeError, KeyError) as error:
+            images, classes, masks = (list(map(str, content.get(key, ()))) for key in ("images", "classes", "masks"))
+            others = {key: list(map(str, own)) for key, own in dict(content.get("other_classes", {})).items()}
+            return cls(images, dict(content["columns"]), classes, dict(content.get("objects", {})), masks, others)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise SourceError(f"{name} is damaged ({error!r}); restore it, or delete it to guess the types") from error
 
     def read(self, table: Table, notes: list[str]) -> tuple[dict[str, str], dict[str, list[Any]]]:

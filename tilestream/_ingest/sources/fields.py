@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from tilestream._format.manifest import is_mask
 from tilestream._ingest.decoding import axes, formats
+from tilestream._ingest.roles import Mask, Roles, unmarked
 from tilestream._ingest.sources.annotated import Objects
 from tilestream._ingest.sources.items import channels_first, is_array, is_encoded, is_path, is_tensor
 from tilestream.errors import SourceError
 
-_USUAL_NAMES = {"image": "images", "img": "images", "label": "labels", "mask": "masks"}
 _NARROW = 8
 """An array with a side up to this long is more likely boxes, points or a matrix than a picture."""
 
@@ -21,10 +20,6 @@ class Fields(NamedTuple):
     """From an item's keys to the names of image fields, the main one first."""
     names: dict[Any, str]
     """The same for its other keys."""
-
-
-def named_as_images(field: str) -> bool:
-    return field == "images" or field.endswith("_images") or is_mask(field)
 
 
 def parts(item: Any) -> Mapping[Any, Any]:
@@ -39,28 +34,31 @@ def parts(item: Any) -> Mapping[Any, Any]:
     return item if isinstance(item, Mapping) and not is_encoded(item) else {0: item}
 
 
-def decide(item: Mapping[Any, Any]) -> Fields:
-    names = _names(item)
-    found = [key for key, value in item.items() if names[key] == "images" or is_image(names[key], value)]
-    if all(is_mask(names[key]) for key in found):
-        found += _best_arrays({key: value for key, value in item.items() if key not in found})
+def decide(given: Mapping[Any, Any], roles: Roles) -> Fields:
+    names, item = _names(given, roles), {key: unmarked(value) for key, value in given.items()}
+    free = {key: value for key, value in item.items() if names[key] not in roles.stored}
+    marked = [key for key, value in given.items() if isinstance(value, Mask)]
+    found = [key for key in item if names[key] == "images" or key in marked or is_image(names[key], item[key], roles)]
+    if all(key in marked or roles.is_mask(names[key]) for key in found):
+        found += _best_arrays({key: value for key, value in free.items() if key not in found})
     if not found:
         raise SourceError(f"the first item has no image among its keys {list(item)}; put it under the key 'images'")
-    found.sort(key=lambda key: (names[key] != "images", is_mask(names[key])))
+    found.sort(key=lambda key: (names[key] != "images", key in marked or roles.is_mask(names[key])))
     size = _main_size(item[found[0]])
-    found += [key for key, value in item.items() if key not in found and is_layer(value, size)]
+    found += [key for key, value in free.items() if key not in found and is_layer(value, size)]
     for key in found:
-        if names[key] == "labels" and "masks" not in names.values():
+        if names[key] == "labels" and "masks" not in names.values() and not roles.is_settled("labels"):
             names[key] = "masks"  # As segmentation datasets on Hugging Face have it.
+        if key in marked:
+            roles.mark(names[key])
     return Fields({key: names[key] for key in found}, {key: name for key, name in names.items() if key not in found})
 
 
-def _names(item: Mapping[Any, Any]) -> dict[Any, str]:
+def _names(item: Mapping[Any, Any], roles: Roles) -> dict[Any, str]:
     names: dict[Any, str] = {}
     for key, value in item.items():
         if isinstance(key, str):
-            usual = _USUAL_NAMES.get(key, key)
-            names[key] = key if usual in item or usual in names.values() else usual
+            names[key] = roles.name(key, [*item, *names.values()])
         else:
             name = "images" if key == 0 else _role(value, _main_size(item.get(0)))
             names[key] = f"{name}_{key}" if name in item or name in names.values() else name
@@ -69,8 +67,8 @@ def _names(item: Mapping[Any, Any]) -> dict[Any, str]:
 
 def _role(value: Any, size: tuple[int, ...] | None) -> str:
     """What follows the image in a tuple."""
-    if isinstance(value, Objects):
-        return "objects"
+    if isinstance(value, Objects | Mask):
+        return "masks" if isinstance(value, Mask) else "objects"
     if is_array(value) and len(value.shape) > 1:
         if size and tuple(value.shape) == (1, *size):
             return "masks"
@@ -90,11 +88,11 @@ def _is_picture(value: Any) -> bool:
     return isinstance(value, Image.Image) or (isinstance(value, bytes) and bool(formats.sniff(value[: formats.HEAD])))
 
 
-def is_image(field: str, value: Any) -> bool:
-    if _is_picture(value):
-        return True
-    if named_as_images(field):  # But "num_images" is a number.
-        return field == "masks" or is_path(value) or _size(value) is not None
+def is_image(field: str, value: Any, roles: Roles) -> bool:
+    if field in roles.stored or roles.is_settled(field) or _is_picture(value):
+        return roles.is_settled(field) or _is_picture(value)
+    if roles.named_as_images(field):  # But "num_images" is a number.
+        return is_path(value) or _size(value) is not None
     return is_array(value) and len(value.shape) == 3 and str(value.dtype).endswith(("uint8", "uint16"))
 
 

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+from tilestream._ingest import sidecars
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.records import Record, Source, describe_types
+from tilestream._ingest.records import Record, Source, describe_types, digest
 from tilestream._ingest.sources.threads import overlapped
 from tilestream.errors import SourceError
 
@@ -22,8 +24,10 @@ _DIGEST_SIZE = 16
 def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> Source:
     """Count, weigh and fingerprint records that are made anew for each pass, so that none has to be kept."""
     count = weight = cost = 0
-    unstamped, types = False, hashlib.sha256()
+    unstamped, types, beside, exists = False, hashlib.sha256(), {}, sidecars.listed()
     for record in records():
+        if found := sidecars.digests(record.images, exists):
+            beside[count] = found
         count += 1
         weight += record.weight
         types.update(f"{describe_types(record.values)};".encode())
@@ -49,11 +53,14 @@ def file_source(records: Callable[[], Iterator[Record]], notes: list[str]) -> So
         digests += images
 
     def with_digests() -> Iterator[Record]:
-        for record, start in zip(records(), range(0, len(digests), _DIGEST_SIZE), strict=True):
-            record.digest = bytes(digests[start : start + _DIGEST_SIZE])
+        for number, record in enumerate(records()):
+            record.digest = bytes(digests[number * _DIGEST_SIZE : (number + 1) * _DIGEST_SIZE])
+            if number in beside:
+                record.sidecars, record.digest = beside[number], record.digest + repr(beside[number]).encode()
             yield record
 
-    return Source(with_digests(), fingerprint.hexdigest(), count, weight, notes=notes, types=types.hexdigest())
+    source = Source(with_digests(), fingerprint.hexdigest(), count, weight, notes=notes, types=types.hexdigest())
+    return replace(source, sidecars=digest(beside))
 
 
 def version(file: File, by_content: bool) -> str:

@@ -20,7 +20,7 @@ def from_location(location: str, places: Places) -> Source:
     found = places.find(location)
     if isinstance(found, File) and not found.head(4).startswith(b"PK"):
         return _from_file(found)
-    _, files, notes = require_images(expand(location, found, places, "source"))
+    _, files, notes, skipped = require_images(expand(location, found, places, "source"))
     classes = ClassFolders(files)
 
     def records() -> Iterator[Record]:
@@ -28,7 +28,7 @@ def from_location(location: str, places: Places) -> Source:
             values, problem = classes.describe(file)
             yield Record(file.name, {"images": file}, values, file.size, problem=problem)
 
-    return replace(file_source(records, notes), wrappers=classes.wrappers)
+    return replace(file_source(records, notes), skipped=skipped, settle_depth=classes.settle)
 
 
 def from_paths(paths: list[str], places: Places) -> Source:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tilestream._ingest import sidecars
 from tilestream._ingest.decoding.arrays import Row, detached
 from tilestream._ingest.records import Record, Source
+from tilestream._ingest.roles import Mask, Roles, unmarked
 from tilestream._ingest.sources import datasets, fields, items
 from tilestream._ingest.sources.places import Places
 from tilestream.errors import SourceError
@@ -17,22 +19,22 @@ from tilestream.errors import SourceError
 _NOTHING = object()
 
 
-def from_iterable(source: Any, places: Places) -> Source:
+def from_iterable(source: Any, places: Places, roles: Roles) -> Source:
     stream, count = _items(datasets.undecoded(source))
     first = next(stream, _NOTHING)
     if first is _NOTHING:
         spent = " (an iterator can be walked only once; make a new one)" if isinstance(source, Iterator) else ""
         raise SourceError(f"source is empty: the {type(source).__name__} has no items{spent}")
-    layout = fields.decide(fields.parts(first))
+    layout = fields.decide(fields.parts(first), roles)
     label_key = next((key for key, name in layout.names.items() if name == "labels"), None)
     reused = not isinstance(source, list | tuple | np.ndarray)
-    records = _records(chain([first], stream), layout, places, reused)
+    records = _records(chain([first], stream), layout, places, roles, reused)
     classes = None if label_key is None else datasets.classes(source, label_key)
-    again = None if reused else lambda: _records(_items(source)[0], layout, places, reused)
+    again = None if reused else lambda: _records(_items(source)[0], layout, places, roles, reused)
     return Source(records, None, count, classes=classes, again=again)
 
 
-def from_columns(columns: Mapping[Any, Any], places: Places) -> Source:
+def from_columns(columns: Mapping[Any, Any], places: Places, roles: Roles) -> Source:
     """A dict of equally long sequences: {"images": x, "labels": y}."""
     if not columns:
         raise SourceError("source is an empty dict; pass folders such as {'images': 'img/', 'masks': 'ann/'}")
@@ -43,12 +45,15 @@ def from_columns(columns: Mapping[Any, Any], places: Places) -> Source:
     if len(set(counts.values())) > 1 or None in counts.values():
         raise SourceError(f"the columns of source must be equally long, but have the lengths {counts}")
     rows = zip(*(stream for stream, _ in streams.values()), strict=True)
-    source = from_iterable((dict(zip(columns, row, strict=True)) for row in rows), places)
+    source = from_iterable((dict(zip(columns, row, strict=True)) for row in rows), places, roles)
     source.count = next(iter(counts.values()))
     return source
 
 
 def _column(key: Any, column: Any) -> tuple[Iterator[Any], int | None]:
+    if isinstance(column, Mask):
+        stream, count = _column(key, column.value)
+        return map(Mask, stream), count
     if items.is_array(column) and len(column.shape) > 2:
         return rows_of(column), column.shape[0]
     if not isinstance(column, Iterable) or not isinstance(column, Sized):
@@ -97,7 +102,9 @@ def rows_of(stack: Any) -> Iterator[Any]:
         yield from np.asarray(stack[start : min(start + step, stack.shape[0])])
 
 
-def _records(stream: Iterator[Any], layout: fields.Fields, places: Places, reused: bool) -> Iterator[Record]:
+def _records(
+    stream: Iterator[Any], layout: fields.Fields, places: Places, roles: Roles, reused: bool
+) -> Iterator[Record]:
     main = next(iter(layout.images))
     for index, item in enumerate(stream):
         record = Record(f"item {index}", {}, {}, 0)
@@ -111,16 +118,19 @@ def _records(stream: Iterator[Any], layout: fields.Fields, places: Places, reuse
             if key not in parts:
                 record.problem = f"{record.name} has no {field!r}, which the first item has; make all items alike"
                 break
+            if isinstance(parts[key], Mask) and not roles.is_mask(field):
+                raise SourceError(f"{field!r} is ts.Mask in {record.name}, but not in the first item; mark it there")
             try:
                 name = record.name if key == main else f"{field!r} of {record.name}"
-                held, weight, digest = items.hold_image(parts[key], name, places, reused)
+                held, weight, digest = items.hold_image(value := unmarked(parts[key]), name, places, reused)
             except SourceError as error:
                 record.problem = str(error)
                 break
             record.images[field] = held
             record.weight += weight
             record.digest += digest
-            if key == main and (path := items.path_of(parts[key], held)) is not None:
+            if key == main and (path := items.path_of(value, held)) is not None:
                 record.name = held.name
                 record.values.setdefault("paths", path)
+        record.sidecars = sidecars.digests(record.images)
         yield record

@@ -57,11 +57,6 @@ def labels_in(table: Table, column: str, separator: str | None, notes: list[str]
     values = cells.typed(table, column, notes)
     if table.delimiter is not None:
         values = [value.strip() if isinstance(value, str) else value for value in values]
-    spellings: dict[str, str] = {}
-    for name in sorted({value for value in values if isinstance(value, str)}):
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            notes.append(f"The labels {other!r} and {name!r} differ only in case, and are two classes.")
-            break
     return [None if is_missing(value) else _as_list(value) for value in values]
 
 

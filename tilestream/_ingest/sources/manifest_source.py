@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tilestream._common import counted
-from tilestream._format.manifest import Categories, is_mask
+from tilestream._common import counted, warn
+from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.records import Record, Source
+from tilestream._ingest.roles import Roles
 from tilestream._ingest.sources import cells, coco, iterables, labelled, lookup, tables
 from tilestream._ingest.sources import manifest_columns as columns
 from tilestream._ingest.sources.box_table import BoxTable
@@ -23,35 +24,36 @@ from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import MissingError, SourceError
 
 
-def from_manifest(manifest: Manifest, places: Places) -> Source:
+def from_manifest(manifest: Manifest, places: Places, roles: Roles) -> Source:
     if manifest.boxes:
         return with_boxes(manifest, places).as_source()
     table = _read(manifest, places)
-    notes = table.notes
     if types := _exported_types(manifest, places):
-        files, values = types.read(table, notes)
-        root, declared = _root(manifest, places), {}
+        files, values = types.read(table, table.notes)
+        declared: dict[str, Categories] = {field: dict.fromkeys(names) for field, names in types.other_classes.items()}
         for field, name in types.objects.items():
             values[field], declared[field] = _exported_objects(
                 manifest, name, table, next(iter(files.values())), places
             )
-        source = _from_names(table, files, values, root, places, notes, add_paths=False)
-        return replace(source, classes=types.classes or None, object_classes=declared)
-    files, values, classes = _fields(manifest, table, [])
+        for field in types.masks:
+            roles.mark(field)
+        origins = {column: column for column in values if column not in (*types.columns, *types.objects)}
+        source = _from_names(table, files, values, origins, _root(manifest, places), places, roles, add_paths=False)
+        return replace(source, classes=types.classes or None, object_classes=declared, from_store=True)
+    files, values, origins, classes = _fields(manifest, table, [], roles)
     first = next((cell for cell in table.columns[files["images"]] if cell is not None), "")
     if is_path(first) or isinstance(first, int | float) or getattr(first, "ndim", None) == 0:
-        source = _from_names(table, files, values, _root(manifest, places), places, notes)
+        source = _from_names(table, files, values, origins, _root(manifest, places), places, roles)
     else:  # The table holds the images themselves, as Hugging Face's Parquet files do.
-        source = iterables.from_columns({field: table.columns[key] for field, key in files.items()} | values, places)
-        source.notes = notes
-    source.classes = classes
-    return source
+        held = {field: table.columns[column] for field, column in files.items()}
+        source = iterables.from_columns(held | values, places, roles)
+    return replace(source, classes=classes, notes=table.notes, doubt=table.doubts.get(origins.get("labels", "")))
 
 
 def with_boxes(manifest: Manifest, places: Places) -> Labelled:
     table = _read(manifest, places)
     sides = [columns.named(table, "boxes", name) for name in manifest.boxes or ()]
-    files, values, _ = _fields(manifest, table, sides)
+    files, values, *_ = _fields(manifest, table, sides, Roles())
     return BoxTable(table, sides, manifest.box_format, values).by_image(files, _root(manifest, places), places)
 
 
@@ -74,17 +76,21 @@ def _exported_objects(
 
 
 def _fields(
-    manifest: Manifest, table: tables.Table, sides: list[str]
-) -> tuple[dict[str, str], dict[str, list[Any]], list[str] | None]:
-    """The column of each image field, the other fields' values, and the classes if the columns name them."""
+    manifest: Manifest, table: tables.Table, sides: list[str], roles: Roles
+) -> tuple[dict[str, str], dict[str, list[Any]], dict[str, str], list[str] | None]:
+    """The column of each image field, the other fields' values and columns, and the classes if the table has them."""
     notes, (files, label_columns) = table.notes, _choose(manifest, table)
-    values = {}
-    classes = None
+    files = files | {c: c for c in table.columns if c in roles.stored and roles.is_settled(c) and c not in files}
+    values, origins, classes = {}, {}, None
     if manifest.labels is not None and not isinstance(manifest.labels, str):
         values["labels"], flags = columns.labels_across(table, label_columns, notes)
         classes = label_columns if flags else None
     elif label_columns:
         values["labels"] = columns.labels_in(table, label_columns[0], manifest.label_sep, notes)
+        if manifest.label_sep is None:
+            origins["labels"] = label_columns[0]
+        if table.classes.get(label_columns[0]) and set(values["labels"]) != {-1}:  # as in a test set, which has none
+            classes = table.classes[label_columns[0]]
         if manifest.labels is None:
             notes.append(f"Took the labels from the column {label_columns[0]!r}.")
     own = {*files, *values, "paths", *(["objects", "labels"] if sides else [])}
@@ -95,8 +101,10 @@ def _fields(
                 field += "_column"
             if field != column:
                 notes.append(f"Stored the column {column!r} as {field!r}, since its name is taken.")
-            values[field] = cells.typed(table, column, notes)
-    return files, values, classes
+            values[field], origins[field] = cells.typed(table, column, notes), column
+            if column in table.doubts:
+                warn(table.doubts[column])
+    return files, values, origins, classes
 
 
 def _read(manifest: Manifest, places: Places) -> tables.Table:
@@ -153,14 +161,16 @@ def _from_names(
     table: tables.Table,
     files: dict[str, str],
     values: dict[str, list[Any]],
+    origins: dict[str, str],
     root: Tree,
     places: Places,
-    notes: list[str],
+    roles: Roles,
     add_paths: bool = True,
 ) -> Source:
-    first = next(iter(files))
+    first, notes = next(iter(files)), table.notes
+    texts = {field: table.columns[column] for field, column in origins.items() if table.delimiter}
     names = {field: [lookup.cleaned(cell) for cell in table.columns[column]] for field, column in files.items()}
-    found = {field: lookup.find_all(names[field], root, places, is_mask(field)) for field in files}
+    found = {field: lookup.find_all(names[field], root, places, roles.is_mask(field)) for field in files}
 
     keys = [tuple(file.name for own in matches for file in own) for matches in zip(*found.values(), strict=True)]
     boxed = any(isinstance(own[0], Annotations) for own in values.values())
@@ -175,6 +185,8 @@ def _from_names(
         seen = set()
         for row, path in enumerate(names[first]):
             record = Record(shown(path) or table.where(row), {}, {key: values[key][row] for key in values}, 0)
+            record.cells = {field: own[row] for field, own in texts.items()}
+            record.origins = dict.fromkeys(values, table.where(row))
             for field in files:
                 matches = found[field][row]
                 if len(matches) == 1:

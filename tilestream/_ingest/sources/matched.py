@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilestream._common import counted
-from tilestream._format.manifest import is_mask
 from tilestream._ingest.decoding.files import File, Root
 from tilestream._ingest.decoding.formats import extension, named_as_array
 from tilestream._ingest.records import Record, Source
+from tilestream._ingest.roles import Mask, Roles, unmarked
 from tilestream._ingest.sources.classes import ClassFolders
-from tilestream._ingest.sources.fields import named_as_images
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path
 from tilestream._ingest.sources.places import Places, shown
@@ -28,22 +26,28 @@ Partners = list[File | str]
 """For each image its partner, or why it has none."""
 
 
-def from_folders(fields: Mapping[Any, Any], places: Places) -> Source:
-    for field, value in fields.items():
-        if not isinstance(field, str) or not (is_path(value) or callable(value)):
-            raise TypeError(f"source[{field!r}] must be a folder or a function of the image's path, not {value!r:.80}")
+def from_folders(given: Mapping[Any, Any], places: Places, roles: Roles) -> Source:
+    fields: dict[str, Any] = {}
+    for key, value in given.items():
+        if not isinstance(key, str) or not (is_path(own := unmarked(value)) or callable(own)):
+            raise TypeError(f"source[{key!r}] must be a folder or a function of the image's path, not {value!r:.80}")
+        fields[field := roles.name(key, given) if key == "mask" else key] = own
+        if isinstance(value, Mask):
+            roles.mark(field)
     folders = [field for field in fields if is_path(fields[field])]
-    first = "images" if "images" in fields else min(folders, key=is_mask)
+    first = "images" if "images" in fields else min(folders, key=roles.is_mask)
     if first not in folders:
         raise TypeError("source['images'] must be a folder, since the other fields are matched to its files")
-    _, images, notes = require_images(_expand(first, fields[first], places))
+    _, images, notes, skipped = require_images(_expand(first, fields[first], places))
     columns: dict[str, Partners] = {}
     for field, value in fields.items():
         if callable(value):
             columns[field] = _by_function(field, value, images, places)
         elif field != first:
-            columns[field] = _by_stem(field, _expand(field, value, places), images, notes)
-    texts = {field for field, partners in columns.items() if _is_text(field, partners)}
+            columns[field] = _by_stem(field, _expand(field, value, places), images, roles, skipped)
+    used = {own.name for partners in columns.values() for own in partners if isinstance(own, File)}
+    skipped = [[name, reason] for name, reason in skipped if not {name, images[0].root.shown + name} & used]
+    texts = {field for field, partners in columns.items() if _is_text(field, partners, roles)}
     classes = None if "labels" in fields else ClassFolders(images)
 
     def records() -> Iterator[Record]:
@@ -61,20 +65,22 @@ def from_folders(fields: Mapping[Any, Any], places: Places) -> Source:
                     record.weight += partner.size
             yield record
 
-    source = replace(file_source(records, notes), wrappers=classes.wrappers if classes else ())
+    source = replace(file_source(records, notes), skipped=skipped, settle_depth=classes.settle if classes else None)
     return replace(source, records=overlapped(_read_texts, source.records, images[0].remote)) if texts else source
 
 
-def for_paths(field: str, location: str, paths: list[str], chosen: Iterable[int], places: Places) -> list[Any]:
+def for_paths(
+    field: str, location: str, paths: list[str], chosen: Iterable[int], places: Places, roles: Roles
+) -> list[Any]:
     """For some of a store's paths, the partner in a folder: an image file, or a text file's content.
 
     All paths are matched, so that none of those takes a file that belongs to another.
     """
     images, found = [File(Root(), path) for path in paths], expand(location, places.find(location), places, repr(field))
-    every = _by_stem(field, found, images, [])
+    every = _by_stem(field, found, images, roles, [])
     partners = [every[number] for number in chosen]
     records = [Record("", {}, {field: own}, 0, problem=own if isinstance(own, str) else None) for own in partners]
-    if _is_text(field, partners):
+    if _is_text(field, partners, roles):
         records = list(overlapped(_read_texts, records, any(own.remote for own in found.files[:1])))
     if problem := next((record.problem for record in records if record.problem), None):
         raise SourceError(problem)
@@ -98,12 +104,12 @@ def _by_function(field: str, function: Callable[[str], Any], images: list[File],
     ]
 
 
-def _by_stem(field: str, found: Found, images: list[File], notes: list[str]) -> Partners:
+def _by_stem(field: str, found: Found, images: list[File], roles: Roles, skipped: list[list[str]]) -> Partners:
     own = {image.name for image in images}
     others = found._replace(files=[file for file in found.files if file.name not in own])
     candidates = images_in(others).files
     arrays = [file for file in others.files if named_as_array(file.path)]
-    if named_as_images(field):
+    if roles.named_as_images(field):
         pictures = {_stem(file.path) for file in candidates}
         candidates += [file for file in arrays if _stem(file.path) not in pictures]
     else:
@@ -125,8 +131,8 @@ def _by_stem(field: str, found: Found, images: list[File], notes: list[str]) -> 
         for image, files in zip(images, exact, strict=True)
     ]
     claims = Counter(file.path for files in matches for file in files)
-    if unused := len(candidates) - len(claims):
-        notes.append(f"Ignored {counted(unused, 'file')} in {found.tree.name} with no image of the same stem.")
+    unused = (file for file in candidates if file.path not in claims and extension(file.path) not in _TEXT)
+    skipped += ([file.name, f"{file.name} in {field!r} has no image of the same stem"] for file in unused)
     example = f", which holds names such as {candidates[0].path}" if candidates else ""
     usable = {file.path for file in candidates}
     unusable = {_base(file.path).partition(".")[0]: file for file in others.files if file.path not in usable}
@@ -154,15 +160,15 @@ def _by_stem(field: str, found: Found, images: list[File], notes: list[str]) -> 
     return [choose(image, files) for image, files in zip(images, matches, strict=True)]
 
 
-def _is_text(field: str, partners: Partners) -> bool:
+def _is_text(field: str, partners: Partners, roles: Roles) -> bool:
     first = next((partner for partner in partners if isinstance(partner, File)), None)
-    return not named_as_images(field) and first is not None and extension(first.path) in _TEXT
+    return not roles.named_as_images(field) and first is not None and extension(first.path) in _TEXT
 
 
 def _read_texts(record: Record) -> Record:
     for field, file in record.values.items():
         if isinstance(file, File):
-            record.values[field] = None
+            record.values[field], record.origins = None, {**(record.origins or {}), field: file.name}
             try:
                 record.values[field] = text = file.read().decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
             except UnicodeDecodeError as error:

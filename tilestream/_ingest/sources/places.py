@@ -7,7 +7,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from tilestream._ingest.decoding.faults import retried
-from tilestream._ingest.decoding.files import File, Root
+from tilestream._ingest.decoding.files import File, Root, with_sidecars
+from tilestream._ingest.decoding.formats import sidecars
 from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipIndex, ZipTree, described
 from tilestream._storage.systems import file_system
 from tilestream.errors import MissingError, SourceError
@@ -167,5 +168,6 @@ def _inside(index: ZipIndex, path: str) -> Tree | File | None:
     if index.has_folder(folder):
         return ZipTree(index, folder)
     parent, slash, name = path.rpartition("/")
-    entry = index.files.get(parent + slash, {}).get(name)
-    return File(ZipTree(index, parent + slash).root, name, entry[0], entry[1].crc, entry[1]) if entry else None
+    members, root = index.files.get(parent + slash, {}), ZipTree(index, parent + slash).root
+    found = [(own, *members[own]) for own in (name, *sidecars(name)) if own in members] if name in members else []
+    return next(iter(with_sidecars([File(root, own, size, member.crc, member) for own, size, member in found])), None)

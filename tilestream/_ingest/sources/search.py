@@ -16,11 +16,20 @@ from tilestream.errors import MissingError, SourceError
 _WILDCARD = re.compile(r"[*?\[]")
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 _STORE_FILES = {"zarr.json", ".zgroup", ".zarray"}
-# Never opened to look for an image. The second set are TIFFs by content, but hold previews or GDAL's overviews.
+# Never opened to look for an image. Some are TIFFs by content, but hold previews or GDAL's overviews.
 _NOT_IMAGES = frozenset(
     {".txt", ".caption", ".md", ".json", ".jsonl", ".geojson", ".xml", ".xmp", ".csv", ".tsv", ".yaml", ".yml", ".html"}
-    | {".npy", ".npz", ".mat", ".pt", ".pkl", ".parquet", ".py", ".ipynb", ".pdf", ".zip", ".mp4", ".mov", ".aae"}
-    | {".tfw", ".prj", ".ovr", ".msk", ".thm", ".dng", ".cr2", ".nef", ".nrw", ".arw", ".pef", ".srw", ".3fr"}
+    | {".mat", ".pt", ".pkl", ".parquet", ".py", ".ipynb", ".pdf", ".mp4", ".mov", ".aae"}
+    | {".tfw", ".prj", ".ovr", ".msk", ".thm"}
+)
+_UNREAD = (
+    ".dng .cr2 .cr3 .crw .nef .nrw .arw .pef .srw .3fr .raf .orf .rw2 .raw .psd .xcf .tga .dds .pcx .ico .jxl .exr "
+    ".pfm .svg .eps .fits .nii .mha .nrrd .nd2 .lif .oib .vsi .isyntax .ecw .sid"
+)
+_LEFT_OUT = (
+    dict.fromkeys(_UNREAD.split(), "is in a format that is not read; convert it to PNG or TIFF")
+    | dict.fromkeys([".zip", ".tar", ".tgz", ".gz", ".7z", ".rar", ".npz", ".h5"], "may hold images; unpack them")
+    | dict.fromkeys([".npy", ".vrt", ".nc", ".gpkg", ".asc"], "may be an image; to ingest it, pass a list of paths")
 )
 
 
@@ -29,6 +38,8 @@ class Found(NamedTuple):
     files: list[File]
     """In sorted order, folder by folder."""
     notes: list[str]
+    skipped: list[list[str]]
+    """As in `Source`."""
 
 
 def expand(location: str, found: Tree | File | None, places: Places, argument: str) -> Found:
@@ -51,7 +62,7 @@ def expand(location: str, found: Tree | File | None, places: Places, argument: s
 
 def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> Found:
     files: list[File] = []
-    stores = 0
+    skipped = []
     # Each folder with the real places of the folders above it, by which a link that leads back up is known.
     level: list[tuple[str, tuple[str, ...]]] = [("", (tree.identity(""),))]
     while level:
@@ -61,7 +72,8 @@ def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> Foun
             if any(file.path[len(folder) :] in _STORE_FILES for file in listing.files):
                 if not folder:
                     raise SourceError(f"{tree.name} is a Zarr store, not a folder of images; open it and pass that")
-                stores += 1
+                if not any(child.startswith(folder + "table-") for child in listing.folders):  # not one of ours
+                    skipped.append([folder[:-1], f"{tree.root.shown}{folder} is a Zarr store; open it and pass that"])
                 continue
             files += (file for file in listing.files if _wanted(file.path, pattern, whole=True))
             for child in listing.folders:
@@ -71,7 +83,7 @@ def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> Foun
                         below.append((child, (*above, identity)))
         level = below
     files.sort(key=lambda file: file.path.replace("/", "\0"))
-    return Found(tree, files, [f"Ignored {counted(stores, 'Zarr store')} inside {tree.name}."] if stores else [])
+    return Found(tree, files, [], sorted(skipped))
 
 
 def images_in(found: Found) -> Found:
@@ -80,21 +92,23 @@ def images_in(found: Found) -> Found:
     unsure = [file for file in found.files if not _settled(file.path)]
     verdicts = overlapped(_starts_as_image, unsure, any(file.remote for file in unsure[:1]))
     unnamed = {file.path for file, verdict in zip(unsure, verdicts, strict=True) if verdict}
-    if not unnamed and not any(formats.named_as_image(file.path) for file in found.files):
-        unnamed = _slides_and_rasters(found.files)
-    unnamed |= {file.path for file in found.files if formats.extension(file.path) in formats.SEVERAL_FILES}
-    images: list[File] = []
-    ignored: Counter[str] = Counter()
+    alone = not unnamed and not any(formats.named_as_image(file.path) for file in found.files)
+    unnamed |= _slides_and_rasters(found.files, alone)
+    images = [file for file in found.files if formats.named_as_image(file.path) or file.path in unnamed]
+    stems = {file.path.rpartition(".")[0] for file in images}
+    skipped, ignored = list(found.skipped), Counter[str]()
     for file in found.files:
-        if formats.named_as_image(file.path) or file.path in unnamed:
-            images.append(file)
+        if (extension := formats.extension(file.path)) in formats.EXTENSIONS or file.path in unnamed:
+            continue
+        if extension in _LEFT_OUT and not (extension in (".npy", ".npz") and file.path[:-4] in stems):
+            skipped.append([file.path, f"{file.name} {_LEFT_OUT[extension]}"])
         else:
-            ignored[formats.extension(file.path) or "without extension"] += 1
+            ignored[extension or "without extension"] += 1
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in ignored.most_common(5))
     notes = [f"Ignored {counted(ignored.total(), 'non-image file')} in {found.tree.name} ({kinds})."] if ignored else []
     if ignored[".json"] or 2 * max(ignored[".xml"], ignored[".txt"]) > max(len(images), 2):
         notes[0] += " If those hold boxes, pass ts.Coco, ts.Voc or ts.Yolo, or --format on the command line."
-    return Found(found.tree, images, found.notes + notes)
+    return Found(found.tree, images, found.notes + notes, skipped)
 
 
 def _without_parts_of_slides(found: Found) -> Found:
@@ -111,9 +125,15 @@ def _without_parts_of_slides(found: Found) -> Found:
     return found._replace(files=[file for file in found.files if not is_part(file.path)]) if folders else found
 
 
-def _slides_and_rasters(files: list[File]) -> set[str]:
-    """The files of a DICOM slide are its levels, and any one opens them all."""
-    named = [file for file in files if formats.named_as_slide_or_raster(file.path)]
+def _slides_and_rasters(files: list[File], alone: bool) -> set[str]:
+    """Beside other images, only those that can be nothing else. A DICOM slide's files are levels, and any opens all."""
+    headers = {file.path[:-4] for file in files if formats.extension(file.path) == ".hdr"}
+
+    def is_sure(path: str) -> bool:
+        extension = formats.extension(path)
+        return bool({path, path[:-4]} & headers) if extension == ".dat" else extension not in _LEFT_OUT
+
+    named = [file for file in files if formats.named_as_slide_or_raster(file.path) and (alone or is_sure(file.path))]
     dicom = {file.path: file.local_path for file in named if formats.extension(file.path) == ".dcm"}
     firsts = {slides.series(local) if local else path: path for path, local in reversed(dicom.items())}
     return {file.path for file in named if file.path not in dicom} | set(firsts.values())
@@ -122,13 +142,14 @@ def _slides_and_rasters(files: list[File]) -> set[str]:
 def require_images(found: Found) -> Found:
     images = images_in(found)
     if not images.files:
-        raise SourceError(" ".join([f"{found.tree.name} holds no images ({formats.NAMES}).", *images.notes]))
+        others = [*images.notes, *(reason for _, reason in images.skipped[:1])]
+        raise SourceError(" ".join([f"{found.tree.name} holds no images ({formats.NAMES}).", *others]))
     return images
 
 
 def _settled(path: str) -> bool:
     extension = formats.extension(path)
-    return extension in formats.EXTENSIONS or extension in _NOT_IMAGES
+    return extension in formats.EXTENSIONS or extension in _NOT_IMAGES or extension in _LEFT_OUT
 
 
 def _starts_as_image(file: File) -> bool:

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._format.manifest import is_mask
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.enlarge import downsampled, enlarged
 from tilestream._ingest.records import Picture, same
@@ -15,7 +14,7 @@ from tilestream._stitch.stitch import Stitched
 from tilestream.errors import SourceError
 
 
-def pictures(field: str, stitched: Stitched, view: View) -> Iterator[Picture | Annotations]:
+def pictures(field: str, stitched: Stitched, view: View, mask: bool) -> Iterator[Picture | Annotations]:
     """For the samples of a view, which have to be the stitched ones if they lie in the same store."""
     images = stitched._images
     if all(member.origin.is_at(view.catalog.members[0].origin) for member in images.catalog.members):
@@ -34,7 +33,7 @@ def pictures(field: str, stitched: Stitched, view: View) -> Iterator[Picture | A
             yield Annotations.read_from(image, None).scaled(factor)
             continue
         _, width, channels = shape = (*image.shape, 1)[:3]
-        if is_mask(field) and channels > 1:
+        if mask and channels > 1:
             raise SourceError(f"{field!r} holds class ids, but is given {channels} scores a pixel; pass argmax=True")
         raster, top = scratch(shape, image.dtype), 0
         for strip in image.strips:

@@ -13,12 +13,11 @@ import numpy as np
 
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import extension
-from tilestream._ingest.sources import delimited
+from tilestream._ingest.sources import datasets, delimited
 from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError
 
 EXTENSIONS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".xlsx", ".xls", ".ods"}
-_GARBLED_MARK = "\ufeff".encode().decode("cp1252")
 
 
 class CocoFile(SourceError):
@@ -34,6 +33,10 @@ class Table:
     delimiter: str | None = None
     """Set if every cell is text that has yet to be given a type."""
     notes: list[str] = field(default_factory=list)
+    classes: dict[str, list[str] | None] = field(default_factory=dict)
+    """The names of the ids in a column, if the file has them."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """Why a column that was meant as numbers is text."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -57,7 +60,8 @@ def from_frame(frame: Any, name: str = "the DataFrame") -> Table:
     else:
         columns = [(column.name, column.to_list()) for column in frame.get_columns()]
     delimited.check_unique([key for key, _ in columns], name)
-    return Table(name, {key: values for key, values in columns if not key.startswith("__index_level_")})
+    table = Table(name, {key: values for key, values in columns if not key.startswith("__index_level_")})
+    return replace(table, classes=datasets.in_arrow(frame.schema)) if hasattr(frame, "to_pydict") else table
 
 
 def from_file(file: File, wanted: list[str]) -> Table:
@@ -74,8 +78,8 @@ def from_file(file: File, wanted: list[str]) -> Table:
         raise SourceError(f"{name} is a workbook or a zip; save it as 'CSV UTF-8', or pass pandas.read_excel(path)")
     text, encoding = decoded(data, name)
     way_out = "save it as 'CSV UTF-8', or pass pandas.read_csv(path, encoding=...)"
-    if "\0" in text[:1024] or text.startswith(_GARBLED_MARK):
-        raise SourceError(f"{name} is damaged UTF-8, or UTF-16 without a byte order mark; {way_out}")
+    if "\0" in text[:1024]:
+        raise SourceError(f"{name} is binary, or UTF-16 without a byte order mark; {way_out}")
     note = f"Read {name} as cp1252, as Excel on Windows saves it. If its letters look wrong, {way_out}."
     notes = [note] if encoding == "cp1252" else []
     if text.lstrip().startswith("{") or extension(name.removesuffix(".gz")) in (".json", ".jsonl", ".ndjson"):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tilestream._ingest.decoding.faults import retried
-from tilestream._ingest.decoding.files import File, Member, Root, stamp_of
+from tilestream._ingest.decoding.files import File, Member, Root, stamp_of, with_sidecars
 from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError, StorageError
 
@@ -95,7 +95,7 @@ class RemoteTree(Tree):
             elif "?" not in path or info.get("size") is not None:  # A web server's index has links that sort it.
                 details = fs.info(info["name"]) if info.get("size") is None else info
                 listing.files.append(described(self.root, path, details))
-        return listing
+        return Listing(listing.folders, with_sidecars(listing.files))
 
 
 def described(root: Root, path: str, info: dict[str, Any]) -> File:
@@ -134,7 +134,7 @@ class ZipTree(Tree):
         members = self._index.files.get(here, {})
         return Listing(
             [f"{folder}{name}/" for name in self._index.folders.get(here, ())],
-            [File(self.root, folder + name, size, member.crc, member) for name, (size, member) in members.items()],
+            with_sidecars([File(self.root, folder + name, size, at.crc, at) for name, (size, at) in members.items()]),
         )
 
 

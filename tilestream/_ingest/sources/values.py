@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from tilestream._common import counted
-from tilestream._dataset.fields import ObjectsField, ValueField
+from tilestream._dataset.fields import MaskField, ObjectsField, ValueField
+from tilestream._dataset.masks import common_names
 from tilestream._dataset.view import View
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.records import Picture
+from tilestream._ingest.roles import Mask, Roles, unmarked
 from tilestream._ingest.sources import fields, items, iterables, matched, paired, strips
 from tilestream._ingest.sources.annotated import Annotated, Objects
 from tilestream._ingest.sources.manifest import Manifest
@@ -25,10 +27,15 @@ _END = object()
 
 
 class Values:
-    def __init__(self, name: str, given: Any, view: View, places: Places) -> None:
-        self._name, self._wanted, self._drawn = name, len(view), 0
+    def __init__(self, name: str, given: Any, view: View, places: Places, roles: Roles, labels: bool) -> None:
+        self._name, self._wanted, self._drawn, self._roles = name, len(view), 0, roles
+        if isinstance(given, Mask) or (isinstance(given, MaskField) and not name.endswith("images")):
+            roles.mark(name)
+        given = unmarked(given)
+        self.own_ids = isinstance(given, MaskField | Stitched)
+        """Whether masks hold ids already, and not what the field's files do."""
         self.classes: Categories | None = None
-        """Those that a source of objects declares."""
+        """Those that the values come with."""
         self.full_size = isinstance(given, Annotated | Manifest | Stitched)
         """Whether objects come in the pixels of the stored images, even for a downsampled view."""
         if isinstance(given, Annotated) or (isinstance(given, Manifest) and given.boxes):
@@ -37,16 +44,18 @@ class Values:
         elif isinstance(given, ObjectsField):
             self.classes, names = given._view.catalog.categories(given._name), given.classes
             given = (Annotations.read_from(own, names) for own in given)
+        elif isinstance(given, MaskField):
+            self.classes = dict.fromkeys(common_names(name, given._view.catalog.stored(given._name)))
         elif items.is_path(given):
-            given = _from_folder(name, os.fspath(given), view, places)
+            given = _from_folder(name, os.fspath(given), view, places, roles)
         elif callable(given):
             paths = _stored_paths(name, view)
             given = [given(paths[sample]) for sample in view.samples(np.arange(len(view))).tolist()]
         elif isinstance(given, Stitched):
-            given = strips.pictures(name, given, view)
+            given = strips.pictures(name, given, view, roles.is_mask(name))
         elif hasattr(given, "iloc"):
             given = _from_pandas(name, given, view)
-        elif isinstance(given, ValueField) and name == "labels":
+        elif isinstance(given, ValueField) and labels:
             given = given._with_class_names(numbers_too=False)  # its ids may be another store's
         if not isinstance(given, Iterable) and not items.is_array(given):
             raise TypeError(_one_for_each(name, given))
@@ -62,18 +71,24 @@ class Values:
     def peek(self) -> Any:
         first = next(self._stream, _END)
         self._stream = chain([first], self._stream)
-        return first._annotations if isinstance(first, Objects) else first
+        if isinstance(first, Mask):
+            self._roles.mark(self._name)
+        return first._annotations if isinstance(first, Objects) else unmarked(first)
 
     def are_images(self, size: tuple[int, ...]) -> bool:
         """As `ingest` would judge the first value beside an image of this size."""
         first = self.peek()
-        return isinstance(first, File | Picture) or fields.is_image(self._name, first) or fields.is_layer(first, size)
+        named = fields.is_image(self._name, first, self._roles)
+        return isinstance(first, File | Picture) or named or fields.is_layer(first, size)
+
+    def are_planes(self) -> bool:
+        return items.is_array(first := self.peek()) and (len(first.shape) == 2 or 1 in first.shape[::2])
 
     def draw(self) -> Any:
         if (value := next(self._stream, _END)) is _END:
             raise self._wrong_length(f"only {counted(self._drawn, 'value')}")
         self._drawn += 1
-        return value
+        return unmarked(value) if self._roles.is_mask(self._name) else value
 
     def check_spent(self) -> None:
         if next(self._stream, _END) is not _END:
@@ -92,10 +107,11 @@ def _one_for_each(name: str, given: Any) -> str:
     )
 
 
-def _from_folder(name: str, location: str, view: View, places: Places) -> list[Any]:
+def _from_folder(name: str, location: str, view: View, places: Places, roles: Roles) -> list[Any]:
     if not location or (places.find(location) is None and "*" not in location):
         raise TypeError(_one_for_each(name, location))
-    return matched.for_paths(name, location, _stored_paths(name, view), view.samples(np.arange(len(view))), places)
+    samples = view.samples(np.arange(len(view)))
+    return matched.for_paths(name, location, _stored_paths(name, view), samples, places, roles)
 
 
 def _stored_paths(name: str, view: View) -> list[str]:
