@@ -49,7 +49,7 @@ def texts(format):
         rows = [",".join(map(str, [name, *box, label])) for name, found in TRUTH.items() for label, *box in found]
         return {"boxes.csv": "\n".join(["file,xmin,ymin,xmax,ymax,label", *rows, "c.jpg,,,,,"]) + "\n"}
     files = {"data.yaml": "train: images\nnames:\n  0: café\n  1: dog\n"} if format == "yolo" else {}
-    for name, found in list(TRUTH.items())[:2]:
+    for name, found in list(TRUTH.items())[: 3 if format == "voc" else 2]:
         lines = ["<annotation>", "<size><width>80</width><height>60</height></size>"] * (format == "voc")
         for label, x, y, x1, y1 in found:
             box = "".join(f"<{side}>{own}</{side}>" for side, own in zip(SIDES, (x, y, x1, y1), strict=True))
@@ -260,8 +260,10 @@ def test_the_names_of_columns_say_what_they_hold(tmp_path, ingest, header, row):
 
 def test_doubtful_ids_and_visibilities(ingest):
     image = np.zeros((9, 9), np.uint8)
-    with pytest.warns(UserWarning, match="have the id 0, which is 'background'"):
+    with pytest.raises(SourceError, match="has the class id 0, which is 'background'"):
         ingest([{"images": image, "objects": ts.Objects([[1, 1, 5, 5]], [0])}], classes=["background", "car"])
+    with pytest.raises(SourceError, match="Coordinates are pixels"):
+        ingest([{"images": image, "objects": ts.Objects([[0.1, 0.1, 0.5, 1]], [0])}])
     with pytest.warns(UserWarning, match="stored as 'visibility_'"):
         ds = ingest([{"images": image, "objects": ts.Objects([[1, 1, 5, 5]], [0], visibility=[4])}])
     objects = next(iter(ds.pytorch(1)))["objects"][0]

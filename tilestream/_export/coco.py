@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +10,42 @@ import numpy as np
 
 from tilestream._dataset import objects
 from tilestream._dataset.view import View
-from tilestream._ingest.sources.coco import RENAMED
+from tilestream._format.manifest import Categories
+from tilestream._ingest.annotations import starts_with_background
+from tilestream._ingest.sources.coco import AS_LISTED, RENAMED
 
 
 def write(view: View, field: str, files: list[str], path: Path) -> None:
-    """Category ids count from 1. Images keep their "image_id" where that is a number that none of them shares."""
+    """Images keep their "image_id" where that is a number that none of them shares."""
     catalog, ids = view.catalog, list(range(1, len(view) + 1))
     if "image_id" in catalog.fields and catalog.kind("image_id") == "numbers":
         own = np.asarray(catalog.values("image_id", view.samples(np.arange(len(view)))))
         ids = own.tolist() if own.dtype.kind in "iu" and own.ndim == 1 and len(np.unique(own)) == len(own) else ids
     rows = zip(ids, files, view.sizes(catalog.first_field).tolist(), strict=True)
+    categories = _with_ids(catalog.categories(field))
     head = {
-        "info": {},
+        "info": AS_LISTED,
         "licenses": [],
-        "categories": [{"id": number, "name": name} for number, name in enumerate(catalog.classes[field], 1)],
+        "categories": [{"id": key, "name": name} for name, key in categories.items()],
         "images": [{"id": key, "file_name": name, "height": size[0], "width": size[1]} for key, name, size in rows],
     }
     with open(path, "x", encoding="ascii") as file:
         file.write(json.dumps(head)[:-1] + ', "annotations": [')
-        for number, annotation in enumerate(_annotations(view, field, ids), 1):
+        for number, annotation in enumerate(_annotations(view, field, ids, list(categories.values())), 1):
             file.write(("\n" if number == 1 else ",\n") + json.dumps({"id": number, **annotation}))
         file.write("\n]}\n")
 
 
-def _annotations(view: View, field: str, ids: list[int]) -> Iterator[dict[str, Any]]:
+def _with_ids(categories: Categories) -> Categories:
+    """A class without a COCO id gets one above all others, but the background gets 0 beside a COCO file's classes."""
+    taken = [int(own) for own in map(str, categories.values()) if own.isdecimal()]
+    if taken and 0 not in taken and starts_with_background(names := list(categories)) and categories[names[0]] is None:
+        categories = categories | {names[0]: 0}
+    free = count(max(taken, default=0) + 1)
+    return {name: next(free) if own is None else own for name, own in categories.items()}
+
+
+def _annotations(view: View, field: str, ids: list[int], categories: list[Any]) -> Iterator[dict[str, Any]]:
     names = {ours: theirs for theirs, ours in RENAMED.items()}
     for positions, found in objects.in_pieces(view, field):
         columns = dict(found.columns)
@@ -40,10 +53,12 @@ def _annotations(view: View, field: str, ids: list[int]) -> Iterator[dict[str, A
         boxes[:, 2:] -= boxes[:, :2]
         own = {
             "image_id": [ids[position] for position in positions.repeat(np.diff(found.bounds)).tolist()],
-            "category_id": (labels + 1).tolist(),
+            "category_id": [categories[label] for label in labels.tolist()],
             "bbox": boxes.tolist(),
             "area": boxes[:, 2:].prod(axis=1).tolist(),
         }
         others = {names.get(key, key): values.tolist() for key, values in columns.items() if key not in (*own, "id")}
         table = own | {"iscrowd": [0] * len(boxes)} | others
+        if "rotation" in others:  # or a reader would take it for CVAT's angle, and turn the box
+            table["attributes"] = [{"rotation": 0}] * len(boxes)
         yield from (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))

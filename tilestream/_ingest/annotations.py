@@ -25,6 +25,13 @@ def to_corners(boxes: np.ndarray, format: str) -> np.ndarray:
     return boxes if format == "xyxy" else np.hstack([near, near + boxes[:, 2:]])
 
 
+def turned(box: Sequence[float], degrees: float) -> np.ndarray:
+    """The four (x, y) of a box (x0, y0, x1, y1) that is rotated clockwise about its centre."""
+    corners, angle = np.array(box, np.float64)[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2), np.radians(degrees)
+    centre, (cos, sin) = corners.mean(axis=0), np.round([np.cos(angle), np.sin(angle)], 15)
+    return (corners - centre) @ [[cos, sin], [-sin, cos]] + centre
+
+
 @dataclass(frozen=True, repr=False)
 class Annotations:
     boxes: np.ndarray
@@ -41,6 +48,10 @@ class Annotations:
     """The height and width that the file states."""
     relative: bool = False
     """Whether coordinates are shares of the image's sides."""
+    class_count: int = 0
+    """How many classes its source has, if it says so without naming them."""
+    cells: frozenset[str] = frozenset()
+    """If it is from a table: all of that table's labels. A number there may be a name as well as an id."""
 
     @classmethod
     def of(cls, boxes: Any, labels: Sequence[Any], format: str = "xyxy", **others: Any) -> "Annotations":
@@ -70,6 +81,10 @@ class Annotations:
 
     def scaled(self, factor: float) -> "Annotations":
         return replace(self, boxes=self.boxes * factor)
+
+    def numbers_as_names(self) -> "Annotations":
+        used, labels = np.unique(self.labels, return_inverse=True)
+        return replace(self, names=list(map(str, used.tolist())), labels=labels)
 
     def is_turned(self, height: int, width: int, turn: int) -> bool:
         """Whether it is for the pixels as they are stored, and not for the upright image of this size."""

@@ -1,7 +1,6 @@
 """Masks that are drawn from COCO's polygons and run lengths, by the optional pycocotools."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,46 +40,45 @@ class DrawnMask:
         return f"DrawnMask({self.objects!r}, {hashlib.blake2b(ascii(self.shapes).encode()).hexdigest()[:32]})"
 
     def open(self, image: Extent) -> Picture:
-        """Where classes overlap, the one with less area lies on top. An object with no shape fills its box."""
+        """Where objects overlap, the one with less area lies on top. An object with no shape fills its box."""
         objects, library = self.objects, rle_library()
         objects.placed(*image[:4])
         turned = objects.is_turned(*image[1:4])
         height, width = (image.width, image.height) if turned else (image.height, image.width)
         limits.check_whole(f"the mask of {image.name}", height, width)
-        by_class: dict[int, list[Any]] = {}
-        for number, (shape, label) in enumerate(zip(self.shapes, objects.labels.tolist(), strict=True)):
+        shapes = []
+        for number, shape in enumerate(self.shapes):
             try:
-                runs = _runs(library, shape, objects.boxes[number], height, width)
+                shapes.append(_runs(library, shape, objects.boxes[number], height, width))
             except (ValueError, TypeError, KeyError) as error:
                 raise SourceError(
                     f"the segmentation of {objects.where(number, image.name)} is wrong: {error}"
                 ) from error
-            by_class.setdefault(self.ids[(objects.names or ())[label]], []).extend(runs)
-        merged = {own: library.merge(runs) for own, runs in by_class.items()}
-        mask = np.zeros((width, height), np.min_scalar_type(max(self.ids.values(), default=0))).T  # as COCO's runs go
-        for own in sorted(merged, key=lambda own: -int(library.area(merged[own]))):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "__array__ implementation")  # pycocotools' own
-                np.copyto(mask, own, "unsafe", library.decode(merged[own]).view(bool))
-        pixels = np.ascontiguousarray(mask)[..., None]
+        mask = np.zeros(width * height, np.min_scalar_type(max(self.ids.values(), default=0)))  # column by column
+        for number in sorted(range(len(shapes)), key=lambda own: -shapes[own][1::2].sum()):
+            runs = shapes[number][: len(shapes[number]) // 2 * 2]  # outside, inside, and so on
+            inside = (np.arange(1, len(runs)) % 2 == 1).repeat(runs[1:])
+            mask[runs[:1].sum() : runs.sum()][inside] = self.ids[(objects.names or ())[objects.labels[number]]]
+        pixels = np.ascontiguousarray(mask.reshape(width, height).T)[..., None]
         return Picture(f"the mask of {image.name}", partial(same, pixels), image.orientation if turned else 1)
 
 
-def _runs(library: Any, shape: Any, box: np.ndarray, height: int, width: int) -> list[Any]:
-    """Everything is checked first, since pycocotools trusts it."""
+def _runs(library: Any, shape: Any, box: np.ndarray, height: int, width: int) -> np.ndarray:
+    """The lengths of its runs. Everything is checked first, since pycocotools trusts it."""
     if isinstance(shape, dict):
         if list(shape["size"]) != [height, width]:
             raise ValueError(f"its size is {shape['size']}, and the image's is {[height, width]}")
         counts = _run_lengths(shape["counts"]) if isinstance(shape["counts"], str) else list(map(int, shape["counts"]))
         if sum(counts) != height * width or min(counts) < 0:
             raise ValueError("its runs do not add up to the image")
-        return [library.frPyObjects({"size": [height, width], "counts": counts}, height, width)]
+        return np.array(counts, np.int64)
     shape = [shape] if shape and not isinstance(shape[0], list) else shape or []
     polygons = [np.array(points, float).reshape(-1, 2) for points in shape]
     polygons = [own for own in polygons if len(own) > 2] or [box[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)]
     if not all((abs(own) <= 2 * max(height, width)).all() for own in polygons):
         raise ValueError("a point lies far outside the image")
-    return list(library.frPyObjects([own.ravel().tolist() for own in polygons], height, width))
+    merged = library.merge(library.frPyObjects([own.ravel().tolist() for own in polygons], height, width))
+    return np.array(_run_lengths(merged["counts"].decode()), np.int64)
 
 
 def _run_lengths(text: str) -> list[int]:

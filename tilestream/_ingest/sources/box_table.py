@@ -19,15 +19,10 @@ from tilestream.errors import SourceError
 _LONE_CLASS = "object"
 _CORNERS = (
     "xmin ymin xmax ymax", "minx miny maxx maxy", "x1 y1 x2 y2", "x0 y0 x1 y1",
-    "left top right bottom", "xtl ytl xbr ybr",
+    "left top right bottom", "xtl ytl xbr ybr", "tlx tly brx bry", "xstart ystart xend yend", "startx starty endx endy",
 )  # fmt: skip
-_ATTRIBUTES = {
-    "score": "scores",
-    "scores": "scores",
-    "confidence": "scores",
-    "iscrowd": "iscrowd",
-    "difficult": "difficult",
-}
+_ATTRIBUTES = dict.fromkeys(("score", "scores", "confidence"), "scores") | {k: k for k in ("iscrowd", "difficult")}
+_ANGLES = ("angle", "rotation", "theta")
 
 
 class BoxTable:
@@ -39,13 +34,14 @@ class BoxTable:
         numbers = (columns.numbers(table, side, table.notes, "a box needs numbers") for side in sides)
         self._boxes = list(zip(*numbers, strict=True))
         self._labels = _labels(values.pop("labels", None), len(table), table.notes)
+        self._cells = frozenset(str(label) for label in self._labels if label is not None)
 
     def by_image(self, files: dict[str, str], root: Tree, places: Places) -> Labelled:
         names = {field: list(map(lookup.cleaned, self._table.columns[column])) for field, column in files.items()}
-        found = {}
+        found, source = {}, self._table.name
         for field, own in names.items():
             distinct = list(dict.fromkeys(own))
-            found[field] = dict(zip(distinct, labelled.locate(distinct, [root], places)[0], strict=True))
+            found[field] = dict(zip(distinct, labelled.locate(distinct, [root], places, source)[0], strict=True))
         rows_of = defaultdict(list)
         for row, name in enumerate(names["images"]):  # one file may be spelled in several ways
             rows_of[found["images"][name][0].name if len(found["images"][name]) == 1 else name].append(row)
@@ -58,19 +54,27 @@ class BoxTable:
                 entry.problem = lookup.why_not(name, found[field][name], root, where) or entry.problem
                 chosen[field] = next(iter(found[field][name]), None)
             entry.image, entry.mask = chosen["images"], chosen.get("masks")
+            if entry.image and entry.mask and entry.mask.name == entry.image.name:
+                entry.problem = f"the mask on {self._table.where(first)} is missing: only its image has that name"
             entry.path = entry.image.path if entry.image and entry.image.root is root.root else names["images"][first]
         return Labelled(entries, None, self._table.notes)
 
     def _sort_columns(self, images: list[list[int]]) -> None:
         """Into the objects' numbers, their other values, and the images' own."""
-        self._attributes: dict[str, str] = {}
+        self._attributes: dict[str, tuple[str, type]] = {}
         self._lists: list[str] = []
         self._sizes: dict[str, str] = {}
         for column, own in self._values.items():
             key, numeric = column_names.key(column), all(isinstance(v, int | float | np.number | None) for v in own)
+            if key in _ANGLES and self._format != "xyxy" and numeric and any(own):
+                raise SourceError(
+                    f"the column {column!r} of {self._table.name} seems to rotate its boxes, which must be upright; "
+                    "give the boxes around them, or rename the column"
+                )
             varies = any(len({repr(own[row]) for row in rows if self._has_box(row)}) > 1 for rows in images)
             if numeric and (varies or key in _ATTRIBUTES) and column != "boxes":
-                self._attributes[column] = _ATTRIBUTES.get(key, column)
+                dtype = float if any(isinstance(value, float | np.floating) for value in own) else int
+                self._attributes[column] = _ATTRIBUTES.get(key, column), dtype
             elif varies:
                 self._lists.append(column)
             elif numeric and (side := key.removeprefix("image").removeprefix("img")) in ("height", "width"):
@@ -93,8 +97,8 @@ class BoxTable:
             return entry
         size: Any = tuple(entry.values.get(self._sizes.get(side, "")) for side in ("height", "width"))
         attributes: dict[str, np.ndarray] = {
-            name: np.array([_filled(values[column][row], name) for row in boxed], _dtype(values[column]))
-            for column, name in self._attributes.items()
+            name: np.array([default_of(name) if (own := values[column][row]) is None else own for row in boxed], dtype)
+            for column, (name, dtype) in self._attributes.items()
         }
         entry.objects = Annotations.of(
             [self._boxes[row] for row in boxed],
@@ -105,16 +109,9 @@ class BoxTable:
             places=boxed if table.lines is None else [table.lines[row] for row in boxed],
             unit="row" if table.lines is None else "line",
             size=size if all(side and side > 0 for side in size) else None,
+            cells=self._cells,
         )
         return entry
-
-
-def _filled(value: Any, attribute: str) -> Any:
-    return default_of(attribute) if value is None else value
-
-
-def _dtype(values: list[Any]) -> type:
-    return float if isinstance(next((own for own in values if own is not None), 0), float | np.floating) else int
 
 
 def _labels(labels: list[Any] | None, count: int, notes: list[str]) -> list[Any]:
@@ -143,6 +140,8 @@ def _in_order(sides: list[str]) -> list[str]:
 
 def _format_by_names(sides: list[str]) -> str:
     keys = _keys(sides)
-    if not all(own == word[0] or word in own for own, word in zip(keys[2:], ("width", "height"), strict=True)):
+    if " ".join(keys) in _CORNERS:
         return "xyxy"
-    return "cxcywh" if keys[0] in ("cx", "xc") or "cent" in keys[0] else "xywh"
+    if re.fullmatch(r"\S*(x|left)\S* \S+ (w|\S*width\S*) (h|\S*height\S*)", " ".join(keys)):
+        return "cxcywh" if keys[0] in ("cx", "xc") or re.search("cent|mid|ctr", keys[0]) else "xywh"
+    raise SourceError(f"the names {sides} do not say what the numbers are; pass box_format='xyxy', 'xywh' or 'cxcywh'")

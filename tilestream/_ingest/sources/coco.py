@@ -2,14 +2,17 @@
 
 import json
 import posixpath
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
 from tilestream._common import counted, warn
+from tilestream._format.manifest import Categories
 from tilestream._format.objects import default_of
-from tilestream._ingest.annotations import Annotations, to_corners
+from tilestream._ingest.annotations import Annotations, to_corners, turned
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.drawn import DrawnMask, rle_library
 from tilestream._ingest.sources import labelled, lookup
@@ -21,6 +24,9 @@ from tilestream.errors import MissingError, SourceError
 
 RENAMED = {"score": "scores"}
 """Attributes that detectors name otherwise."""
+AS_LISTED = {"class_order": "as listed"}
+"""The "info" of an export, whose category ids need not follow the order of its classes."""
+_URL = "named by its URL"
 _OWN_KEYS = frozenset({"id", "image_id", "category_id", "bbox", "area"})
 _MALFORMED = (KeyError, TypeError, ValueError, IndexError, OverflowError, AttributeError)
 
@@ -32,19 +38,25 @@ def read(coco: Coco, places: Places) -> Labelled:
     if coco.masks:
         rle_library()
     found = parse(file, coco.masks)
-    if coco.root is None:
-        folder = labelled.parent(coco.annotations) or ""
-        # Its parent is searched only as in COCO's own layout, since it might be anything.
-        above = labelled.parent(folder) if "ann" in posixpath.basename(folder.rstrip("/")).casefold() else None
-        roots = [places.tree(own, "root") for own in (folder, above) if own is not None]
-    else:
-        roots = [places.tree(coco.root, "root")]
+    folder = labelled.parent(coco.annotations) or ""
+    beside = re.search(r"(annotations?|(?<![a-z])ann(s|os?|ots?)?)([-_][^/]*|\d*)/$", folder, re.IGNORECASE)
+    locations = [coco.root] if coco.root else [folder, labelled.parent(folder) if beside else None]
+    roots = [places.tree(own, "root") for own in locations if own is not None]
     names = [entry.path for entry in found.entries]
-    matches, root = labelled.locate(names, roots, places, posixpath.basename(file.path))
-    for entry, files in zip(found.entries, matches, strict=True):
-        entry.problem = (
-            lookup.why_not(entry.path, files, root, f"image {entry.values['image_id']} of {file.name}") or entry.problem
-        )
+    matches, root = labelled.locate(names, roots, places, file.path)
+    if not any(matches) and all(entry.from_url for entry in found.entries):  # LVIS's own tool puts all in one folder
+        apart = (lookup.other_split(name.split("/"), root.name.split("/")[-1:]) for name in names)
+        bare = ["" if other else posixpath.basename(name) for name, other in zip(names, apart, strict=True)]
+        matches = lookup.as_named(bare, root, places)
+    # "instances_val2017.json" goes with the folder "val2017", so a namesake in another one is no candidate.
+    words = lookup.words(file.path)
+    named = [
+        [own for own in files if labelled.place(own.path.removesuffix(name)).rpartition("/")[2] in filter(None, words)]
+        for name, files in zip(names, matches, strict=True)
+    ]
+    for entry, files in zip(found.entries, named if any(named) else matches, strict=True):
+        where = f"image {entry.values['image_id']} of {file.name}"
+        entry.problem = lookup.why_not(entry.path, files, root, where) or entry.problem
         if len(files) == 1:
             entry.image, entry.path = files[0], files[0].path if files[0].root is root.root else entry.path
     return found
@@ -60,57 +72,66 @@ def parse(file: File, masks: bool = False) -> Labelled:
         raise SourceError(
             f"{file.name} is no COCO file, which is an object with 'images', 'annotations' and 'categories'"
         )
-    names = _by_id(content.get("categories") or [], "category", "name", file.name)
-    paths = _by_id(content["images"], "image", "file_name", file.name)
-    if not paths:
+    for image in content["images"]:
+        if isinstance(image, dict) and image.get("coco_url") and not image.get("file_name"):  # as in LVIS
+            image |= {"file_name": "/".join(urlsplit(str(image["coco_url"])).path.split("/")[1:][-2:]), _URL: True}
+    images, annotations = _by_id(content["images"], "image", "file_name", file.name), content.get("annotations") or []
+    if not images:
         raise SourceError(f"{file.name} lists no images")
-    ordered = sorted(names, key=int) if all(key.lstrip("-").isdecimal() for key in names) else names
-    classes = {name: number for number, name in enumerate(dict.fromkeys(str(names[key]).strip() for key in ordered))}
-    labels, by_image = {key: classes[str(name).strip()] for key, name in names.items()}, defaultdict(list)
-    for number, annotation in enumerate(content.get("annotations") or []):
+    classes, by_image = _classes(content, file.name), defaultdict(list)
+    names, labels = list(classes), {_key(own): number for number, own in enumerate(classes.values())}
+    for number, annotation in enumerate(annotations):
         if not isinstance(annotation, dict) or "image_id" not in annotation:
             raise SourceError(f"entry {number} of 'annotations' in {file.name} has no 'image_id'")
         by_image[_key(annotation["image_id"])].append(annotation)
         annotation.setdefault("id", f"number {number}")
-    if orphans := [own for key, group in by_image.items() if key not in paths for own in group]:
+    if orphans := [own for key, group in by_image.items() if key not in images for own in group]:
         warn(
             f"{file.name} has {counted(len(orphans), 'annotation')} of images that it does not list, which are left "
             f"out. The first is annotation {orphans[0]['id']}, of image {orphans[0]['image_id']!r}"
         )
-    attributes, left_out = _attributes(content.get("annotations") or [], masks)
-    class_names, entries, whole = (
-        list(classes),
-        [],
-        all(key.isdecimal() and len(key) < 19 and str(int(key)) == key for key in paths),
-    )
-    for image in content["images"]:
-        key = _key(image["id"])
+    attributes, left_out = _attributes(annotations, masks)
+    entries, whole = [], all(key.isdecimal() and len(key) < 19 and str(int(key)) == key for key in images)
+    for key, image in images.items():
         entry = Entry(lookup.cleaned(image["file_name"]), values={"image_id": int(key) if whole else key})
+        entry.from_url = _URL in image
+        entries.append(entry)
         try:
-            entry.objects = _objects(by_image[key], image, labels, class_names, attributes, file.name)
+            entry.objects = _objects(by_image[key], image, labels, names, attributes, file.name)
             entry.mask = DrawnMask(entry.objects, [own.get("segmentation") for own in by_image[key]]) if masks else None
         except SourceError as error:
             entry.problem = str(error)
-        entries.append(entry)
     hint = " For segmentations, pass masks=True." * ("segmentation" in left_out)
-    return Labelled(
-        entries, dict.fromkeys(class_names), [f"Left out the annotations' {left_out}.{hint}"] if left_out else []
-    )
+    return Labelled(entries, classes, [f"Left out the annotations' {left_out}.{hint}"] if left_out else [])
+
+
+def _classes(content: dict[str, Any], source: str) -> Categories:
+    """Of namesakes, all but one get their id added. Roboflow's unused root has the supercategory "none"."""
+    found = _by_id(content.get("categories") or [], "category", "name", source)
+    if content.get("info") != AS_LISTED and all(key.lstrip("-").isdecimal() for key in found):
+        found = {key: found[key] for key in sorted(found, key=int)}
+    names = {key: str(own["name"]).strip() for key, own in found.items()}
+    plain = {names[key]: key for key in sorted(found, key=lambda k: found[k].get("supercategory") == "none")[::-1]}
+    return {name if plain[name] == key else f"{name} ({key})": _id(found[key]["id"]) for key, name in names.items()}
 
 
 def _key(value: Any) -> str:
     """The same for 7, 7.0 and "7"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return str(_id(value)).strip()
+
+
+def _id(value: Any) -> int | str:
+    return int(value) if isinstance(value, int | float) and value % 1 == 0 else str(value)
 
 
 def _by_id(entries: Any, kind: str, wanted: str, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     for number, entry in enumerate(entries):
         if not isinstance(entry, dict) or entry.get("id") is None or entry.get(wanted) is None:
             raise SourceError(f"{kind} number {number} of {name} needs an 'id' and a {wanted!r}, but is {entry!r:.80}")
-    for key, count in Counter(_key(entry["id"]) for entry in entries).most_common(1):
-        if count > 1:
-            raise SourceError(f"{name} has the {kind} id {key} {count} times; each must be another")
-    return {_key(entry["id"]): entry[wanted] for entry in entries}
+        if found.setdefault(_key(entry["id"]), entry) is not entry:
+            raise SourceError(f"{name} has the {kind} id {entry['id']} twice; each must be another")
+    return found
 
 
 def _attributes(annotations: list[dict[str, Any]], masks: bool) -> tuple[dict[str, type], list[str]]:
@@ -144,6 +165,9 @@ def _objects(
         own_labels.append(labels[category])
         try:
             x, y, width, height = map(float, annotation.get("bbox") or _around(annotation["segmentation"]))
+            if not annotation.get("segmentation") and (angle := _rotation(annotation)):
+                annotation["segmentation"] = [turned((x, y, x + width, y + height), angle).ravel().tolist()]
+                x, y, width, height = _around(annotation["segmentation"])
             for key, kind in attributes.items():
                 given = annotation.get(key)
                 values[key].append(default_of(RENAMED.get(key, key)) if given in (None, "") else kind(given))
@@ -164,6 +188,12 @@ def _objects(
         "annotation",
         size if all(size) else None,
     )
+
+
+def _rotation(annotation: dict[str, Any]) -> float:
+    """CVAT has it among the "attributes", and FiftyOne beside them."""
+    own = annotation.get("attributes")
+    return float((own if isinstance(own, dict) and "rotation" in own else annotation).get("rotation") or 0)
 
 
 def _around(polygons: Any) -> tuple[float, ...]:

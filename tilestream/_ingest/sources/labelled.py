@@ -1,10 +1,14 @@
 """What the readers of annotation files share."""
 
+import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from itertools import takewhile
+from typing import Any, TypeVar
 
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
@@ -12,12 +16,13 @@ from tilestream._ingest.decoding.files import File
 from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.sources import lookup
 from tilestream._ingest.sources.fingerprint import file_source
-from tilestream._ingest.sources.places import Places, is_web, protocol
+from tilestream._ingest.sources.places import Places, is_web
 from tilestream._ingest.sources.text import decoded
 from tilestream._ingest.sources.trees import Tree
+from tilestream.errors import SourceError
 
-_ON_A_DRIVE = re.compile("[A-Za-z]:/")
-_SPLITS = {"val": ("val", "valid", "validation"), "train": ("train", "training"), "test": ("test", "testing")}
+T = TypeVar("T")
+_KIND = re.compile(r"|(jpeg|png)?images?|imgs?|data|annotations?|ann(s|os?|ots?)?|labels?|xmls?", re.IGNORECASE)
 
 
 @dataclass
@@ -30,6 +35,8 @@ class Entry:
     problem: str | None = None
     mask: Any = None
     values: dict[str, Any] = field(default_factory=dict)
+    from_url: bool = False
+    """Whether its path is only the end of a URL, so that the folder need not exist here."""
 
 
 @dataclass
@@ -42,9 +49,7 @@ class Labelled:
     def as_source(self) -> Source:
         def records() -> Iterator[Record]:
             for entry in self.entries:
-                images = ({"images": entry.image} if entry.image else {}) | (
-                    {"masks": entry.mask} if entry.mask else {}
-                )
+                images = {name: own for name, own in (("images", entry.image), ("masks", entry.mask)) if own}
                 values = {"objects": entry.objects, **entry.values, "paths": entry.path}
                 name, weight = (entry.image.name, entry.image.size) if entry.image else (entry.path, 0)
                 yield Record(name, images, values, weight, problem=entry.problem)
@@ -67,39 +72,112 @@ def number(text: str) -> float:
 def parent(location: str) -> str | None:
     """Of a file or folder, with a final slash. None at the top of a disk or bucket."""
     location = (location.partition("?")[0] if is_web(location) else location).rstrip("/")
-    if protocol(location) is None:
+    if "://" not in location:
         folder = posixpath.normpath(posixpath.join(location, ".."))
         return None if not location else folder.rstrip("/") + "/"
     return location.rpartition("/")[0] + "/" if location.count("/") > 2 else None
 
 
-def spellings(split: str) -> tuple[str, ...]:
-    return next((names for names in _SPLITS.values() if split.casefold() in names), (split.casefold(),))
+def absolute(location: str) -> str:
+    """With no ".." and no final slash."""
+    scheme, mark, rest = location.rpartition("://")
+    if mark or location[1:3] == ":/":
+        return scheme + mark + posixpath.normpath(rest)
+    return os.path.abspath(os.path.expanduser(location))
 
 
-def in_split(path: str, split: str) -> bool:
-    return any(folder in spellings(split) for folder in path.casefold().split("/")[:-1])
+def joined(folder: str, path: str) -> str:
+    return absolute(path if lookup.is_outside(path) else f"{folder}/{path}")
 
 
-def _same_split(name: str, path: str) -> bool:
-    stated, found = ({split for split in _SPLITS if in_split(own, split)} for own in (name, path))
-    return not stated or not found or bool(stated & found)
+def stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
 
 
-def locate(names: list[str], roots: Sequence[Tree], places: Places, hint: str = "") -> tuple[list[list[File]], Tree]:
-    """As `lookup.find_all`, in the first root that has any. Names from another machine lose their leading folders.
+def plain(split: str) -> str:
+    """The same for "val", "Valid" and "validation"."""
+    return re.sub("(?<=train)ing$|(?<=test)ing$|(?<=val)id(ation)?$", "", split.casefold())
 
-    Of namesakes, one counts whose folder is named in `hint`, as "val2017" is in "instances_val2017.json".
-    """
-    for root in roots if names else ():
-        own = names
-        while not any(found := lookup.find_all(own, root, places, False)) and any("/" in name for name in own):
-            own = [name.partition("/")[2] or name.strip("/") for name in own]
-        if any(found):
-            foreign = [n for n, name in enumerate(own) if not found[n] and _ON_A_DRIVE.match(name)]
-            for n, files in zip(foreign, locate([own[n] for n in foreign], [root], places)[0], strict=True):
-                found[n] = files
-            found = [[f for f in files if _same_split(name, f.path)] for name, files in zip(names, found, strict=True)]
-            named = [[f for f in files if "/" in f.path and f.path.split("/")[-2] in hint] for files in found]
-            return [chosen if len(chosen) == 1 else files for chosen, files in zip(named, found, strict=True)], root
-    return [[] for _ in names], roots[0]
+
+def spelled(split: str, names: Iterable[str], source: str) -> str | None:
+    """The name that is the split's or, failing that, the only one that spells it otherwise."""
+    found = sorted(name for name in set(names) if plain(name) == plain(split))
+    found = [split] if split in found else found
+    if len(found) > 1:
+        raise SourceError(f"split={split!r} could be {found[0]!r} or {found[1]!r} in {source}; pass one of those")
+    return next(iter(found), None)
+
+
+def in_folder(split: str, paths: list[str], source: str) -> set[str]:
+    folder = spelled(split, (step for path in paths for step in path.split("/")[:-1]), source)
+    return {path for path in paths if folder in path.split("/")[:-1]}
+
+
+def stands_for(folder: str, root: str) -> bool:
+    """Whether a path means the root: by its name, or as the place on another machine that it was moved from."""
+    steps, root = folder.rstrip("/").split("/"), absolute(root)
+    if not lookup.is_outside(folder):
+        return steps[-1] in ("..", posixpath.basename(root))
+    here = folder.startswith(root + "/") or (len(steps) > 2 and os.path.isdir(folder))
+    return not here and not lookup.other_split(steps[-2:], root.split("/")[-2:])
+
+
+def former_roots(paths: list[str], root: str) -> Iterator[str]:
+    """The starts that some paths share and that stand for the root, shortest first. "val/images/" is not "images/"."""
+    steps = shared_folders(paths)
+    for count in range(1, len(steps) + 1):
+        start, kept = "/".join(steps[:count]) + "/", [posixpath.basename(absolute(root)), *steps[count:]]
+        loses_split = steps[count:] and lookup.splits_in([steps[count - 1]]) and not lookup.splits_in(kept)
+        if stands_for(start, root) and not loses_split:
+            yield start
+
+
+def shared_folders(paths: list[str]) -> list[str]:
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    return [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
+
+
+def moved(names: list[str], root: Tree, places: Places) -> list[list[File]]:
+    """As `lookup.as_named`. If none of the absolute names is there, or none of the others, they lose a former root."""
+    found = dict(zip(names, lookup.as_named(names, root, places), strict=True))
+    for outside in (False, True):
+        own = [name for name in found if name and lookup.is_outside(name) == outside]
+        for start in former_roots(own, root.name):
+            if not any(map(found.get, own)):
+                found.update(zip(own, lookup.as_named([n.removeprefix(start) for n in own], root, places), strict=True))
+    return [found[name] for name in names]
+
+
+def locate(names: list[str], roots: Sequence[Tree], places: Places, source: str) -> tuple[list[list[File]], Tree]:
+    """The files for the names in `source`, and the root that has them. Sub-folders are tried last."""
+    for find in (moved, partial(lookup.below, arrays=False, source=source)):
+        for root in roots:
+            if any(found := find(names, root, places)):
+                return found, root
+    return found, roots[0]
+
+
+def by_case(wanted: list[str], there: Collection[str]) -> list[str | None]:
+    """For each name, itself if it is there. Else one that differs only in case or accents, if no other name is that."""
+    spare = grouped(sorted(set(there).difference(wanted)), folded)
+    for name in wanted:
+        if name not in there and len(own := spare[folded(name)]) > 1:
+            raise SourceError(f"{name} could be {own[0]} or {own[1]}; rename the one that is meant")
+    return [name if name in there else next(iter(spare[folded(name)]), None) for name in wanted]
+
+
+def folded(name: str) -> str:
+    return lookup.composed(name).casefold()
+
+
+def place(path: str) -> str:
+    """A file's folder, without the words that only say what kind of files it holds."""
+    found = re.split(r"[/_ -]+", posixpath.dirname(path))
+    return "".join(f"/{word}" for word in found if not _KIND.fullmatch(word))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups

@@ -1,20 +1,22 @@
-"""Find the files that a manifest names."""
+"""Find the files that a manifest or an annotation file names. Another reading counts only if no name fits as it is."""
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from typing import Any
 
 from tilestream._ingest.decoding.files import File
-from tilestream._ingest.decoding.formats import named_as_image
+from tilestream._ingest.decoding.formats import named_as_array, named_as_image
 from tilestream._ingest.sources.places import Places, is_file_url, is_web, protocol, shown
-from tilestream._ingest.sources.search import walk
+from tilestream._ingest.sources.search import Found, images_in, walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
 
 Index = dict[str, list[File]]
+_SPLIT = re.compile(r"(?:obj_)?(train|val|test)(?:ing|id|idation)?[-_ ]?(?:\d*|data|set|images|imgs)", re.IGNORECASE)
 
 
 def cleaned(cell: Any) -> str:
@@ -28,38 +30,57 @@ def cleaned(cell: Any) -> str:
 
 
 def is_outside(name: str) -> bool:
-    return name.startswith(("/", "~/", "file:")) or protocol(name) is not None
+    return name.startswith(("/", "~/", "file:")) or name[1:3] == ":/" or protocol(name) is not None
 
 
-def find_all(names: list[str], root: Tree, places: Places, arrays: bool) -> list[list[File]]:
-    """For each name, the files that it could mean. With `arrays`, the extension that a name lacks may be .npy."""
+def splits_in(steps: list[str]) -> set[str]:
+    """Which of "train", "val" and "test" some folders or words stand for."""
+    return {match[1].lower() for match in map(_SPLIT.fullmatch, steps) if match}
+
+
+def other_split(ours: list[str], theirs: list[str]) -> bool:
+    return bool((one := splits_in(ours)) and (other := splits_in(theirs)) and one.isdisjoint(other))
+
+
+def words(path: str) -> list[str]:
+    """Of a file's name."""
+    return re.split(r"[\W_]+", posixpath.basename(path))
+
+
+def find_all(names: list[str], root: Tree, places: Places, arrays: bool, source: str = "") -> list[list[File]]:
+    """For each name in the file `source`, the files that it could mean. With `arrays`, it may lack ".npy"."""
+    found = as_named(names, root, places, arrays)
+    return found if any(found) else below(names, root, places, arrays, source)
+
+
+def as_named(names: list[str], root: Tree, places: Places, arrays: bool = False) -> list[list[File]]:
     if root.remote and is_web(root.root.prefix):  # A web server need not list its folders.
         names = [name if not name or is_outside(name) else root.root.prefix + name for name in names]
-    indexes: dict[str, Index] = {}
     folders = {posixpath.dirname(name) for name in names if name and not is_outside(name)}
-    indexes.update(zip(folders, overlapped(lambda folder: _list(root, folder), folders, root.remote), strict=True))
+    indexes = dict(zip(folders, overlapped(lambda folder: _list(root, folder), folders, root.remote), strict=True))
 
     def find(name: str) -> list[File]:
-        if not is_outside(name):
-            return _look_up(indexes.get(posixpath.dirname(name), {}), posixpath.basename(name), arrays)
-        file = places.file(name)
-        if file is None and protocol(name) is None and (folder := posixpath.dirname(name)):
-            if folder not in indexes:
-                tree = places.find(folder)
-                indexes[folder] = _list(tree, "") if isinstance(tree, Tree) else {}
-            return _look_up(indexes[folder], posixpath.basename(name), arrays)
-        return [file] if file else []
+        if is_outside(name) and (file := places.file(name)):
+            return [file]
+        if (folder := posixpath.dirname(name)) not in indexes:
+            tree = places.find(folder) if folder and protocol(name) is None else None
+            indexes[folder] = _list(tree, "") if isinstance(tree, Tree) else {}
+        return _look_up(indexes[folder], name, root, arrays)
 
-    found = list(overlapped(find, names, any(protocol(name) for name in names[:1])))
-    if any(found) or not folders:
-        return found
-    # The files are further down, as when a zip wraps them in a folder. Searching only when no name at all fits keeps
-    # a file that is merely missing from being replaced by a namesake.
-    index = _index(walk(root, places).files)
-    return [
-        [file for file in _look_up(index, posixpath.basename(name), arrays) if _lies_in(file, posixpath.dirname(name))]
-        for name in names
-    ]
+    return list(overlapped(find, names, any(protocol(name) for name in names[:1])))
+
+
+def below(names: list[str], root: Tree, places: Places, arrays: bool, source: str) -> list[list[File]]:
+    """In sub-folders, as when a zip wraps them in one, but not in those of another split than `source` is named for."""
+    index = _index(walk(root, places).files) if not all(map(is_outside, names)) else {}
+
+    def find(name: str) -> list[File]:
+        folder = composed("/" + posixpath.dirname(name)).rstrip("/")
+        files = _look_up(index, name, root, arrays, folder) if not is_outside(name) else []
+        stated = name.split("/")[:-1] if splits_in(name.split("/")[:-1]) else words(source)
+        return [] if all(other_split(stated, file.path.split("/")[:-1]) for file in files) else files
+
+    return list(map(find, names))
 
 
 def why_not(name: str, files: list[File], root: Tree, where: str) -> str | None:
@@ -84,24 +105,27 @@ def _list(root: Tree, folder: str) -> Index:
 
 
 def _index(files: list[File]) -> Index:
-    """By name, and for images also by "stem/", which no name can be."""
+    """By name, and by "stem/", which no name can be."""
     index = defaultdict(list)
     for file in files:
-        name = composed(posixpath.basename(file.path))
-        index[name].append(file)
-        if named_as_image(name):
-            index[os.path.splitext(name)[0] + "/"].append(file)
+        stem = os.path.splitext(name := composed(posixpath.basename(file.path)))[0]
+        for key in {name, stem + "/", stem.removesuffix(".ome") + "/"}:
+            index[key].append(file)
     return index
 
 
-def _look_up(index: Index, name: str, arrays: bool) -> list[File]:
-    name = composed(name)
-    files = index.get(name) or index.get(name + "/") or (index.get(name + ".npy") if arrays else None)
-    return sorted(files or (), key=lambda file: file.path)
+def _look_up(index: Index, path: str, root: Tree, arrays: bool, folder: str = "") -> list[File]:
+    """The files of that very name, else with its accents written otherwise, else with an extension added."""
 
+    def having(key: str) -> list[File]:
+        return [f for f in index.get(key, ()) if composed("/" + f.path).rpartition("/")[0].endswith(folder)]
 
-def _lies_in(file: File, folder: str) -> bool:
-    return not folder or composed("/" + posixpath.dirname(file.path)).endswith("/" + composed(folder))
+    name = posixpath.basename(path)
+    files = having(composed(name))
+    if not files and not named_as_image(name) and (files := having(composed(name) + "/")):
+        files = images_in(Found(root, files, [])).files + [f for f in files if arrays and named_as_array(f.path)]
+    exact = [file for file in files if posixpath.basename(file.path) == name]
+    return sorted(exact or files, key=lambda file: file.path)
 
 
 def composed(name: str) -> str:

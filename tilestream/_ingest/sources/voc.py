@@ -2,150 +2,159 @@
 
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
 from defusedxml import ElementTree
 
-from tilestream._common import counted
-from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.annotations import Annotations, turned
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import extension
 from tilestream._ingest.sources import labelled, lookup
 from tilestream._ingest.sources.annotated import Voc
-from tilestream._ingest.sources.labelled import Entry, Labelled
+from tilestream._ingest.sources.labelled import Entry, Labelled, stem
 from tilestream._ingest.sources.places import Places
 from tilestream._ingest.sources.search import images_in, walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream.errors import SourceError
 
 _FLAGS = ("difficult", "truncated", "occluded")
+_TRUE = ("1", "1.0", "true")
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
+
+
+class _Xml(NamedTuple):
+    file: File
+    filename: str
+    entry: Entry
 
 
 def read(voc: Voc, places: Places) -> Labelled:
     found = walk(tree := places.tree(voc.folder, "folder"), places)
     files = [f for f in found.files if extension(f.path) == ".xml" and not f.path.casefold().endswith(".aux.xml")]
-    images = [
-        f for f in images_in(found).files if not f.path.rpartition("/")[0].rpartition("/")[2].startswith("Segmentation")
-    ]
-    if not files or not images:
+    images = [f for f in images_in(found).files if not re.search("(^|/)Segmentation(Class|Object)[^/]*/", f.path)]
+    parsed = [own for own in overlapped(_parsed, files, tree.remote) if own]
+    if not parsed or not images:
         raise SourceError(
-            f"{tree.name} holds no {'images' if files else 'XML files'}; pass the folder above both, such as the one "
-            "with Annotations and JPEGImages"
+            f"{tree.name} holds no {'images' if parsed else 'XML files whose root is <annotation>'}; pass the folder "
+            "above both, such as the one with Annotations and JPEGImages"
         )
-    by_stem = defaultdict(list)
-    for image in images:
-        by_stem[_stem(image.path)].append(image)
     entries: dict[str, Entry] = {}
-    notes, strays = list(found.notes), []
-    for file, (named, objects) in zip(files, overlapped(_parsed, files, tree.remote), strict=True):
-        if objects is None:
-            strays.append(file.name)
-            continue
-        entry = _paired(file, named, by_stem.get(_stem(file.path)) or by_stem.get(_stem(named), []))
-        if isinstance(objects, str):
-            entry.problem = objects
+    for (file, named, entry), own in zip(parsed, _images_of(parsed, images), strict=True):
+        own = [image for image in own if posixpath.basename(image.path) == named] or own
+        if len(own) == 1:
+            entry.path, entry.image = own[0].path, own[0]
         else:
-            entry.objects = objects
-        if (other := entries.setdefault(entry.path, entry)) is not entry:
-            earlier = other.objects.source if other.objects else "another file"
-            other.problem = f"{entry.path} has two annotation files, {earlier} and {file.name}; remove one"
-    if not entries:
-        raise SourceError(f"none of the XML files in {tree.name} is Pascal VOC's, whose root is <annotation>")
-    notes += [f"Ignored {counted(len(strays), 'XML file')} of another kind, such as {strays[0]}."] if strays else []
-    folders = {posixpath.dirname(path) for path in entries}
-    for image in images:  # but not those in folders that no annotation refers to
-        if posixpath.dirname(image.path) in folders and image.path not in entries:
-            entries[image.path] = Entry(image.path, image, _objects([], "", None))
-    if left_out := sum(image.path not in entries for image in images):
-        notes.append(f"Ignored {counted(left_out, 'image')} in folders that no XML file refers to.")
+            fault = f"could belong to {own[0].name} or {own[1].name}" if own else "has no image of its name"
+            entry.problem = entry.problem or f"{file.name} {fault}"
+        if entries.setdefault(entry.path, entry) is not entry:
+            entries[entry.path].problem = f"{entry.path} has two annotation files; remove {file.name} or the other"
+    for image in images:
+        problem = f"{image.name} has no {stem(image.path)}.xml; for no objects, give it one with <annotation/>"
+        entries.setdefault(image.path, Entry(image.path, image, problem=problem))
     every = sorted(entries.values(), key=lambda entry: entry.path.replace("/", "\0"))
     classes = dict.fromkeys(sorted({name for entry in every if entry.objects for name in entry.objects.names or ()}))
-    return Labelled(_in_split(every, voc.split, found.files, tree.name) if voc.split else every, classes, notes)
+    return Labelled(_in_split(every, voc.split, found.files, tree.name) if voc.split else every, classes, found.notes)
 
 
-def _stem(path: str) -> str:
-    return lookup.composed(posixpath.splitext(posixpath.basename(path))[0]).casefold()
+def _key(path: str) -> str:
+    """The same for "Annotations/day/1.xml" and "JPEGImages/day/1.jpg"."""
+    return f"{labelled.place(path)}/{stem(path)}"
 
 
-def _paired(file: File, named: str, images: list[File]) -> Entry:
-    """An image is known by the XML's own name, since <filename> is often out of date. That settles doubts."""
+def _images_of(parsed: list[_Xml], images: list[File]) -> Iterator[list[File]]:
+    """By the XML's own path, since <filename> is often out of date. Only an image with no XML is found otherwise."""
+    by_key, keys = labelled.grouped(images, lambda image: _key(image.path)), [_key(own.file.path) for own in parsed]
+    matches = labelled.by_case(keys, by_key)
+    paired = set(map(posixpath.dirname, by_key)) & set(map(posixpath.dirname, keys))
+    spare = labelled.grouped(sorted(by_key.keys() - set(matches)), posixpath.basename)
 
-    def nearness(image: File) -> tuple[int, bool]:
-        shared = set(image.path.split("/")[:-1]) & set(file.path.split("/")[:-1])
-        return len(shared), posixpath.basename(image.path).casefold() == posixpath.basename(named).casefold()
+    def may_pair(key: str, other: str) -> bool:
+        """In one folder, or in two that have no partners of their own."""
+        folders = {posixpath.dirname(key), posixpath.dirname(other)}
+        return len(folders) == 1 or not (folders & paired or lookup.other_split(key.split("/"), other.split("/")))
 
-    best = [image for image in images if nearness(image) == max(map(nearness, images))]
-    if len(best) == 1:
-        return Entry(best[0].path, best[0])
-    fault = f"could belong to {best[0].name} or {best[1].name}" if best else f"has no image of its name, nor {named!r}"
-    return Entry(file.path, problem=f"{file.name} {fault}")
+    for xml, key, match in zip(parsed, keys, matches, strict=True):
+        others = spare[stem(xml.file.path)] or spare[stem(xml.filename)]
+        found = [match] if match else [other for other in others if may_pair(key, other)]
+        yield [image for own in found for image in by_key[own]]
 
 
-def _parsed(file: File) -> tuple[str, Annotations | str | None]:
-    """The image that it names, and its objects or what is wrong with them. None if it is no annotation."""
+def _parsed(file: File) -> _Xml | None:
+    """None if it is XML of another kind."""
     try:
-        root = ElementTree.fromstring(labelled.text_of(file).strip() or "<annotation/>")
+        root = ElementTree.fromstring(labelled.text_of(file).strip())
     except (SyntaxError, ValueError) as error:  # defusedxml can have a ParseError of its own
-        return "", f"{file.name} cannot be read as XML ({error})"
+        return _Xml(file, "", Entry(file.path, problem=f"{file.name} cannot be read as XML ({error})"))
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].casefold()
-    if root.tag != "annotation":
-        return "", None
-    named = lookup.cleaned(root.findtext("filename"))
+    found = _Xml(file, posixpath.basename(lookup.cleaned(root.findtext("filename"))), Entry(file.path))
     try:
-        return named, _objects(root.findall("object"), file.name, root.find("size"))
+        found.entry.objects = _objects(root, file.name)
     except SourceError as error:
-        return named, str(error)
+        found.entry.problem = str(error)
+    return found if root.tag == "annotation" else None
 
 
-def _objects(elements: Sequence[Element], source: str, size: Element | None) -> Annotations:
-    boxes, names = [], []
+def _objects(root: Element, source: str) -> Annotations:
+    """CVAT gives a rotated box as the upright one, and the angle as an attribute. FiftyOne makes that an element."""
+    boxes, names, elements = [], [], root.findall("object")
     for place, element in enumerate(elements, 1):
         try:
-            boxes.append([labelled.number(element.findtext(f"bndbox/{side}", "")) for side in _SIDES])
+            box = [labelled.number(element.findtext(f"bndbox/{side}", "")) for side in _SIDES]
+            angle = element.findtext("attributes/attribute[name='rotation']/value") or element.findtext("rotation")
+            if angle and labelled.number(angle):
+                corners = turned(box, labelled.number(angle))
+                box = [*corners.min(axis=0), *corners.max(axis=0)]
         except ValueError:
             raise SourceError(f"object {place} of {source} needs a <bndbox> with the numbers {_SIDES}") from None
+        boxes.append(box)
         names.append((element.findtext("name") or "").strip())
         if not names[-1]:
             raise SourceError(f"object {place} of {source} has no <name>")
     try:
-        sides = [] if size is None else [(size.findtext(side) or "").strip() or "0" for side in ("height", "width")]
-        stated: Any = tuple(int(labelled.number(side)) for side in sides)
+        sides = (root.findtext(f"size/{side}", "").strip() or "0" for side in ("height", "width"))
+        height, width = (int(labelled.number(side)) for side in sides)
     except (ValueError, OverflowError):
         raise SourceError(f"the <size> of {source} is not in numbers") from None
-    flags = {
-        flag: np.array(
-            [(own.findtext(flag) or "").strip().casefold() in ("1", "1.0", "true") for own in elements], np.int64
-        )
-        for flag in _FLAGS
-    }
-    places = range(1, len(boxes) + 1)
-    return Annotations.of(
-        boxes, names, attributes=flags, source=source, places=places, size=stated if stated and all(stated) else None
-    )
+    flags = {f: np.array([own.findtext(f, "").strip().lower() in _TRUE for own in elements], np.int64) for f in _FLAGS}
+    places, size = range(1, len(boxes) + 1), (height, width) if height and width else None
+    return Annotations.of(boxes, names, attributes=flags, source=source, places=places, size=size)
 
 
 def _in_split(entries: list[Entry], split: str, files: list[File], name: str) -> list[Entry]:
-    lists = [f for f in files if extension(f.path) == ".txt" and _stem(f.path) in labelled.spellings(split)]
-    lists = [f for f in lists if "/main/" in f.path.casefold()] or lists
-    listed, missing = set(), []
-    for file in lists:
-        folder = re.split("(?i)imagesets/", file.path)[0] if "imagesets/" in file.path.casefold() else ""
-        by_stem = defaultdict(list)
-        for entry in (entry for entry in entries if entry.path.startswith(folder)):
-            by_stem[_stem(entry.path)].append(entry.path)
-        for line in filter(None, map(lookup.cleaned, labelled.text_of(file).splitlines())):
-            stems = (_stem(own + end) for own in (line, line.split()[0]) for end in (".", ""))
-            if found := next(filter(None, map(by_stem.get, stems)), None):
-                listed.update(found)
+    """Those that its lists name, preferably the ones in ImageSets/Main, else those in its folder."""
+    paths, lists = [entry.path for entry in entries], [file for file in files if extension(file.path) == ".txt"]
+    spelling = labelled.spelled(split, (stem(file.path) for file in lists), name)
+    lists = [file for file in lists if stem(file.path) == spelling]
+    lists = [file for file in lists if "/main/" in file.path.casefold()] or lists
+    chosen, missing = set() if lists else labelled.in_folder(split, paths, name), []
+    by_set = labelled.grouped(lists, lambda file: re.split("(?i)imagesets/|[^/]*$", file.path)[0])
+    for top, (file, *others) in by_set.items():
+        if others:
+            raise SourceError(f"split={split!r} could be {file.name} or {others[0].name}; copy one to ImageSets/Main")
+        lines = list(filter(None, map(lookup.cleaned, labelled.text_of(file).splitlines())))
+        for line, found in zip(lines, _listed(lines, top, paths, split), strict=True):
+            if len(set(map(_key, found))) == 1:
+                chosen.update(found)
             else:
-                missing.append(Entry(line, problem=f"{file.name} lists {line!r}, which is no annotated image's name"))
-    chosen = [e for e in entries if (e.path in listed if lists else labelled.in_split(e.path, split))] + missing
-    if not chosen:
+                fault = f"could be {found[0]} or {found[-1]}" if found else "is no image's path"
+                missing.append(Entry(line, problem=f"{file.name} lists {line!r}, which {fault}"))
+    if not chosen and not missing:
         raise SourceError(f"split={split!r} is neither a list in the ImageSets of {name}, nor one of its folders")
-    return chosen
+    return [entry for entry in entries if entry.path in chosen] + missing
+
+
+def _listed(lines: list[str], top: str, paths: list[str], split: str) -> list[list[str]]:
+    """A line is a path below JPEGImages. If none is, they may have extensions or more words, or lack their folder."""
+    top = top if any(path.startswith(top) for path in paths) else ""
+    paths = [path for path in paths if path.startswith(top)]
+    by_key, firsts = labelled.grouped(paths, _key), [line.split()[0] for line in lines]
+    for names, added in product((lines, firsts), (".jpg", "")):
+        if any(keys := labelled.by_case([_key(top + name + added) for name in names], by_key)):
+            return [by_key[key] if key else [] for key in keys]
+    by_stem = labelled.grouped((path for path in paths if not lookup.other_split([split], path.split("/"))), stem)
+    return [by_stem[line] for line in lines]

@@ -1,254 +1,196 @@
-"""Reading YOLO's label files, and the `data.yaml` that names their classes and splits."""
+"""Reading YOLO's images and label files, as Ultralytics does."""
 
-import os
 import posixpath
 import re
-from typing import Any
+from functools import partial
 
 import numpy as np
-import yaml
 
 from tilestream._common import counted
 from tilestream._ingest.annotations import Annotations, to_corners
 from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import extension
-from tilestream._ingest.sources import labelled, lookup
+from tilestream._ingest.sources import data_yaml, labelled, lookup
 from tilestream._ingest.sources.annotated import Yolo
+from tilestream._ingest.sources.data_yaml import YAML, Config
 from tilestream._ingest.sources.labelled import Entry, Labelled
-from tilestream._ingest.sources.places import Places, protocol, shown
-from tilestream._ingest.sources.search import images_in, walk
+from tilestream._ingest.sources.places import Places, shown
+from tilestream._ingest.sources.search import Found, images_in, walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import MissingError, SourceError
 
-YAML = (".yaml", ".yml")
-_SPLITS = ("train", "val", "valid", "test")
 _FARTHEST_POINT = 1.5
-_NO_LABELS = re.compile(r"(.*/)?(classes|train|val|valid|test|readme.*|license.*)\.txt", re.IGNORECASE)
+_IMAGES = "(?i)^(.*/)(jpeg)?images/"
+_LABELS = (("^(.*/)images/", r"\1labels/"), (_IMAGES, r"\1labels/"), ("", ""), ("^(.*/)", r"\1labels/"))
+"""From an image's folder to that of its labels: Ultralytics' rule, Darknet's two, and where predictions are saved."""
+_BESIDE_FOLDER = ("^(.*/)[^/]*/", r"\1labels/")
 
 
 def read(yolo: Yolo, places: Places) -> Labelled:
-    given = places.find(yolo.data)
-    if given is None:
+    if (given := places.find(yolo.data)) is None:
         raise MissingError(f"data {shown(yolo.data)!r} does not exist{places.hint(yolo.data)}")
-    from_yaml = isinstance(given, File) and extension(given.path) in YAML
-    if isinstance(given, File) and from_yaml:
-        config, name = _config(given), given.name
-        tree, config = _around_splits(_root(config, labelled.parent(yolo.data) or "", places), config, yolo, places)
+    if from_yaml := isinstance(given, File) and extension(given.path) in YAML:
+        config = data_yaml.parse(given)
+        folder = labelled.absolute(labelled.parent(yolo.data) or "")
+        home, stated = data_yaml.locations(config, folder, yolo.split, places, "")
+        home = _around(stated, home, config)
+        found = walk(places.tree(home + "/", "data"), places)
     else:
-        tree, config, name = places.tree(yolo.data, "data"), {}, ""
-    found = walk(tree, places)
-    files, notes = {file.path: file for file in found.files}, list(found.notes)
-    if not from_yaml:
-        config, name = _config_in(found.files, yolo.data, places)
-    images = images_in(found).files
-    listed = [key for key in _SPLITS if config.get(key)]
-    if from_yaml and listed:
-        images = _listed(config, [yolo.split] if yolo.split else listed, images, files, name)
-    elif yolo.split:
-        lists = [
-            path
-            for path in files
-            if posixpath.basename(path).casefold().removesuffix(".txt") in labelled.spellings(yolo.split)
-        ]
-        inside = [image for image in images if labelled.in_split(image.path, yolo.split)]
-        images = inside or (_listed({yolo.split: lists}, [yolo.split], images, files, name) if lists else [])
-    if not images:
-        raise SourceError(f"{tree.name} holds no images" + (f" of split={yolo.split!r}" if yolo.split else ""))
-    splits = [key for key in ("train", "val", "test") if any(labelled.in_split(image.path, key) for image in images)]
-    notes += [f"Took the splits {splits} together; for one of them, pass split=."] if len(splits) > 1 else []
-    labels = _label_files(images, files, tree, places)
-    taken = {file.name for file in labels if file}
-    if not taken and not (from_yaml and yolo.split == "test"):
-        raise SourceError(f"no image in {tree.name} has a label file, such as labels/a.txt for images/a.jpg")
-    folders = {posixpath.dirname(own) for own in taken}
-    texts = (f for f in found.files if extension(f.path) == ".txt" and not _NO_LABELS.fullmatch(f.path))
-    if strays := [f.name for f in texts if f.name not in taken and posixpath.dirname(f.name) in folders]:
-        notes.append(f"Ignored {counted(len(strays), 'label file')} with no chosen image, such as {strays[0]}.")
-    notes += [f"{counted(labels.count(None), 'image')} had no label file, and so no objects."] if None in labels else []
-    names = _names(config, name)
+        home, found = labelled.absolute(yolo.data), walk(places.tree(yolo.data, "data"), places)
+        config, stated = _config_of(found.files, yolo, places), []
+        listed = yolo.split and labelled.spelled(yolo.split, config.splits, config.name)
+        if listed and isinstance(given, Tree) and config.file and config.file.root is found.tree.root:
+            folder = labelled.joined(home, posixpath.dirname(config.file.path))
+            stated = data_yaml.locations(config, folder, yolo.split, places, home + "/")[1]
+    entries = _images(found, home, [at[len(home) + 1 :] for at in stated], yolo.split, places, from_yaml)
+    files = _label_files([entry.path for entry in entries if entry.image], found.files, home, places)
+    if not files and all(entry.image for entry in entries) and not (from_yaml and yolo.split == "test"):
+        raise SourceError(f"no image in {found.tree.name} has a label file, such as labels/a.txt for images/a.jpg")
+    folders = set(map(posixpath.dirname, files))
 
-    def entry(pair: tuple[File, File | None]) -> Entry:
+    def fill(entry: Entry, tracked: bool) -> bool:
+        """Returns whether it has the ids of tracks."""
         try:
-            return Entry(pair[0].path, pair[0], _objects(pair[1], names, name, "kpt_shape" in config))
+            entry.objects = _objects(files.get(entry.path), config, tracked)
         except SourceError as error:
-            return Entry(pair[0].path, pair[0], problem=str(error))
+            entry.problem = str(error)
+        return entry.objects is not None and "track_id" in entry.objects.attributes
 
-    return Labelled(
-        list(overlapped(entry, zip(images, labels, strict=True), tree.remote)), dict.fromkeys(names or ()), notes
-    )
-
-
-def _config(file: File) -> dict[str, Any]:
-    """Every scalar stays text, or a class named "no" would be False."""
-    try:
-        content = yaml.load(labelled.text_of(file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SourceError(f"{file.name} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
-        raise SourceError(f"{file.name} must have keys such as 'names', 'train' and 'val'")
-    return {key.casefold(): value for key, value in content.items() if value not in ("", "null", "~", "None")}
+    if sum(overlapped(partial(fill, tracked=False), entries, found.tree.remote)):  # then a final 1 is an id too
+        sum(overlapped(partial(fill, tracked=True), entries, found.tree.remote))
+    for entry in () if stated or yolo.split else entries:
+        if posixpath.dirname(entry.path) not in folders and not re.match(_IMAGES, f"{home}/{entry.path}"):
+            entry.problem = f"{home}/{entry.path} has no labels, nor has its folder; move it, or pass a data.yaml"
+    notes, splits = list(found.notes), sorted(lookup.splits_in("/".join(folders).split("/")))
+    notes += [f"Took the splits {splits} together; for one of them, pass split=."] if len(splits) > 1 else []
+    if bare := len(entries) - len(files):
+        notes.append(f"{counted(bare, 'image')} had no label file, and so no objects.")
+    return Labelled(entries, dict.fromkeys(config.names or ()), notes)
 
 
-def _config_in(files: list[File], location: str, places: Places) -> tuple[dict[str, Any], str]:
-    """What names the classes of a folder, and that file's name. A split's folder may have it up to two above."""
-    above, folders = labelled.parent(location), list[Tree]()
-    while len(folders) < 2 and above and re.search(r"(^|/)(images|train|val|valid|test)/?$", location, re.IGNORECASE):
-        folders.append(places.tree(above, "data"))
-        location, above = above, labelled.parent(above)
-    for group in (files, *(folder.list("").files for folder in folders)):
-        group = sorted(group, key=lambda file: (file.path.count("/"), "data" not in file.path))
-        for file in (file for file in group if extension(file.path) in YAML):
-            if re.search(r"^names\s*:", labelled.text_of(file), re.MULTILINE | re.IGNORECASE):
-                return _config(file), file.name
-        for file in group:
-            if (
-                extension(file.path) in (".names", ".labels")
-                or posixpath.basename(file.path).casefold() == "classes.txt"
-            ):
-                return {"names": [line for line in labelled.text_of(file).splitlines() if line.strip()]}, file.name
-    return {}, ""
+def _around(stated: list[str], root: str, config: Config) -> str:
+    """The root or, if splits lie outside it, the folder that holds them all."""
+    if all(f"{at}/".startswith(root + "/") for at in stated):
+        return root
+    common = "/".join(labelled.shared_folders(stated))
+    if not common or common.endswith("/"):
+        raise SourceError(f"the splits of {config.name} lie far apart; ingest one at a time, with split=")
+    return common
 
 
-def _root(config: dict[str, Any], folder: str, places: Places) -> str:
-    """`path` is often another machine's, and then the file's own folder is meant."""
-    path = lookup.cleaned(config["path"]) if isinstance(config.get("path"), str) else ""
-    return stated + "/" if path and isinstance(places.find(stated := _joined(folder, path)), Tree) else folder
+def _config_of(files: list[File], yolo: Yolo, places: Places) -> Config:
+    """A split's folder may have it up to two above."""
+    config, location = data_yaml.among(files, bool(yolo.split)), yolo.data
+    for _ in range(2):
+        if not config and re.search(r"(?i)(^|/)(images|train|val|valid|test)/?$", location):
+            location = labelled.parent(location) or ""
+            config = data_yaml.among(places.tree(location, "data").list("").files, False)
+    return config or Config()
 
 
-def _joined(folder: str, path: str) -> str:
-    while path.startswith("../") and not lookup.is_outside(path):
-        folder, path = labelled.parent(folder or ".") or folder, path[3:]
-    return (path if lookup.is_outside(path) else folder + path).rstrip("/")
+def _images(found: Found, home: str, stated: list[str], split: str | None, places: Places, cwd: bool) -> list[Entry]:
+    """Those of the stated folders and lists. Without any: those of the split's own list, else of its folders."""
+    images, name = {file.path: file for file in images_in(found).files}, found.tree.name
+    texts = [file.path for file in found.files if extension(file.path) == ".txt"]
+    chosen = set() if stated else set(images)
+    if split and not stated:
+        stem = labelled.spelled(split, set(map(labelled.stem, texts)) - set(map(labelled.stem, images)), name)
+        stated = [path for path in texts if labelled.stem(path) == stem]
+        chosen = set() if stated else labelled.in_folder(split, list(images), name)
+    chosen.update(own for path in stated for own in images if own.startswith(path and f"{path}/"))
+    entries = {path: Entry(path, images[path]) for path in chosen}
+    for file in (file for file in found.files if file.path in stated):
+        entries |= {entry.path: entry for entry in _listed(file, found.tree, home, places, cwd)}
+    if not entries:
+        raise SourceError(f"{name} holds no images" + (f" of split={split!r}" if split else ""))
+    return sorted(entries.values(), key=lambda entry: entry.path.replace("/", "\0"))
 
 
-def _around_splits(root: str, config: dict[str, Any], yolo: Yolo, places: Places) -> tuple[Tree, dict[str, Any]]:
-    """The root or, if splits exist outside it, the folder that holds them all, with their paths from there."""
-    wanted = (yolo.split, *labelled.spellings(yolo.split)) if yolo.split else _SPLITS
-    given = {key: own if isinstance(own, list) else [own] for key, own in config.items() if key in wanted}
-    paths = {own: lookup.cleaned(own) for entries in given.values() for own in entries if isinstance(own, str)}
-    found = {own: at for own, path in paths.items() if (at := places.find(_joined(root, path))) is not None}
-    tree = places.tree(root, "data")
-    names = {own: at.root.shown if isinstance(at, Tree) else at.name for own, at in found.items()}
-    if all(name.startswith(tree.root.shown) and "/../" not in name for name in names.values()):
-        return tree, config
-    located = {own: _joined(root, paths[own]) for own in found}
-    located = {own: at if protocol(at) else os.path.abspath(os.path.expanduser(at)) for own, at in located.items()}
-    common = labelled.parent(next(iter(located.values())))
-    while common and not all(at.startswith(common) for at in located.values()):
-        common = labelled.parent(common)
-    if common in (None, "/"):
-        raise SourceError(f"the splits of {shown(yolo.data)} lie far apart; ingest one at a time, with split=")
-    moved = {own: at.removeprefix(common or "") for own, at in located.items()}
-    splits = {key: [moved.get(str(own), own) for own in entries] for key, entries in given.items()}
-    return places.tree(common or "", "data"), config | splits
+def _listed(file: File, tree: Tree, home: str, places: Places, cwd: bool) -> list[Entry]:
+    """A line with "./" counts from its list. Others count from the working folder or, if none is there, the list."""
+    lines = [line.strip().replace("\\", "/") for line in labelled.text_of(file).splitlines() if line.strip()]
+    folder = labelled.joined(home, posixpath.dirname(file.path))
+    # CVAT's lines start with "data/", as Darknet's do.
+    for base, start in [(".", "")] * (cwd and bool(file.local_path)) + [(folder, ""), (home, ""), (folder, "data/")]:
+        names = [labelled.joined(folder if line[:2] == "./" else base, line.removeprefix(start)) for line in lines]
+        if any(found := lookup.as_named([name.removeprefix(home + "/") for name in names], tree, places)):
+            break
+    else:
+        found = labelled.moved([lookup.cleaned(line) * (line[:2] != "./") for line in lines], tree, places)
+    return [
+        Entry(labelled.absolute(own[0].name).removeprefix(labelled.absolute(tree.name) + "/"), own[0])
+        if len(own) == 1
+        else Entry(line, problem=f"{line!r}, which {file.name} lists, does not exist")
+        for line, own in zip(lines, found, strict=True)
+    ]
 
 
-def _names(config: dict[str, Any], source: str) -> list[str] | None:
-    names = config.get("names")
-    if isinstance(names, dict):
-        if sorted(names, key=lambda key: (len(key), key)) != list(map(str, range(len(names)))):
-            raise SourceError(f"the ids under 'names' in {source} must count up from 0, not {list(names)!r:.80}")
-        names = [names[str(number)] for number in range(len(names))]
-    if names is None:
-        return None
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise SourceError(f"'names' in {source} must be a list of class names")
-    names = [name.strip() for name in names]
-    first = {name: number for number, name in reversed(list(enumerate(names)))}
-    return [name if first[name] == number else f"{name} ({number})" for number, name in enumerate(names)]
+def _label_files(images: list[str], files: list[File], home: str, places: Places) -> dict[str, File]:
+    """The images of one folder all go by the first rule that finds any of their labels."""
+    texts = {f"{home}/{file.path}": file for file in files if extension(file.path) == ".txt"}
+    beside = [labelled.joined(home, posixpath.splitext(path)[0] + ".txt") for path in images]
+    labels, folders = dict[str, File](), set(map(posixpath.dirname, images))
+    lone = len(folders) == 1 and not lookup.splits_in([*folders]) and "" not in folders
+    for rule in (*_LABELS, _BESIDE_FOLDER) if lone else _LABELS:
+        if (settled := set(map(posixpath.dirname, labels))) == folders:
+            break
+        wanted = [re.sub(*rule, path) for path in beside]
+        for folder in set(map(posixpath.dirname, wanted)):  # the source may be the folder of images itself
+            if not f"{folder}/".startswith(home + "/") and isinstance(tree := places.find(folder + "/"), Tree):
+                texts |= {f"{folder}/{file.path}": file for file in tree.list("").files}
+        found = zip(images, labelled.by_case(wanted, texts), strict=True)
+        labels |= {path: texts[own] for path, own in found if own and posixpath.dirname(path) not in settled}
+    return labels
 
 
-def _listed(
-    config: dict[str, Any], splits: list[str], images: list[File], files: dict[str, File], source: str
-) -> list[File]:
-    """The images of some splits, each of which names folders or lists of files."""
-    by_path, chosen = {image.path: image for image in images}, set()
-    folders = {path[:at] for path in by_path for at, letter in enumerate(path) if letter == "/"} | {"."}
-    for split in splits:
-        given = next((config[key] for key in (split, *labelled.spellings(split)) if key in config), None)
-        if given is None:
-            raise SourceError(f"split={split!r} is not in {source}, which has {[k for k in _SPLITS if k in config]}")
-        for entry in given if isinstance(given, list) else [given]:
-            path = _known_end(entry, folders | files.keys()) if isinstance(entry, str) else None
-            if path is None and split == "test" and len(splits) > 1:  # Roboflow names it even if there is none
-                continue
-            if path is None:
-                raise SourceError(f"{entry!r:.200}, the {split!r} of {source}, is not there, or holds no images")
-            if path in folders:
-                chosen |= {own for own in by_path if path == "." or own.startswith(f"{path}/")}
-                continue
-            for number, line in enumerate(labelled.text_of(files[path]).splitlines(), 1):
-                if line.strip():
-                    own = _known_end(posixpath.join(posixpath.dirname(path), line.strip()), by_path)
-                    if own is None:
-                        raise SourceError(f"{line.strip()!r}, on line {number} of {files[path].name}, does not exist")
-                    chosen.add(own)
-    return [image for image in images if image.path in chosen]
-
-
-def _known_end(path: str, known: Any) -> str | None:
-    """The longest end of a path that is known, since its start may be another machine's, or "../"."""
-    steps = lookup.cleaned(path).split("/")
-    return next((own for start in range(len(steps)) if (own := "/".join(steps[start:])) in known), None)
-
-
-def _label_files(images: list[File], files: dict[str, File], tree: Tree, places: Places) -> list[File | None]:
-    """In "labels" for the last "images" in its path, beside it, or in a folder "labels" beside it or its folder."""
-    texts = {path.casefold(): file for path, file in files.items() if extension(path) == ".txt"}
-
-    def in_labels(path: str) -> str:
-        return re.sub(r"^(.*/|)(images|JPEGImages)/", r"\1labels/", path, count=1, flags=re.IGNORECASE)
-
-    def find(image: File) -> File | None:
-        own = posixpath.splitext(image.path)[0] + ".txt"
-        folder, name = posixpath.split(own)
-        options = [
-            in_labels(own),
-            own,
-            *(posixpath.join(at, "labels", name) for at in (folder, posixpath.dirname(folder))),
-        ]
-        if file := next((texts[path.casefold()] for path in options if path.casefold() in texts), None):
-            return file
-        outside = in_labels(tree.root.shown + own)  # the source may be the folder of images itself
-        return places.file(outside) if not outside.startswith(tree.root.shown) else None
-
-    return list(overlapped(find, images, tree.remote))
-
-
-def _objects(file: File | None, names: list[str] | None, source: str, with_points: bool) -> Annotations:
-    """A line is a class and a box or a polygon, and perhaps a score. A polygon counts as the box around it."""
-    ids, boxes, scores, lines = [], [], [], []
+def _objects(file: File | None, config: Config, tracked: bool) -> Annotations:
+    """A line is a class and a box or a polygon, then perhaps a score, then perhaps a track's id. Repeats count once."""
+    source, rows = file.name if file else "", dict[tuple[float, ...], tuple[float, ...]]()
     for line, text in enumerate(labelled.text_of(file).splitlines() if file else (), 1):
         words = text.replace('"', " ").replace(";", " ").split()
         if len(words) < 5 or all(word.endswith(",") for word in words[:-1]):  # else commas are decimal
             words = " ".join(words).replace(",", " ").split()
         if not words or words[0].startswith("#"):
             continue
-        assert file is not None
-        where = f"line {line} of {file.name}"
+        where = f"line {line} of {source}"
         try:
-            label, *values = map(labelled.number, words[:5] if with_points else words)
+            label, *values = numbers = tuple(map(labelled.number, words))
         except ValueError:
             values = []
         if len(values) < 4 or not label.is_integer():
             raise SourceError(f"{where} is {text.strip()!r:.80}, and not a class id with x, y, width and height")
-        if not 0 <= label < (len(names) if names is not None else 2**31):
-            known = f", but {source} names {counted(len(names), 'class', 'classes')}" if names is not None else ""
+        if not 0 <= label < (config.count or 2**31):
+            known = f", but {config.name} names {counted(config.count, 'class', 'classes')}" if config.count else ""
             raise SourceError(f"{where} has the class id {label:g}{known}")
-        scores.append(values.pop() if len(values) % 2 else None)
+        del values[4 : 4 + config.points]
+        posed = len(values) % 3 == 1 and 2 in values[6::3]  # a visible key point's third number is 2
+        is_id = words[-1].isdecimal() if tracked else words[5:] == ["0"]
+        track = values.pop() if len(values) > 4 and (is_id or (values[-1] > 1 and values[-1].is_integer())) else -1
+        score = values.pop() if len(values) % 2 else np.nan
+        no_polygon = len(values) > 4 and (posed or config.points or max(map(abs, values)) > _FARTHEST_POINT)
+        if no_polygon or score < 0 or score > 1:
+            raise SourceError(
+                f"{where} is no box, and no polygon, with shares and a score from 0 to 1. Key points need the right "
+                "kpt_shape in data.yaml, and a rotated box its four corners"
+            )
         if len(values) > 4:
-            if max(map(abs, values)) > _FARTHEST_POINT:
-                raise SourceError(
-                    f"{where} is no box, and no polygon with shares from 0 to 1. Key points need kpt_shape in data.yaml"
-                )
             xs, ys = values[::2], values[1::2]
             values = [(min(xs) + max(xs)) / 2, (min(ys) + max(ys)) / 2, max(xs) - min(xs), max(ys) - min(ys)]
-        ids.append(int(label))
-        boxes.append(values)
-        lines.append(line)
-    scored = {"scores": np.array([1 if own is None else own for own in scores])} if any(scores) else {}
-    corners = to_corners(np.array(boxes, np.float64).reshape(-1, 4), "cxcywh")
+        rows.setdefault(numbers, (*values, label, score, track, line))
+    table = np.array(list(rows.values()), np.float64).reshape(-1, 8)
+    (labels, tracks, lines), scores = table[:, [4, 6, 7]].T.astype(np.int64), table[:, 5]
+    attributes = {"scores": np.nan_to_num(scores, nan=1)} if not np.isnan(scores).all() else {}
+    attributes |= {"track_id": tracks} if tracked or (tracks >= 0).any() else {}
+    corners = to_corners(table[:, :4], "cxcywh")
     return Annotations(
-        corners, names, np.array(ids, np.int64), scored, file.name if file else "", lines, "line", relative=True
+        corners,
+        config.names,
+        labels,
+        attributes,
+        source,
+        lines.tolist(),
+        "line",
+        relative=True,
+        class_count=config.count,
     )
