@@ -50,14 +50,18 @@ def test_it_takes_every_change_as_a_new_store_does_and_keeps_its_tiles(change, u
     assert needed(new) <= set(objects(url))
 
 
+def release(commit, folder):
+    """Python imports it in that folder."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit, "tilestream"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs an earlier release from the git history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
 @pytest.fixture
 def first_release(tmp_path):
-    """A folder in which Python imports it."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "d6175d5", "tilestream"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the first release from the git history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
-    return tmp_path
+    return release("d6175d5", tmp_path)
 
 
 def test_a_copy_that_the_first_release_made_is_not_made_again(url, first_release):
@@ -69,7 +73,7 @@ def test_a_copy_that_the_first_release_made_is_not_made_again(url, first_release
         store(ts.open(STORE)[:2], url)
 
 
-def test_the_first_release_refuses_format_2(url, first_release):
+def test_the_first_release_refuses_later_formats(url, first_release):
     store(samples(), url)
     before = snapshot(url)
     for arguments in (["info", url], ["ingest", ROOT / "docs/images", url, "--mode", "overwrite"]):
