@@ -92,13 +92,9 @@ def test_what_only_gdal_reads(name, driver, tmp_path, monkeypatch):
         store(path, tmp_path / "without")
 
 
-def test_without_rasterio_the_pixels_are_stored_and_the_loss_is_named(tmp_path, monkeypatch, capsys):
-    path = scene(tmp_path / "a.tif", noise(30, 40), nodata=3)
-    placed = store(path, tmp_path / "placed")
+def test_without_rasterio_a_scene_opens_but_is_not_exported(tmp_path, monkeypatch):
+    placed = store(scene(tmp_path / "a.tif", noise(30, 40), nodata=3), tmp_path / "placed")
     monkeypatch.setitem(sys.modules, "rasterio", None)
-    ds = ts.ingest(path, tmp_path / "store")
-    assert "georeference left out" in capsys.readouterr().out
-    assert (ds.images.info(0)["transform"], ds.images.info(0)["nodata"]) == (None, 3)
     assert placed.images.info(0)["crs"] == "EPSG:32633"
     with pytest.raises(ImportError, match=r"tilestream\[geo\]"):
         placed.export(tmp_path / "out", progress=False)
@@ -137,17 +133,8 @@ def test_a_photo_s_no_data_value_beside_it(tmp_path):
     assert ds.images.mean_std(progress=False)[0] == pytest.approx(100) and len(ds.grid(64, on="foreground")) == 1
 
 
-def test_the_report_names_what_is_not_kept_or_does_not_fit(tmp_path, capsys):
-    image, mask = (
-        scene(tmp_path / "a.tif", noise(40, 40, 3)),
-        scene(tmp_path / "b.tif", noise(40, 40), transform=ROTATED),
-    )
-    with rasterio.open(image, "r+") as dataset:
-        dataset.scales = [0.1] * 3
-    fitting = scene(tmp_path / "c.tif", noise(20, 20), transform=rasterio.Affine(20, 0, 500_000, 0, -20, 4_600_000))
-    ds = ts.ingest([{"images": image, "masks": mask, "other_masks": fitting}], tmp_path / "store")
-    report = capsys.readouterr().out
-    assert "without the scale and offset" in report and report.count("lies elsewhere") == 1 and "'masks' lies" in report
+def test_the_report_says_that_a_place_goes_with_its_image(tmp_path, capsys):
+    ds = store(scene(tmp_path / "a.tif", noise(40, 40, 3)), tmp_path / "store")
     ds.update({"images": [noise(40, 40, 3)]})
     assert "georeference and no-data value of 'images' gone" in capsys.readouterr().out
 

@@ -44,7 +44,7 @@ def gdal_mean(path):
 
 def exported(ds, folder, field="images"):
     ds.export(folder, progress=False)
-    return sorted((folder / field).iterdir())
+    return sorted((folder / field).rglob("*.tif"))
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -200,6 +200,7 @@ def test_exported_predictions_have_the_gaps_of_their_scene(kind, tmp_path):
             assert np.array_equal(pixels, np.atleast_3d(view[name][0]))
     again = store(tmp_path / "0/manifest.csv", tmp_path / "again")
     assert all(np.array_equal(again[name][0], ds[name][0]) for name in fields)
+    assert np.array_equal(by_gdal(*exported(again, tmp_path / "twice", "predicted_masks"))[1], valid)
 
 
 def test_names_scales_and_offsets_are_exported_as_gdal_reads_them(tmp_path):
@@ -212,3 +213,17 @@ def test_names_scales_and_offsets_are_exported_as_gdal_reads_them(tmp_path):
         assert [view.images.info(0)[key] for key in ("scale", "offset")] == [list(scales), list(offsets)]
         with rasterio.open(exported(view, tmp_path / str(number))[0]) as dataset:
             assert (dataset.descriptions, dataset.scales, dataset.offsets) == (names, scales, offsets)
+
+
+def test_grey_among_colours_has_its_scale_in_each_channel(tmp_path):
+    with rasterio.open(grey := scene(tmp_path / "a.tif", noise(8, 8)), "r+") as dataset:
+        dataset.scales = [0.5]
+    ds = store([grey, scene(tmp_path / "b.tif", noise(8, 8, 3))], tmp_path / "store")
+    with rasterio.open(exported(ds, tmp_path / "out")[0]) as dataset:
+        assert list(dataset.scales) == ds.images.info(0)["scale"] == [0.5] * 3
+
+
+def test_thumbnails_spend_no_contrast_on_the_gaps(tmp_path):
+    heights = np.where(np.arange(64)[:, None] < 32, -9999, np.arange(100, 164)).astype(np.int16)
+    ds = store(scene(tmp_path / "a.tif", heights, nodata=-9999), tmp_path / "store")
+    assert np.ptp(np.asarray(ds.show(0)._panels[0].image)[-1]) > 240

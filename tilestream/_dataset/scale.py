@@ -26,7 +26,21 @@ def infos(view: View, field: str, positions: np.ndarray) -> list[Info]:
     corners = [[0, 0]] * len(found) if view.windows is None else view.frames(field, positions)[:, :2].tolist()
     factors = catalog.factors(samples) * float(catalog.stored_scale(field) / catalog.scale(field))
     rows = zip(found, factors.tolist(), corners, strict=True)
-    return [info.seen(factor, *corner) for info, factor, corner in rows]
+    channels = catalog.images[field].channels
+    return [_for_channels(info, channels).seen(factor, *corner) for info, factor, corner in rows]
+
+
+def _for_channels(info: Info, channels: int) -> Info:
+    """As a picture's pixels are read: grey is repeated, and alpha dropped or added."""
+
+    def fitted(values: Any, of_alpha: Any) -> Any:
+        if not values or len(values) == channels:
+            return values
+        colours = values[:3] if len(values) > 2 else values[:1] * 3
+        return (*colours[: 3 if channels > 2 else 1], of_alpha if len(values) % 2 else values[-1])[:channels]
+
+    names, scale, offset = map(fitted, (info.channel_names, info.scale, info.offset), (None, 1.0, 0.0))
+    return info._replace(channel_names=names, scale=scale, offset=offset)
 
 
 def downsample(view: View, factor: Any, mpp: Any) -> View:

@@ -45,7 +45,7 @@ class Prepared:
 
 def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
     image = _with_codec(picture, options, mask)
-    content, valid = image.content, None if mask or picture.valid is None else picture.valid()
+    content, valid = image.content, picture.valid() if picture.valid else None
     missing = nodata.value(content.nodata, content.dtype)
     if valid is not None:
         valid = converted(valid, lambda own: (own[..., :1] != 0) * _VALID)

@@ -79,5 +79,9 @@ class Field:
         """Of some of a level's pixels. `mask` is theirs if it has one."""
         return Validity(self.nodata[level], self.alpha) if mask is None else Validity(None, self.alpha, mask != 0)
 
+    def resizes_by_alpha(self, level: int) -> bool:
+        """Only scenes are. A resize of a photo gives what torchvision's does."""
+        return self.alpha and self.levels[level][1].alpha
+
     def describe(self, shard: Shard) -> str:
         return self.stores[shard.store].describe(shard.key)

@@ -66,7 +66,8 @@ def _read_indirectly(
             return
     wanted = held if cache is not None else np.ones(len(windows), bool)
     wanted &= windows["box"][:, 2] > windows["box"][:, 0]
-    masks = _stored_masks(field, windows, wanted & ((windows["step"] > 0) | (windows["out_size"][:, 0] > 0)))
+    blended = ((windows["step"] > 0) | (windows["out_size"][:, 0] > 0)) & (not field.mask)
+    masks = _stored_masks(field, windows, wanted & blended)
     for i, (sample, level, cached) in enumerate(windows[["sample", "level", "cached"]].tolist()):
         if wanted[i]:
             y0, x0, y1, x1 = windows["box"][i].tolist()
@@ -100,7 +101,7 @@ def _as_shown(
     field: Field, window: np.ndarray, pixels: np.ndarray, validity: Validity, method: str, resampler: Resampler
 ) -> np.ndarray:
     """The pixels of one window's `box`: downsampled, resized and upright."""
-    missing, alpha, mask = validity
+    missing, _, mask = validity
     if step := window["step"][0]:
         (top, left, bottom, right), (y, x) = window["means"][0].tolist(), window["origin"][0].tolist()
         ys, xs = y + np.arange(top, bottom + 1) * step, x + np.arange(left, right + 1) * step
@@ -113,7 +114,7 @@ def _as_shown(
         box = orientation.to_upright(box, np.array([pixels.shape[:2]]), window["orientation"])
         pixels, size, turn = orientation.upright(pixels, turn), size[::-1] if turn > 4 else size, 1
     if size[0]:
-        alpha = alpha and field.levels[window["level"][0]][1].alpha  # a photo is resized as torchvision does it
+        alpha = field.resizes_by_alpha(window["level"][0]) and validity.alpha
         pixels = resample_valid(resampler, missing, pixels, box[0].tolist(), size, method, alpha, mask)
     return orientation.upright(pixels, turn)
 
