@@ -20,6 +20,7 @@ import tilestream as ts
 from tests.changes.support import needed, objects, update
 from tests.ingest.support import Inline, Stop, arrays, assert_images, ingest, stopping_at
 from tilestream._storage import claims, open_store
+from tilestream._storage.backup import backup_of
 from tilestream.errors import ConflictError, MissingError, StorageError
 
 EVERYWHERE = os.environ.get("KILL_EVERYWHERE")
@@ -76,7 +77,7 @@ CHANGES = {
     "create longer": adding("create", 1, 2, 3),
     "append": adding("append", 1, 2),
     "append other": adding("append", 1, 4),
-    "overwrite": adding("overwrite", 5),
+    "overwrite": adding("overwrite", 5, 6),
     "update": lambda url: update(ts.open(url), {"score": range(len(ts.open(url)))}),
     "drop": lambda url: ingest(ts.open(url)[1:], url, mode="overwrite"),
 }
@@ -144,7 +145,16 @@ def test_a_killed_writer_leaves_the_old_store_or_the_new_and_blocks_nobody(chang
         Stepping.step = str
         assert contents(url) in (old, new)
         ds = CHANGES["overwrite"](url)
-        assert contents(url) == [(5, 5)] and set(objects(url)) == needed(ds)
+        assert contents(url) == [(5, 5), (6, 6)] and set(objects(url)) == needed(ds)
+
+
+def test_a_root_that_was_cut_short_from_afar_reads_as_before_on_the_disk_itself(tmp_path):
+    ingest(filled(1), url := tmp_path / "store")
+    (url / "zarr.json").rename(url / backup_of("zarr.json"))
+    (url / "zarr.json").write_text('{"attrib')
+    assert contents(url) == [(1, 1)]
+    ds = ingest(filled(2), url, mode="append")
+    assert contents(url) == [(1, 1), (2, 2)] and set(objects(url)) == needed(ds)
 
 
 def test_a_resumed_ingest_deletes_what_unfinished_jobs_wrote(tmp_path):

@@ -9,6 +9,7 @@ import google_crc32c
 from tilestream._format import parse, version_1, zarr_metadata
 from tilestream._format.manifest import Manifest
 from tilestream._storage import Store
+from tilestream._storage.backup import read_whole
 from tilestream.errors import CorruptError
 
 VERSION = 3
@@ -27,7 +28,13 @@ class Root:
 
 def read_root(store: Store) -> Root:
     """One request. A root with no manifest is no dataset: `zarr.open` makes one wherever it is pointed."""
-    found = store.read_versioned(zarr_metadata.NAME)
+    try:
+        return _parse(store, store.read_versioned(zarr_metadata.NAME))
+    except CorruptError:  # it may be in the midst of being replaced
+        return _parse(store, read_whole(store, zarr_metadata.NAME))
+
+
+def _parse(store: Store, found: tuple[bytes, str] | None) -> Root:
     if found is None:
         return Root()
     try:

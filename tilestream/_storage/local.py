@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tilestream._storage import claims, files
+from tilestream._storage.backup import backup_of, read_whole
 from tilestream._storage.base import Range, Store, conflict
 from tilestream._storage.retry import Transient, retrying
 from tilestream._storage.scope import current_scope
@@ -96,7 +97,7 @@ class LocalStore(Store):
             with files.folder_lock(folder), files.staged(folder, data, name) as staged:
                 if others := claims.rivals(self, inside, name, os.listdir(folder)):
                     raise claims.taken(self, inside, others[0])
-                held, held_version = self.read_versioned(key) or (None, None)
+                held, held_version = read_whole(self, key) or (None, None)
                 if held_version != version and not (may_have_landed and held == data):
                     raise conflict(path)
                 may_have_landed = True
@@ -104,6 +105,7 @@ class LocalStore(Store):
                     os.replace(staged, path)
                 except FileNotFoundError:
                     raise Transient("another writer came between") from None
+                Path(self.describe(backup_of(key))).unlink(missing_ok=True)
             files.sync_folder(folder)
 
         self._guarded(key, attempt)

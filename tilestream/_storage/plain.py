@@ -1,7 +1,6 @@
 """A store on any other file system that fsspec knows."""
 
 import asyncio
-import json
 import posixpath
 import re
 import threading
@@ -14,7 +13,8 @@ import fsspec
 from fsspec.caching import BaseCache
 from fsspec.spec import AbstractBufferedFile
 
-from tilestream._storage import files, open_store
+from tilestream._storage import open_store
+from tilestream._storage.backup import read_whole, write_whole
 from tilestream._storage.base import conflict, versioned
 from tilestream._storage.claims import claimed
 from tilestream._storage.clients import Client
@@ -29,7 +29,6 @@ from tilestream.errors import AccessError, MissingError, StorageError
 
 _TIMEOUT = 600  # seconds; these calls do not show their progress, so only a hang can be told from a slow transfer
 _CACHE_IN_FRONT = re.compile(r"(?:simplecache|filecache|blockcache|cached)(?:://)?::(.+)")
-_REREADS = 3
 
 Method = str | Callable[..., Any]
 """The name of a file system's method, or a function of the file system and a path."""
@@ -96,15 +95,14 @@ class PlainStore(NetworkStore[_PlainClient]):
             self._uncached = open_store(rest, options if "::" in rest else options.get(rest.partition("://")[0]))
 
     def read_versioned(self, key: str) -> tuple[bytes, str] | None:
-        """A document that is cut short, because it is being replaced or its writer was killed, reads as before."""
         if self._uncached:
             return self._uncached.read_versioned(key)
-        data = self._read_fresh(key)
-        for name in (_backup(key), key) * _REREADS:
-            if data is None or not _is_cut_short(key, data):
-                break
-            data = self._read_fresh(name) or data
-        return None if data is None else versioned(data)
+        try:
+            data = bytes(self._do("cat_file", key))
+        except MissingError:
+            return None
+        current_scope().add(bytes=len(data))
+        return versioned(data)
 
     def write(self, key: str, data: bytes) -> None:
         if self._uncached:
@@ -119,7 +117,9 @@ class PlainStore(NetworkStore[_PlainClient]):
         elif self._condition:
             self._swap_if(self._condition, key, data, version)
         else:
-            self._swap_claimed(key, data, version)
+            self._require(key, version)  # so that a writer who has lost already stands in nobody's way
+            with claimed(self, key):
+                write_whole(self, key, data, self._require(key, version))
 
     def _swap_if(self, condition: Condition, key: str, data: bytes, version: str | None) -> None:
         may_have_landed = False
@@ -140,29 +140,11 @@ class PlainStore(NetworkStore[_PlainClient]):
 
         self._request(key, attempt)
 
-    def _swap_claimed(self, key: str, data: bytes, version: str | None) -> None:
-        self._require(key, version)  # so that a writer who has lost already stands in nobody's way
-        with claimed(self, key):
-            held = self._require(key, version)
-            if self._read_fresh(key) == held:  # else the backup is all that there is
-                self.write(_backup(key), held or b"{}")
-            self.write(key, data)
-            with suppress(OSError):
-                self.delete([_backup(key)])
-
-    def _require(self, key: str, version: str | None) -> bytes | None:
-        held, held_version = self.read_versioned(key) or (None, None)
-        if held_version != version:
+    def _require(self, key: str, version: str | None) -> tuple[bytes, str] | None:
+        found = read_whole(self, key)
+        if (found and found[1]) != version:
             raise conflict(self.describe(key))
-        return held
-
-    def _read_fresh(self, key: str) -> bytes | None:
-        try:
-            data = bytes(self._do("cat_file", key))
-        except MissingError:
-            return None
-        current_scope().add(bytes=len(data))
-        return data
+        return found
 
     def children(self, prefix: str = "") -> list[str]:
         async def attempt(client: _PlainClient, scope: Scope, stalls: int) -> list[str]:
@@ -231,17 +213,3 @@ class PlainStore(NetworkStore[_PlainClient]):
         if isinstance(error, OSError | EOFError) or broken_off or status in (409, 412):
             return Transient(detail)
         return StorageError(f"{name}: {detail}")
-
-
-def _backup(key: str) -> str:
-    folder, name = posixpath.split(key)
-    return posixpath.join(folder, f"{files.HIDDEN}before-{name}")
-
-
-def _is_cut_short(key: str, data: bytes) -> bool:
-    """Many file systems empty a file and then fill it."""
-    try:
-        json.loads(data if key.endswith(".json") else "0")
-    except (ValueError, RecursionError):
-        return True
-    return False
