@@ -24,6 +24,7 @@ _USUAL_SPOTS = 1024
 _PIXELS_AT_ONCE = 1 << 22
 _SAMPLES_AT_ONCE = 4096
 _IDS_SHOWN = 20
+_IGNORE_IDS = (255, 65535)
 
 
 class MaskTargets:
@@ -36,10 +37,22 @@ class MaskTargets:
         self._ids = None if classes is None else np.array([self._id(names, own) for own in classes])
         self._greatest = len(names) - 1 if names else np.iinfo(np.int64).max
         held = masks.listed_ids(catalog, field)
+        self._ignored = self._unnamed_ignore_ids(held) if classes is None and not names else []
         if classes is None and names and held and not self._wants(np.array(held)).any() and max(held) > 0:
             raise ValueError(
                 f"none of the ids in {field!r}, {list(held)}, is a named class other than 0; pass classes="
             )
+
+    def _unnamed_ignore_ids(self, listed: Sequence[int] | None) -> list[int]:
+        """No-data, and 255 or 65,535 unless that is the only class, or one in a run of ids."""
+        field = self._catalog.images[self._field]
+        missing = {int(own) for own in field.nodata if own is not None}
+        if listed is None and field.dtype.itemsize > 1:  # too many to list, so they are instances
+            return [*missing, _IGNORE_IDS[-1]]
+        held = masks.stored_ids(self._catalog, self._field, until=1)
+        if not any(own > 0 and own not in (*_IGNORE_IDS, *missing) for own in held):
+            return list(missing)
+        return [*missing, *(own for own in _IGNORE_IDS if own + 1 not in held and not {own - 1, own - 2} <= {*held})]
 
     def _id(self, names: Sequence[str], own: int | str) -> int:
         if isinstance(own, str):
@@ -52,7 +65,10 @@ class MaskTargets:
 
     def _wants(self, ids: np.ndarray) -> np.ndarray:
         if self._ids is None:
-            return (ids > 0) & (ids <= self._greatest)
+            wanted = (ids > 0) & (ids <= self._greatest)
+            for ignored in self._ignored:
+                wanted &= ids != ignored
+            return wanted
         return ids == self._ids[0] if len(self._ids) == 1 else np.isin(ids, self._ids)
 
     def _to_stored(self, regions: np.ndarray, layout: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from tilestream._read.fetch import TileBytes, fetch
 from tilestream._read.field import Field
 from tilestream._read.read import read_into
 from tilestream._read.resize import resample_valid
-from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.boxes import Boxes, DefaultFill
 
 
 class BatchTask:
@@ -94,24 +94,28 @@ def read_images(planner: Planner, plan: BatchPlan, tiles: list[TileBytes] | None
 def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
     first, *later = read.boxes.stages
     pixels = allocate(field, first.sizes, planar=False) if later else out
-    read_into(field, read.plan, tiles, _padded(first, field, pixels), first.treatment(field.mask)[0], resample_quickly)
+    levels = read.plan.windows["level"]
+    read_into(
+        field, read.plan, tiles, _padded(first, field, pixels, levels), first.treatment(field.mask)[0], resample_quickly
+    )
     for stage in later:
         sources, pixels = pixels, out if stage is later[-1] else allocate(field, stage.sizes, planar=False)
         method = stage.treatment(field.mask)[0] if stage.method else "nearest"
-        rows = zip(sources, stage.limits, _padded(stage, field, pixels), read.plan.windows["level"], strict=True)
+        rows = zip(sources, stage.limits, _padded(stage, field, pixels, levels), levels, strict=True)
         for source, box, target, level in rows:
             if target.size:
                 missing, size = field.nodata[level], target.shape[:2]
                 target[...] = resample_valid(resample_quickly, missing, source, box.tolist(), size, method)
 
 
-def _padded(stage: Boxes, field: Field, out: Out) -> Out:
+def _padded(stage: Boxes, field: Field, out: Out, levels: np.ndarray) -> Out:
     """Pad the outputs, and return where their pixels go."""
     if stage.fill is None:
         return out
-    insides = []
-    for whole, (top, left, height, width) in zip(out, np.hstack(stage.content()).tolist(), strict=True):
+    insides, fill, contents = [], stage.treatment(field.mask)[1], np.hstack(stage.content()).tolist()
+    for whole, (top, left, height, width), level in zip(out, contents, levels, strict=True):
         if (height, width) != whole.shape[:2]:
-            whole[...] = stage.treatment(field.mask)[1]
+            missing = field.nodata[level]
+            whole[...] = missing if isinstance(fill, DefaultFill) and missing is not None else fill
         insides.append(whole[top : top + height, left : left + width])
     return insides

@@ -11,6 +11,13 @@ from tilestream._common import whole_number
 from tilestream._format.manifest import MAX_SIDE
 
 
+class DefaultFill(int):
+    """The 0 that was not asked for. It gives way to an image's no-data value."""
+
+
+DEFAULT_FILL = DefaultFill()
+
+
 def as_size(name: str, size: Any) -> tuple[int, int]:
     """(height, width) from one number or two."""
     sides = list(size) if isinstance(size, tuple | list | np.ndarray) else [size]
@@ -90,7 +97,11 @@ class Boxes:
 
     def treatment(self, mask: bool) -> tuple[str, float]:
         """The method that resizes a field, and the value that pads it."""
-        return (self.mask_method, self.mask_fill) if mask else (self.method or "bilinear", self.fill or 0)
+        return (
+            (self.mask_method, self.mask_fill)
+            if mask
+            else (self.method or "bilinear", 0 if self.fill is None else self.fill)
+        )
 
     def moved(self, offsets: np.ndarray) -> "Boxes":
         """The same boxes in images that have these rows of (top, left) more before them."""

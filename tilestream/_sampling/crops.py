@@ -10,7 +10,7 @@ import numpy as np
 from tilestream._common import one_of, whole_number
 from tilestream._sampling import hashing
 from tilestream._sampling.aim import Aim, as_aim
-from tilestream._sampling.boxes import Boxes, as_size
+from tilestream._sampling.boxes import DEFAULT_FILL, Boxes, as_size
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 
@@ -78,8 +78,8 @@ class _FixedCrop(Crop):
     size: int | tuple[int, int]
     _: KW_ONLY
     pad: bool = False
-    fill: float = 0
-    mask_fill: int = 0
+    fill: float = DEFAULT_FILL
+    mask_fill: int = DEFAULT_FILL
 
     def __post_init__(self) -> None:
         as_size("size", self.size)
@@ -106,11 +106,12 @@ class _FixedCrop(Crop):
 class RandomCrop(Aiming, _FixedCrop):
     """A crop of `size` at a uniformly random place.
 
-    With ``on="masks"``, a share `p` of the crops hold a pixel of one of `classes`: ids or names, by default all but 0.
-    With ``on="foreground"`` they hold tissue or valid data, and with ``on="objects"`` an object's centre.
+    With ``on="masks"``, a share `p` of the crops hold a pixel of one of `classes`: ids or names, by default all but 0
+    and the ignore id. With ``on="foreground"`` they hold tissue or valid data, and with ``on="objects"`` an object's
+    centre.
 
     An image that is too small is an error, unless `pad=True`. It then lies at the top left of its crop, and the rest
-    is `fill`, or `mask_fill` in masks.
+    is `fill`, or `mask_fill` in masks. By default those are the no-data value, or 0 where there is none.
     """
 
     def __post_init__(self) -> None:
