@@ -36,7 +36,8 @@ SIGNATURES = {
     ts.Dataset.stitch: "self, outputs, *, argmax=False",
     ts.Dataset.pytorch: "self, batch_size=32, *, crop=None, crops_per_image=1, shuffle=True, shuffle_buffer_mb=256, "
     "sampler=None, seed=0, drop_last=False, fields=None, as_tuple=False, transform=None, image_type='tensor', "
-    "batch_transform=None, collate_fn=None, num_workers=None, device=None, rank=None, world_size=None, **unknown",
+    "batch_transform=None, collate_fn=None, num_workers=None, device=None, rank=None, world_size=None, "
+    "even_batches=False, **unknown",
     ts.Dataset.torch_dataset: "self, *, crop=None, fields=None, transform=None, image_type='tensor'",
     ts.Dataset.verify: "self, *, progress=True",
     ts.Dataset.export: "self, folder, *, progress=True",

@@ -192,7 +192,8 @@ class Dataset:
     ) -> "Dataset":
         """A view of windows that cover every pixel, image by image. The last ones move in to end at the edge.
 
-        With ``on="masks"``, it has only the windows that hold one of `classes`: ids or names, by default all but 0.
+        With ``on="masks"``, it has only the windows that hold one of `classes`: ids or names, by default all but 0
+        and the ignore id.
         With ``on="foreground"``, it has those that hold tissue or valid data, and with ``on="objects"`` those that
         hold some of a box.
         """
@@ -205,6 +206,7 @@ class Dataset:
             outputs: Batches of (windows, channels, height, width), in the order of ``pytorch(shuffle=False)``. They
                 may lie on any device, and have a lower resolution. If each batch is a list of a detector's dicts, with
                 "boxes" and "labels", each image is one such dict, with duplicates from overlapping windows merged.
+                Integers are not blended: windows vote, and batches of (windows, height, width) ids give such an image.
             argmax: Yield each image as (height, width) ids, and not as (height, width, channels) float32.
         """
         return Stitched(self._view, outputs, argmax)
@@ -230,6 +232,7 @@ class Dataset:
         device: Any = None,
         rank: int | None = None,
         world_size: int | None = None,
+        even_batches: bool = False,
         **unknown: Any,
     ) -> "Loader":
         """A loader of shuffled batches that reads only the tiles that its crops touch.
@@ -256,7 +259,9 @@ class Dataset:
                 core, and more if a transform waits for the network. 0 does the work in the caller, for debugging.
             device: Where batches arrive. To CUDA they are copied one batch ahead.
             rank: This process's rank. By default that of the process group, or of torchrun.
-            world_size: The number of ranks, likewise.
+            world_size: The number of ranks, likewise. Under model parallelism both count data-parallel ranks.
+            even_batches: With ``shuffle=False``, repeat samples so that the ranks' last batches have one size, as
+                gathering tensors needs. Shuffled epochs always do. ``batch["padding"]`` marks the repeats.
         """
         from tilestream._loader.epoch import Schedule
         from tilestream._loader.loader import Loader
@@ -268,7 +273,9 @@ class Dataset:
         if image_type in ("numpy", "pil", "lazy") and transform is None and collate_fn is None:
             raise ValueError(f"image_type={image_type!r} is what a transform or collate_fn receives, but there is none")
         view = self._view
-        schedule = Schedule(view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size)
+        schedule = Schedule(
+            view, batch_size, crops_per_image, shuffle, sampler, seed, drop_last, rank, world_size, even_batches
+        )
         builder = SampleBuilder(view, crop, fields, transform, image_type, collate_fn)
         names = ["paths", *["image_id"] * bool(view.catalog.objects)] if fields is None else []
         tuple_keys = [key for key in builder.keys if key not in names] if as_tuple else None

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torchvision.transforms import v2
 
 import tilestream as ts
 from tests.ingest.support import assert_images
@@ -69,7 +70,7 @@ def test_weights_fall_towards_the_edge(ds):
 @pytest.mark.parametrize("padding", ["none", "loader", "centred", "own"])
 @pytest.mark.parametrize("factor", [1, 2, 4])
 def test_lower_resolutions_with_and_without_padding(factor, padding, ds):
-    view = ds[[4, 2, 3]]
+    view = ts.concat([ds])[[4, 2, 3]]  # which no other loader has read
     grid = view.grid(32)
     crop = {"loader": ts.RandomCrop(32, pad=True), "centred": ts.CenterCrop(32, pad=True)}.get(padding)
     windows = [window.float()[None] for batch in pixels(grid, crop=crop) for window in batch]
@@ -110,19 +111,64 @@ def test_a_later_full_window_tells_padding_from_scaling(multiple, factor, tmp_pa
         np.testing.assert_allclose(found[2:-2, 2:-2], image[2:-2, 2:-2], atol=2)
 
 
-def test_what_the_loader_did_is_undone_and_what_a_transform_did_is_doubted(ds):
+def test_what_the_loader_did_is_undone_and_what_a_transform_did_is_refused(ds):
     centred = ds.grid(40).pytorch(4, shuffle=False, crop=ts.CenterCrop(40, pad=True))
     outputs = [batch["images"] for batch in centred]
     next(iter(ds.grid(40).pytorch(1)))
     for given in (outputs, (batch["images"] for batch in centred)):
         assert_images(list(ds.grid(40).stitch(given)), as_floats(ds))
     grid, ramp = ds[4:].grid(64), torch.arange(100.0).expand(1, 1, 100, 100)
+    list(pixels(grid))
     assert next(grid.stitch([ramp]))[0, -1, 0] > 98
     padding = {"images": lambda image: functional.pad(image, (0, 24, 0, 24))}
-    with pytest.warns(UserWarning, match="padding to lie right and below"):
+    with pytest.raises(ValueError, match="its loader has a transform"):
         next((grid := ds[2:3].grid(40)).stitch(pixels(grid, transform=padding)))
-    with pytest.warns(UserWarning, match="to cover 16x16, not 40x40"):
+    with pytest.raises(ValueError, match="cannot know how window 0"):
         next(ds[[2]].grid(40).stitch([torch.zeros(1, 1, 8, 8)]))
+
+
+CROPS = [None, ts.CenterCrop(24, pad=True), ts.RandomCrop(24, pad=True), ts.Resize((24, 24), "nearest")]
+
+
+@pytest.mark.parametrize("stitched_before", [False, True])
+@pytest.mark.parametrize("later", [*CROPS, "a new dataset"])
+@pytest.mark.parametrize("crop", CROPS)
+def test_kept_outputs_are_put_back_right_or_refused(ds, crop, later, stitched_before):
+    grid = ts.concat([ds])[2:3].grid(24)
+    outputs = list(pixels(grid, crop=crop))
+    if stitched_before:
+        assert_images(list(grid.stitch(outputs)), as_floats(ds[2:3]))
+    if later == "a new dataset":
+        grid = ts.concat([ds])[2:3].grid(24)
+    else:
+        own = list(pixels(grid, crop=later))
+        if stitched_before:
+            assert_images(list(grid.stitch(own)), as_floats(ds[2:3]))
+    if crop == later or (crop is None and later == "a new dataset"):
+        assert_images(list(grid.stitch(outputs)), as_floats(ds[2:3]))
+    elif later is not None or not isinstance(crop, ts.RandomCrop):
+        with pytest.raises(ValueError, match="cannot know how window 0"):
+            list(grid.stitch(outputs))
+
+
+@pytest.mark.parametrize("factor", [1, 4])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64, bool])
+def test_integers_vote_and_the_nearest_window_wins(ds, dtype, factor):
+    grid, ids = ts.concat([ds])[4:].grid((64, 48), (64, 16)), np.array([0, 200]).astype(dtype)
+    outputs = np.broadcast_to(ids[:, None, None], (2, 64 // factor, 48 // factor))
+    expected = np.broadcast_to(ids.repeat(32), (64, 64))
+    assert_images(list(grid.stitch([outputs])), [expected])
+    assert_images(list(grid.stitch([torch.tensor(outputs)[:, None]], argmax=True)), [expected])
+    assert_images(list(grid.stitch([outputs[:, None]])), [expected[..., None].astype(np.float32)])
+
+
+def test_many_windows_outvote_one_and_ids_can_be_stored(tmp_path):
+    ds = store([noise(36, 36, 3)], tmp_path / "store")
+    grid, outputs = ds.grid(32, 2), torch.full((9, 32, 32), 2**24 + 1)
+    outputs[4] = 7
+    assert np.unique(next(grid.stitch([outputs]))).tolist() == [2**24 + 1]
+    ds = ds.update({"predicted_masks": grid.stitch([outputs % 4])}, progress=False)
+    assert ds.predicted_masks.counts().tolist() == [[0, 36 * 36]]
 
 
 def test_a_dataset_can_be_pickled_after_a_pass_with_a_crop_function(ds):
@@ -168,11 +214,10 @@ def test_outputs_that_do_not_fit_are_refused(ds):
     for options in ({}, {"sampler": [1, 0, 2, 3]}):
         with pytest.raises(ValueError, match="pass shuffle=False"):
             next(grid.stitch(batch["images"] for batch in grid.pytorch(**options)))
-    with pytest.warns(UserWarning, match="pass shuffle=False"):
+    with pytest.raises(ValueError, match="pass shuffle=False"):
         next(grid.stitch([batch["images"] for batch in grid.pytorch()]))
-    list(grid.pytorch(crop=16))
-    with pytest.warns(UserWarning, match="pass shuffle=False"):
-        assert next(grid.stitch([good + 1])).all()
+    with pytest.raises(ValueError, match="moves them so"):
+        next(grid.stitch(pixels(grid, transform=v2.RandomHorizontalFlip())))
     with pytest.raises(ValueError, match="crops its windows at random"):
         next(grid.stitch(pixels(grid, crop=16)))
 

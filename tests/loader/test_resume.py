@@ -110,6 +110,22 @@ def test_ranks_get_disjoint_samples_equal_counts_and_marked_padding(many, count,
     assert sorted(i for run in runs for i in indices(run)) == list(range(count))
 
 
+@pytest.mark.parametrize(("count", "repeats"), [(22, 0), (24, 0), (17, 3), (19, 1), (2, 2), (13, 0)])
+def test_in_order_no_sample_comes_twice_unless_a_batch_would_be_empty(tiny, count, repeats):
+    def loaders(**options):
+        return [tiny[:count].pytorch(4, shuffle=False, rank=rank, world_size=4, **options) for rank in range(4)]
+
+    runs, even = [list(own) for own in loaders()], [list(own) for own in loaders(even_batches=True)]
+    assert {len(own) for own in (*runs, *even, *loaders())} == {-(-count // 16)}
+    assert sum(int(batch["padding"].sum()) for run in runs for batch in run) == repeats
+    assert list(map(indices, runs)) == list(map(indices, even)) == [list(range(r, count, 4)) for r in range(4)]
+    assert len({len(run[-1]["index"]) for run in even}) == 1
+    for first, resumed, run in zip(loaders(), loaders(), runs, strict=True):
+        next(iter(first))
+        resumed.load_state_dict(first.state_dict())
+        assert count <= 16 or same(list(resumed), run[1:])
+
+
 def test_torchruns_variables_count_unless_the_arguments_are_given(tiny, monkeypatch):
     loader = tiny.pytorch(10, shuffle=False)
     monkeypatch.setenv("RANK", "1")

@@ -280,9 +280,9 @@ def warnings_of(ds, **options):
     ],
     ids=["v1", "one field", "batch", "function"],
 )
-def test_objects_that_are_left_behind_are_warned_about(ds, options):
-    (message,), _ = warnings_of(ds, crop=100, num_workers=0, **options)
-    assert "leaves the boxes in 'objects' where they were" in message
+def test_objects_that_are_left_behind_are_refused(ds, options):
+    with pytest.raises(ValueError, match="does not move the boxes in 'objects'"):
+        list(ds.pytorch(4, crop=100, num_workers=0, **options))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -20,7 +20,7 @@ def loss_of(network, batch):
 
 
 def noted(batch):
-    return torch.column_stack([batch["index"], batch["padding"], batch["box"]]).tolist()
+    return torch.column_stack([batch["index"], batch.get("padding", batch["index"] < 0), batch["box"]]).tolist()
 
 
 def ddp(ds, folder):
@@ -65,9 +65,20 @@ def fabric(ds):
     return seen
 
 
+def fabric_with_one_model(ds):
+    from lightning import Fabric
+    from lightning.fabric.strategies import ModelParallelStrategy
+
+    strategy = ModelParallelStrategy(lambda network, mesh: network, data_parallel_size=1, tensor_parallel_size=2)
+    loader = ds.pytorch(4, crop=4)
+    Fabric(accelerator="cpu", devices=2, strategy=strategy).launch()
+    return list(map(noted, loader))
+
+
 def lightning(ds, folder):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.strategies import ModelParallelStrategy
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -84,12 +95,22 @@ def lightning(ds, folder):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.01)
 
-    def trainer(**options):
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        return lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, **quiet, **options)
+    class Estimating(Module):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1 / self.trainer.estimated_stepping_batches)
 
-    def fit(checkpoint=None, **options):
-        module = Module()
+    class Shared(Module):
+        def configure_model(self):
+            pass
+
+    def trainer(strategy="ddp", max_epochs=3, **options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        return lightning.Trainer(
+            accelerator="cpu", devices=2, strategy=strategy, max_epochs=max_epochs, **quiet, **options
+        )
+
+    def fit(checkpoint=None, kind=Module, **options):
+        module = kind()
         trainer(**options).fit(
             module, ds.pytorch(4, crop=4), ds.pytorch(4, crop=4, shuffle=False), ckpt_path=checkpoint
         )
@@ -100,10 +121,14 @@ def lightning(ds, folder):
     seen = {"unbroken": fit(callbacks=[every_step, every_epoch])}
     for name in ("step=2", "step=4", "step=7", "epoch=0"):
         seen[name] = fit(folder / f"{name}.ckpt", enable_checkpointing=False)
+        seen[f"{name}, estimated"] = fit(folder / f"{name}.ckpt", Estimating, enable_checkpointing=False)
+    seen["fabric"] = fabric(ds)
+    shared = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    seen["Lightning, one model"] = fit(kind=Shared, strategy=shared, max_epochs=1, enable_checkpointing=False)
     seen["overfitted"] = fit(overfit_batches=2, enable_checkpointing=False)
     module = Module()
     trainer(enable_checkpointing=False).validate(module, ds.pytorch(4, crop=4, shuffle=False), verbose=False)
-    return {**seen, "validated": module.validated, "fabric": fabric(ds)}
+    return {**seen, "validated": module.validated, "Fabric, one model": fabric_with_one_model(ds)}
 
 
 if __name__ == "__main__":

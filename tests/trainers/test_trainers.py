@@ -37,8 +37,8 @@ def run(program, tmp_path):
     return [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in "01"]
 
 
-def check_epoch(first, second):
-    assert list(map(len, first)) == list(map(len, second)) == [4, 4, 4, 2]
+def check_epoch(first, second, repeats=1):
+    assert (list(map(len, first)), list(map(len, second))) == ([4, 4, 4, 2], [4, 4, 4, 1 + repeats])
     samples = [sample for batch in first + second for sample in batch]
     assert sorted(index for index, padding, *_ in samples if not padding) == list(range(27))
 
@@ -57,13 +57,17 @@ def test_lightning_fits_validates_and_resumes(ds, tmp_path):
     first, second = run("lightning", tmp_path)
     for start in (0, 4, 8):
         check_epoch(first["unbroken"][start : start + 4], second["unbroken"][start : start + 4])
-    check_epoch(first["validated"], second["validated"])
+    check_epoch(first["validated"], second["validated"], repeats=0)
     check_epoch(first["fabric"], second["fabric"])
     for seen in (first, second):
         assert seen["overfitted"] == seen["unbroken"][:2] * 3
         assert seen["unbroken"][:4] != seen["unbroken"][4:8]
         for name, steps in {"step=2": 2, "step=4": 4, "step=7": 7, "epoch=0": 4}.items():
             assert seen[name] == seen["unbroken"][steps:], name
+            assert seen[f"{name}, estimated"] == seen[name], name
+    for trainer in ("Lightning", "Fabric"):
+        assert first[f"{trainer}, one model"] == second[f"{trainer}, one model"]
+        assert sorted(index for batch in first[f"{trainer}, one model"] for index, *_ in batch) == list(range(27))
 
 
 def test_a_loader_in_order_looks_sequential_to_trainers(ds):

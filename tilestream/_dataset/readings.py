@@ -1,7 +1,7 @@
 """How loaders have read a grid, which `stitch` has to undo but cannot see in a model's outputs."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilestream._sampling.crops import Chain
 
@@ -14,20 +14,31 @@ class Reading:
 
     in_order: bool
     crop: Chain | None
-    """None if it is a user's function."""
+    """None if it cannot be undone, as a user's function."""
     transformed: bool
-    """Whether a user's code may have padded or resized the windows."""
+    """Whether a user's code may have padded the windows."""
+    stitched: set[int] = field(default_factory=set)
+    """Checksums of some of its outputs, once they were stitched."""
+
+    @property
+    def kind(self) -> tuple[bool, Chain | None, bool]:
+        return self.in_order, self.crop, self.transformed
 
     @classmethod
-    def of(cls, in_order: bool, crop: Chain, transformed: bool) -> "Reading":
-        return cls(in_order, None if crop.custom else crop, transformed)
+    def of(cls, in_order: bool, crop: Chain, transformed: bool, at_random: bool) -> "Reading":
+        """`at_random` says that a transform moves the windows in a way of its own each time."""
+        return cls(in_order, None if crop.custom or at_random else crop, transformed)
 
 
 @dataclass
 class Passes:
     started: Reading | None = None
-    finished: Reading | None = None
-    """The latest of each."""
+    """The latest."""
+    finished: list[Reading] = field(default_factory=list)
+    """One of each kind, the latest last."""
+
+    def finish(self, reading: Reading) -> None:
+        self.finished = [*(own for own in self.finished if own.kind != reading.kind), reading]
 
 
 class Readings:

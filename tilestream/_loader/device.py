@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tilestream._common import warn
 from tilestream._loader.transforms import left_behind, objects, seeding
 from tilestream._loader.transforms.collate import map_tensors
 from tilestream._loader.transforms.transform import Transform
@@ -38,7 +37,10 @@ class Mover:
         return batch
 
     def start(self, batch: Any) -> Any:
-        return batch if self.device is None else map_tensors(self._moved, batch)
+        return batch if self.device is None else map_tensors(self._moved, batch, self._moved_by_itself)
+
+    def _moved_by_itself(self, item: Any) -> Any:
+        return item if (moved := item.to(self.device)) is None else moved
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         on_mps = self.device is not None and self.device.type == "mps"  # which has no float64
@@ -68,7 +70,7 @@ class CudaMover(Mover):
 
     def prepare(self, batch: Any) -> Any:
         with torch.cuda.device(self.device):  # a new thread would otherwise open a context on device 0
-            return map_tensors(torch.Tensor.pin_memory, batch)
+            return map_tensors(torch.Tensor.pin_memory, batch, _pinned_by_itself)
 
     def start(self, batch: Any) -> Any:
         with torch.cuda.stream(self._stream):
@@ -79,8 +81,18 @@ class CudaMover(Mover):
         batch, copied = started
         current = torch.cuda.current_stream(self.device)
         current.wait_event(copied)
-        map_tensors(lambda tensor: tensor.record_stream(current), batch)
-        return batch
+
+        def recorded(tensor: torch.Tensor) -> torch.Tensor:
+            tensor.record_stream(current)
+            return tensor
+
+        # Users' own classes hide their tensors from `record_stream`, so they move on the current stream.
+        return map_tensors(recorded, batch, self._moved_by_itself)
+
+
+def _pinned_by_itself(item: Any) -> Any:
+    pinned = item.pin_memory() if hasattr(item, "pin_memory") else None
+    return item if pinned is None else pinned
 
 
 def mover_for(device: torch.device | None) -> Mover:
@@ -109,8 +121,7 @@ def transform_batch(transform: Transform, batch: Any, seed: int, device: torch.d
 
 
 def _takes_objects(transform: Transform) -> bool:
-    given = bool(transform.boxed.objects and transform.image_fields and transform.whole)
-    return given and (transform.uses_v2 or not transform.moves)
+    return bool(transform.boxed.objects and transform.image_fields and transform.whole)
 
 
 def _on_canvas(targets: Any, images: Any) -> Any:
@@ -118,11 +129,3 @@ def _on_canvas(targets: Any, images: Any) -> Any:
     if objects.is_target(targets):
         return objects.as_bounding_boxes(targets, left_behind.size_of(images))
     return list(map(_on_canvas, targets, images))
-
-
-def warn_of_boxes(transform: Transform) -> None:
-    """If a `batch_transform` would move images away from them."""
-    boxed = transform.boxed
-    for key in [*boxed.plain, *([] if _takes_objects(transform) else boxed.objects)] if transform.moves else ():
-        if key not in transform.per_field:
-            warn(left_behind.message("batch_transform", key, key in boxed.objects))

@@ -13,6 +13,7 @@ from tilestream._common import whole_number
 from tilestream._dataset.splits import strata
 from tilestream._dataset.targets import foreground_areas
 from tilestream._dataset.view import View
+from tilestream._loader import trainers
 from tilestream._loader.transforms import seeding
 from tilestream._sampling import hashing, order, weighted
 from tilestream._sampling.aim import FOREGROUND
@@ -56,7 +57,11 @@ class Epoch:
     total: int
 
     def __len__(self) -> int:
-        return self.schedule.per_rank(self.total - self.start.consumed, self.ranks)
+        schedule, remaining = self.schedule, self.total - self.start.consumed
+        count = schedule.per_rank(remaining, self.ranks)
+        ends_in_a_repeat = count > 0 and (count - 1) * self.ranks + self.rank >= remaining
+        needed = schedule.shuffle or schedule.even_batches or (count - 1) % schedule.batch_size == 0
+        return count - (ends_in_a_repeat and not needed)  # a batch is never empty
 
     def items(self, start: int, stop: int) -> Items:
         schedule, repeats = self.schedule, self.schedule.crops_per_image
@@ -108,6 +113,7 @@ class Schedule:
     drop_last: bool
     rank: int | None
     world_size: int | None
+    even_batches: bool
 
     def __post_init__(self) -> None:
         self.batch_size = whole_number("batch_size", self.batch_size, 1)
@@ -136,7 +142,7 @@ class Schedule:
         if self.rank is not None and self.world_size is not None:
             return int(self.rank), int(self.world_size)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+            return trainers.data_parallel_place()
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         return 0, 1

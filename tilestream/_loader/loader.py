@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilestream._common import clamp, megabytes, whole_number
-from tilestream._dataset.readings import Reading
 from tilestream._host import cores
 from tilestream._loader import trainers
-from tilestream._loader.device import check_device, mover_for, transform_batch, warn_of_boxes
+from tilestream._loader.device import check_device, mover_for, transform_batch
 from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
 from tilestream._loader.stats import Stats
+from tilestream._loader.transforms.left_behind import plain_warning
 from tilestream._loader.transforms.samples import SampleBuilder
 from tilestream._loader.transforms.transform import Transform
+from tilestream._loader.transforms.watch import Watcher
 from tilestream._loader.transforms.workers import WorkerPool
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.scope import Scope
@@ -64,7 +65,8 @@ class Loader:
             self._batch_transform = Transform(
                 "batch_transform", batch_transform, keys, builder.masks, builder.planner.several, builder.boxed
             )
-            warn_of_boxes(self._batch_transform)
+            self._batch_transform.check_pipelines()
+            self._watcher = Watcher(self._batch_transform)
         self._cursor = Cursor()
         self._current_pass: object | None = None
         """The pass that moves the cursor. None while the next pass is to start from it."""
@@ -93,6 +95,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If a loaded state is in that epoch, the pass still resumes it."""
+        trainers.restore_saved_states()
         if whole_number("epoch", epoch, 0) != self._cursor.epoch or self._current_pass:
             self._cursor, self._current_pass = Cursor(int(epoch)), None
 
@@ -158,8 +161,10 @@ class Loader:
         pipeline.prepare = mover.prepare
         own.pipelines.add(pipeline)
         moving: list[Any] = []
-        planner, transformed = self._builder.planner, self._builder.needed or self._batch_transform is not None
-        passes, reading = planner.view.passes, Reading.of(epoch.in_order, planner.crops[0], transformed)
+        passes, reading = (
+            self._builder.planner.view.passes,
+            self._builder.reading(epoch.in_order, self._batch_transform),
+        )
         passes.started = reading
         try:
             for start in range(0, len(epoch), self.batch_size):
@@ -170,11 +175,14 @@ class Loader:
                     moving.append(mover.start(pipeline.take()))
                 if self._batch_transform:
                     began = time.perf_counter()
+                    check = self._watcher.batch(batch)
                     batch = transform_batch(self._batch_transform, batch, epoch.batch_seed(start), mover.device)
+                    for key in check(batch):
+                        self._builder.cautions.messages.setdefault(key, plain_warning("batch_transform", key))
                     scope.add(transform_seconds=time.perf_counter() - began)
                 if stop == len(epoch):
                     pipeline.close()  # now, since a trainer that knows the length never asks again
-                    passes.finished = reading
+                    passes.finish(reading)
                 if self._current_pass is this_pass:
                     self._cursor = epoch.after(stop)
                     self._current_pass = this_pass if stop < len(epoch) else None

@@ -4,6 +4,7 @@ Threads make each batch, whole or in parts. For users' code they hand the parts 
 caller does it all. Threads hold no reference to the loader, and `close` joins them.
 """
 
+import atexit
 import os
 import sys
 import threading
@@ -55,6 +56,7 @@ class Pipeline:
         self._pending: deque[Future[Any]] = deque()
         self._failure: Exception | None = None
         self._process, self._started = os.getpid(), False
+        atexit.register(self.close)  # while threads still run
 
     def _divide(self) -> Budget:
         builder = self._builder
@@ -132,11 +134,12 @@ class Pipeline:
         last = self._part(task, rows)
         return self.prepare(task.finish([*(other.result() for other in others), last]))
 
-    def close(self) -> None:
-        # The garbage collector can end a forgotten pass anywhere: in a forked child, at exit when threads no longer
-        # run, or in a thread to be joined.
-        if os.getpid() != self._process or sys.is_finalizing():
+    def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The garbage collector can end a forgotten pass anywhere: in a forked child, in a thread to be joined, or at
+        # exit, when threads no longer run and this module's globals may be None.
+        if is_finalizing() or os.getpid() != self._process:
             return
+        atexit.unregister(self.close)
         self._scope.cancelled.set()
         if threading.current_thread().name.startswith("tilestream-"):
             threading.Thread(target=self._join, daemon=True).start()

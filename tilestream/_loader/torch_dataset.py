@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilestream._dataset.readings import Reading
 from tilestream._loader.epoch import Items
 from tilestream._loader.transforms.collate import Box
 from tilestream._loader.transforms.samples import SampleBuilder
@@ -18,8 +17,8 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
 
     def __init__(self, builder: SampleBuilder) -> None:
         self._builder = builder
-        if (crop := builder.planner.crops[0]).steps or builder.needed:  # now, since other processes do the reading
-            builder.planner.view.passes.finished = Reading.of(True, crop, builder.needed)
+        if builder.planner.crops[0].steps or builder.needed:  # now, since other processes do the reading
+            builder.planner.view.passes.finish(builder.reading(in_order=True))
 
     def __len__(self) -> int:
         return len(self._builder.planner.view)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import SequentialSampler
 
-_LIGHTNING_LOOPS = ("lightning.pytorch.loops", "pytorch_lightning.loops")
+_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
+_DATA_PARALLEL = "mesh_data_parallel"  # as torch describes that dimension of the device mesh that Fabric makes
 
 
 def ranks_on_this_host() -> int:
@@ -28,13 +29,33 @@ def sampler_stand_in(set_epoch: Callable[[int], None], samples: int, in_order: b
     return sampler
 
 
-def is_overfitting() -> bool:
-    """Whether the caller is a Lightning trainer with `overfit_batches`.
+def _calling_trainer() -> Any:
+    """Lightning configures a `DataLoader`, and tells any other loader nothing, so only its own frames show it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_LIGHTNING) and module.endswith(".trainer.trainer") and "self" in frame.f_locals:
+            return frame.f_locals["self"]
+    return None
 
-    That puts a new sampler into a `DataLoader`, and tells any other loader nothing, so only its own frames show it.
+
+def is_overfitting() -> bool:
+    """Whether the caller is a Lightning trainer with `overfit_batches`."""
+    return bool(getattr(_calling_trainer(), "overfit_batches", 0))
+
+
+def data_parallel_place() -> tuple[int, int]:
+    """The rank and the number of ranks in a process group. Processes that share one model count as one rank."""
+    if place := getattr(getattr(_calling_trainer(), "strategy", None), "distributed_sampler_kwargs", None):
+        return place["rank"], place["num_replicas"]
+    groups = reversed(torch.distributed.distributed_c10d._world.pg_map)
+    group = next((own for own in groups if own.group_desc == _DATA_PARALLEL), None)
+    return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
+
+
+def restore_saved_states() -> None:
+    """Lightning restores loaders as it sets them up. `estimated_stepping_batches` does that before it has their states.
+
+    It then keeps the states, and this hands them over. At any other time it does nothing.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    loops = (
-        own.f_locals.get("self") for own in frames if str(own.f_globals.get("__name__")).startswith(_LIGHTNING_LOOPS)
-    )
-    return any(getattr(getattr(loop, "trainer", None), "overfit_batches", 0) for loop in loops)
+    loop = getattr(_calling_trainer(), "fit_loop", None)
+    getattr(loop, "_load_combined_loader_states", lambda: None)()

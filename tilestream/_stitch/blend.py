@@ -46,6 +46,45 @@ class Band:
             self.top += count
 
 
+class Votes:
+    """As `Band`, for integers: each value is the one whose windows have the most weight there."""
+
+    def __init__(self, channels: int, rows: int, width: int, dtype: np.dtype) -> None:
+        self.top = 0
+        self._values = [np.zeros((channels, rows, width), dtype)]
+        self._weights = [np.zeros((channels, rows, width), np.float32)]
+        """Each pixel's first candidate, its second, and so on. One with no weight is free."""
+
+    def add(self, output: np.ndarray, top: int, left: int) -> None:
+        _, height, width = output.shape
+        window = np.s_[:, top - self.top : top - self.top + height, left : left + width]
+        uncounted, bell, number = np.ones(output.shape, bool), np.outer(_bell(height), _bell(width)), 0
+        while uncounted.any():
+            if number == len(self._values):
+                self._values.append(np.zeros_like(self._values[0]))
+                self._weights.append(np.zeros_like(self._weights[0]))
+            values, weights = self._values[number][window], self._weights[number][window]
+            here = uncounted & ((values == output) | (weights == 0))
+            np.copyto(values, output, where=here)
+            weights += bell * here
+            uncounted &= ~here
+            number += 1
+
+    def finish(self, bottom: int, as_ids: bool) -> Iterator[np.ndarray]:
+        """The rows above `bottom`: (rows, width, channels), or (rows, width) of the only channel."""
+        rows = self._values[0].shape[1]
+        while (count := min(bottom - self.top, rows)) > 0:
+            winners, most = self._values[0][:, :count].copy(), self._weights[0][:, :count]
+            for values, weights in zip(self._values[1:], self._weights[1:], strict=True):
+                np.copyto(winners, values[:, :count], where=weights[:, :count] > most)
+                most = np.maximum(most, weights[:, :count])
+            yield winners[0] if as_ids else winners.transpose(1, 2, 0).astype(np.float32)
+            for planes in (*self._values, *self._weights):
+                planes[:, : rows - count] = planes[:, count:]
+                planes[:, rows - count :] = 0
+            self.top += count
+
+
 def id_dtype(channels: int) -> np.dtype:
     return np.min_scalar_type(channels - 1)
 

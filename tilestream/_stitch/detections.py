@@ -21,7 +21,7 @@ def as_detections(output: Mapping[str, Any]) -> Detections:
     """Boxes, labels, and whatever else has one number for each box."""
     if "labels" not in output:
         raise ValueError(f"a window's detections need 'boxes' and 'labels', but have {list(output)}")
-    arrays = {key: _array(value) for key, value in output.items()}
+    arrays = {key: as_array(value) for key, value in output.items()}
     boxes, labels = arrays.pop("boxes").astype(np.float64), arrays["labels"]
     boxes = boxes.reshape(0, 4) if not boxes.size else boxes
     if boxes.ndim != 2 or boxes.shape[1] != 4 or labels.shape != (len(boxes),) or not np.isfinite(boxes).all():
@@ -33,7 +33,7 @@ def as_detections(output: Mapping[str, Any]) -> Detections:
     return {"boxes": boxes, **others, "labels": labels.astype(np.int64)}
 
 
-def _array(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if value.is_floating_point() else value).numpy()

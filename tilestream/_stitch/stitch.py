@@ -1,25 +1,51 @@
 """`Dataset.stitch`: pairing a grid's windows with outputs, image by image."""
 
+import zlib
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilestream._common import counted, warn
+from tilestream._common import counted
 from tilestream._dataset.readings import Reading
 from tilestream._dataset.view import View
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw
-from tilestream._stitch.blend import Band, id_dtype
+from tilestream._stitch.blend import Band, Votes, id_dtype
 from tilestream._stitch.detections import Detections, merged
-from tilestream._stitch.extents import Extents
-from tilestream._stitch.outputs import each_output, resized
+from tilestream._stitch.extents import Extents, Misfit, Size, unknown_padding, whole_factor
+from tilestream._stitch.outputs import each_output, is_integer, resized
 
-_PROBES = 8
+_PROBES, _WINDOWS_PROBED, _SIZES_NOTED = 8, 256, 256
 _BYTES_AHEAD = 256 << 20
-_RANDOM_CROPS = "the grid's loader crops its windows at random, so outputs cannot be put back; leave crop= out"
+_PAST_THE_EDGE = 2  # pixels by which a detector may overshoot
+_RANDOM_CROPS = (
+    "the grid's loader crops its windows at random, or its transform moves them so, and outputs cannot be put back; "
+    "leave that step out"
+)
+_SHUFFLED = "stitch takes outputs in the grid's order, but its last loader has another; pass shuffle=False to that"
+_SEVERAL = "loaders have read this grid with different crops, and the outputs may be those of either"
+_UNSEEN = "no loader has read this grid since the dataset was opened"
+
+
+class Origin(NamedTuple):
+    """A pass that the outputs may come from."""
+
+    crop: Chain
+    extents: Extents
+    stitched: set[int]
+    """As in `Reading`."""
+
+
+class Placement(NamedTuple):
+    """An output is resized to `size`. Of that, `seen` is what the crop took, from (top, left) in the window."""
+
+    size: Size
+    seen: Size
+    top: int
+    left: int
 
 
 class Strips(NamedTuple):
@@ -43,6 +69,8 @@ class Stitched(Iterator[np.ndarray | Detections]):
         self._view, self._argmax = view, argmax
         self._images, self._bounds = _by_image(view)
         self._outputs = each_output(outputs)
+        self._finished = view.passes.finished
+        self._sizes: set[Size] = set()
         self._in_strips = self._each_image()
 
     def __next__(self) -> np.ndarray | Detections:
@@ -51,100 +79,134 @@ class Stitched(Iterator[np.ndarray | Detections]):
     def _each_image(self) -> Iterator[Strips | Detections]:
         earlier = self._view.passes.started
         ahead = list(islice(self._outputs, 1))  # which starts the loader, unless the outputs are made already
-        reading, channels = self._reading(earlier), len(ahead[0]) if ahead else 1
-        if ahead and isinstance(ahead[0], dict):
+        readings, first = self._readings(earlier), ahead[0] if ahead else np.zeros((1, 1, 1))
+        crops = [own.crop for own in readings if own.crop] or [Chain()]
+        if isinstance(first, dict):
             self._outputs = chain(ahead, self._outputs)
-            yield from self._detections(reading.crop, ahead[0])
+            yield from self._detections(crops, first, unseen=not readings)
             return
-        if self._argmax and ahead and channels == 1:
+        channels, dtype = len(first) if first.ndim == 3 else 1, first.dtype
+        votes = is_integer(first) and not (self._argmax and channels > 1)
+        as_ids = self._argmax or first.ndim == 2
+        if self._argmax and ahead and channels == 1 and not votes:
             raise ValueError(
                 "argmax=True needs a channel for each class; for one logit, pass torch.cat([-x, x], dim=1)"
             )
-        if reading.crop is None:
-            raise ValueError(_RANDOM_CROPS)
-        extents = self._extents(reading.crop, reading.transformed, ahead)
+        doubts = ["its loader has a transform" if own.transformed else None for own in readings] or [_UNSEEN]
+        origins = [
+            Origin(crop, self._extents(crop, doubt, ahead), stitched)
+            for crop, doubt, stitched in zip(crops, doubts, [own.stitched for own in readings] or [set()], strict=True)
+        ]
         self._outputs = chain(ahead, self._outputs)
-        del ahead
+        del ahead, first
         if not len(self._view):
             self._check_spent()
         for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
             frame = self._images.frames(self._view.catalog.first_field, np.array([number]))[0]
-            size = tuple(frame[2:].tolist())
-            strips = self._strips(np.arange(start, stop), frame, channels, reading.crop, extents)
-            if self._argmax:
-                yield Strips(size, id_dtype(channels), strips)
+            size, positions = tuple(frame[2:].tolist()), np.arange(start, stop)
+            strips = self._strips(positions, frame, channels, dtype if votes else None, as_ids, origins)
+            if as_ids:
+                yield Strips(size, dtype if votes else id_dtype(channels), strips)
             else:
                 yield Strips((*size, channels), np.dtype(np.float32), strips)
 
-    def _detections(self, crop: Chain | None, like: Detections) -> Iterator[Detections]:
+    def _detections(self, crops: list[Chain], like: Detections, unseen: bool) -> Iterator[Detections]:
         if self._argmax:
             raise ValueError("argmax=True is for scores of pixels, but the outputs are detections")
-        if crop is None:
-            raise ValueError(_RANDOM_CROPS)
         if not len(self._view):
             self._check_spent()
         field = self._view.catalog.first_field
         for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
             positions, frame = np.arange(start, stop), self._images.frames(field, np.array([number]))[0]
             frames = self._view.frames(field, positions)
-            visible, origins, pitches = (
-                _cropped(crop, positions, frames[:, 2:]).moved(frames[:, :2] - frame[:2]).mapping()
-            )
+            cropped = (_cropped(crop, positions, frames[:, 2:]).moved(frames[:, :2] - frame[:2]) for crop in crops)
+            (visible, origins, pitches), *others = (boxes.mapping() for boxes in cropped)
+            for _, own_origins, own_pitches in others:
+                for row in np.flatnonzero(((own_origins != origins) | (own_pitches != pitches)).any(axis=1)):
+                    raise unknown_padding(frames[row, 2:], start + row, _SEVERAL)
             windows, found = visible[:, [1, 0, 3, 2]], []
             for position, window, origin, pitch in zip(positions.tolist(), windows, origins, pitches, strict=True):
                 own = self._next_output(position, None)
                 boxes = own["boxes"] * np.tile(pitch[::-1], 2) + np.tile(origin[::-1], 2)
+                size = window[:1:-1] - window[1::-1]
+                if unseen and (size < self._full_size()).any() and (boxes[:, 2:] > window[2:] + _PAST_THE_EDGE).any():
+                    raise unknown_padding(size.astype(int), position, f"it has boxes outside, and {_UNSEEN}")
                 boxes = boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
                 kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)  # the others lie in padding
                 found.append({key: values[kept] for key, values in (own | {"boxes": boxes}).items()})
             yield merged(found, windows, pitches[:, ::-1], frame[:1:-1], like)
 
-    def _reading(self, earlier: Reading | None) -> Reading:
-        """The pass that the outputs come from: surely one that has just started, and else probably the last."""
-        passes = self._view.passes
-        sure = passes.started is not earlier
-        reading = passes.started if sure else passes.finished or passes.started
-        if reading and not reading.in_order:
-            message = "stitch takes outputs in the grid's order, but its loader has another; pass shuffle=False to that"
-            if sure:
-                raise ValueError(message)
-            warn(message)
-        # If the outputs are right, they are not those of a shuffled pass, whose crop then says nothing about them.
-        return reading if reading and reading.in_order else Reading(True, Chain(), False)
+    def _readings(self, earlier: Reading | None) -> list[Reading]:
+        """The passes that the outputs may come from, the latest first. It is surely one that has just started."""
+        started, finished = self._view.passes.started, self._view.passes.finished
+        if started and started is not earlier:
+            readings = [started]
+        else:
+            running = started and started.in_order and started not in finished
+            readings = [*([started] if started and running else []), *reversed(finished)]
+        if readings and not readings[0].in_order:
+            raise ValueError(_SHUFFLED)
+        undone = [own for own in readings if own.in_order and own.crop and self._is_fixed(own.crop)]
+        if readings and readings[0] not in undone:
+            raise ValueError(_RANDOM_CROPS)
+        self._finished = finished
+        return undone
 
-    def _extents(self, crop: Chain, transformed: bool, ahead: list[np.ndarray]) -> Extents:
+    def _is_fixed(self, crop: Chain) -> bool:
+        some = np.arange(0, len(self._view), len(self._view) // _WINDOWS_PROBED + 1)
+        try:
+            _cropped(crop, some, self._view.frames(self._view.catalog.first_field, some)[:, 2:])
+        except ValueError:
+            return False
+        return True
+
+    def _full_size(self) -> Size:
+        view = self._view
+        return view.tiling.size if view.tiling else (int(view.size_range()[1][0]), int(view.size_range()[1][1]))
+
+    def _extents(self, crop: Chain, doubt: str | None, ahead: list[np.ndarray]) -> Extents:
         """Draws outputs into `ahead` up to that of the first full window, unless that is far off."""
         view = self._view
         if crop.steps or not ahead or not len(view):  # then the windows that the loader delivers are the full ones
-            full = crop._size() or (1, 1)
-        else:
-            full = view.tiling.size if view.tiling else (int(view.size_range()[1][0]), int(view.size_range()[1][1]))
-        extents = Extents(full, transformed)
-        if ahead and not crop.steps:
-            reach = min(len(view), _BYTES_AHEAD // (4 * len(ahead[0]) * full[0] * full[1]) + 1)
-            sizes = view.frames(view.catalog.first_field, np.arange(reach))[:, 2:]
-            for position in np.flatnonzero((sizes == full).all(axis=1))[:1].tolist():
-                ahead += islice(self._outputs, position)
-                extents.learn(ahead[-1].shape[1:])
+            return Extents(crop._size() or (1, 1), doubt)
+        extents = Extents(full := self._full_size(), doubt)
+        channels = len(ahead[0]) if ahead[0].ndim == 3 else 1
+        reach = min(len(view), _BYTES_AHEAD // (ahead[0].itemsize * channels * full[0] * full[1]) + 1)
+        sizes = view.frames(view.catalog.first_field, np.arange(reach))[:, 2:]
+        for position in np.flatnonzero((sizes == full).all(axis=1))[:1].tolist():
+            ahead += islice(self._outputs, max(position + 1 - len(ahead), 0))
+            extents.learn(ahead[min(position, len(ahead) - 1)].shape[-2:])
         return extents
 
     def _strips(
-        self, positions: np.ndarray, frame: np.ndarray, channels: int, crop: Chain, extents: Extents
+        self,
+        positions: np.ndarray,
+        frame: np.ndarray,
+        channels: int,
+        voted: np.dtype | None,
+        as_ids: bool,
+        origins: list[Origin],
     ) -> Iterator[np.ndarray]:
+        """`voted` is the dtype of outputs that vote."""
         windows = self._view.frames(self._view.catalog.first_field, positions) - [*frame[:2], 0, 0]
         finished = np.minimum.accumulate(windows[::-1, 0])[::-1]  # the rows that no later window reaches
-        band = Band(channels, int((windows[:, 0] + windows[:, 2] - finished).max(initial=1)), int(frame[3]))
-        table = np.column_stack([positions, finished, windows, *_seen(crop, positions, windows[:, 2:])])
-        for position, above, top, left, height, width, y, x, *sizes in table.tolist():
-            output, seen, delivered = self._next_output(position, channels), sizes[:2], (sizes[2], sizes[3])
-            if delivered == extents.full:
-                extents.learn(output.shape[1:])
-            covered = extents.of(delivered, output.shape[1:], position)
-            size = (covered[0] * seen[0] // delivered[0], covered[1] * seen[1] // delivered[1])
+        shape = channels, int((windows[:, 0] + windows[:, 2] - finished).max(initial=1)), int(frame[3])
+        band = Band(*shape) if voted is None else Votes(*shape, voted)
+        taken = np.stack([np.hstack(_seen(own.crop, positions, windows[:, 2:])) for own in origins], axis=1)
+        table = np.column_stack([positions, finished, windows]).tolist()
+        for (position, above, top, left, height, width), own in zip(table, taken, strict=True):
+            output = self._next_output(position, channels)
+            if voted is not None and not np.can_cast(output.dtype, voted):
+                raise ValueError(f"the output for window {position} is {output.dtype}, but the first is {voted}")
+            output = output.astype(np.float32 if voted is None else voted, copy=False)
+            size, seen, y, x = _placement(own.tolist(), origins, (height, width), output, position)
+            if (height, width) not in self._sizes and len(self._sizes) < _SIZES_NOTED:
+                self._sizes.add((height, width))
+                origins[0].stitched.add(_checksum(output))
             rows, columns = slice(max(-y, 0), min(height - y, seen[0])), slice(max(-x, 0), min(width - x, seen[1]))
-            yield from band.finish(above, self._argmax)
+            yield from band.finish(above, as_ids)
             band.add(resized(output, size, rows, columns), top + max(y, 0), left + max(x, 0))
-        yield from band.finish(int(frame[2]), self._argmax)
+        yield from band.finish(int(frame[2]), as_ids)
 
     def _next_output(self, position: int, channels: int | None) -> Any:
         """Detections have no `channels`."""
@@ -155,7 +217,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
             )
         if isinstance(output, dict) != (channels is None):
             raise ValueError(f"the output for window {position} is of another kind than the first")
-        if channels is not None and len(output) != channels:
+        if channels is not None and len(output := output.reshape(-1, *output.shape[-2:])) != channels:
             raise ValueError(
                 f"the output for window {position} has {len(output)} channels, but the first has {channels}"
             )
@@ -169,6 +231,42 @@ class Stitched(Iterator[np.ndarray | Detections]):
                 f"stitch got more outputs than the {counted(len(self._view), 'window')} of the grid. It takes whole "
                 "batches, (windows, channels, height, width), from one pass over this same grid"
             )
+        if (finished := self._view.passes.finished) is not self._finished and not finished[-1].in_order:
+            raise ValueError(_SHUFFLED)  # a pass that was under way when stitching began
+
+
+def _checksum(output: np.ndarray) -> int:
+    return zlib.crc32(output.tobytes())
+
+
+def _placement(
+    taken: list[list[int]], origins: list[Origin], window: Size, output: np.ndarray, position: int
+) -> Placement:
+    """On which the passes agree that could have given the output. Each has a row of `_seen` in `taken`."""
+    found, placements, misfits, padded = (output.shape[1], output.shape[2]), list[Placement](), [], False
+    for (top, left, height, width, *sides), (_, extents, stitched) in zip(taken, origins, strict=True):
+        delivered = sides[0], sides[1]
+        if tuple(taken[0][4:]) == found and not whole_factor(delivered, found):
+            continue
+        if placements and not padded and stitched and _checksum(output) not in stitched:
+            continue  # its outputs were others
+        if delivered == extents.full:
+            extents.learn(found)
+        try:
+            covered = extents.of(delivered, found, position)
+        except Misfit as error:
+            misfits.append(error)
+            continue
+        size, padded = (
+            (covered[0] * height // delivered[0], covered[1] * width // delivered[1]),
+            padded or covered != delivered,
+        )
+        placements.append(Placement(size, (height, width), top, left))
+    if not placements:
+        raise misfits[0]
+    if len({(own.size, own.top, own.left) for own in placements}) > 1:
+        raise unknown_padding(window, position, _SEVERAL)
+    return placements[0]
 
 
 def _seen(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

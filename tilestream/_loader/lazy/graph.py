@@ -19,6 +19,7 @@ Box = tuple[Any, Any, Any, Any]
 """y0, x0, y1, x1: whole numbers, unless it is resized."""
 
 _PIXELS_AT_ONCE = 1 << 23
+_READS_NOTED = 4
 
 
 class Region(NamedTuple):
@@ -66,6 +67,14 @@ class Node(ABC):
     @abstractmethod
     def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray: ...
 
+    @abstractmethod
+    def origins(self) -> list[tuple["Node", np.ndarray]]:
+        """Each input, with the matrix from (y, x, 1) in this node to the same in that."""
+
+
+def placing(down: float, across: float, top: float, left: float) -> np.ndarray:
+    return np.array([[down, 0, top], [0, across, left], [0, 0, 1]], float)
+
 
 class Leaf(NamedTuple):
     source: "Source"
@@ -87,17 +96,31 @@ class Source(Node):
 
     def __init__(self, reader: Reader, row: int, size: Size, overviews: Overviews) -> None:
         self.reader, self.row, self.size, self.overviews = reader, row, size, overviews
+        self.reads: list[tuple[Box, np.ndarray]] | None = None
+        """While it is watched: what users' code has read of it."""
+
+    def stop_noting(self) -> list[tuple[Box, np.ndarray]]:
+        reads, self.reads = self.reads or [], None
+        return reads
+
+    def origins(self) -> list[tuple[Node, np.ndarray]]:
+        return []
 
     def needs(self, region: Region) -> list[Need]:
         return []
 
     def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
+        if self.reads is not None and len(self.reads) < _READS_NOTED:
+            self.reads.append((region.box, inputs[0].copy(order="K")))
         return inputs[0]
 
 
 class Crop(Node):
     def __init__(self, inner: Node, box: Box) -> None:
         self._inner, self._corner, self.size, self.overviews = inner, box[:2], size_of(box), inner.overviews
+
+    def origins(self) -> list[tuple[Node, np.ndarray]]:
+        return [(self._inner, placing(1, 1, *self._corner))]
 
     def needs(self, region: Region) -> list[Need]:
         top, left = self._corner
@@ -117,6 +140,11 @@ class Pad(Node):
     def __init__(self, inner: Node, rows: np.ndarray, columns: np.ndarray, fill: np.ndarray) -> None:
         self._inner, self._rows, self._columns, self._fill = inner, rows, columns, fill
         self.size = len(rows), len(columns)
+
+    def origins(self) -> list[tuple[Node, np.ndarray]]:
+        """The input starts where the indices first count up from zero."""
+        starts = (((own[:-1] == 0) & (own[1:] == 1)).argmax() for own in (self._rows, self._columns))
+        return [(self._inner, placing(1, 1, *(-int(start) for start in starts)))]
 
     def _taken(self, region: Region) -> tuple[np.ndarray, np.ndarray, Box]:
         y0, x0, y1, x1 = region.box
@@ -169,6 +197,11 @@ class Map(Node):
             if self._turn.swaps and region.size:
                 region = region._replace(size=region.size[::-1])
         return [(node, region) for node in self._inputs]
+
+    def origins(self) -> list[tuple[Node, np.ndarray]]:
+        (height, width), (rows, columns, swaps) = self._inputs[0].size, self._turn
+        mirror = placing(1 - 2 * rows, 1 - 2 * columns, height * rows, width * columns)
+        return [(node, mirror[:, [1, 0, 2]] if swaps else mirror) for node in self._inputs]
 
     def _before(self, box: Box) -> Box:
         (height, width), turn = self._inputs[0].size, self._turn

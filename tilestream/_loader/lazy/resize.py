@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestream._loader.lazy.causes import Cause, running_step
-from tilestream._loader.lazy.graph import Box, Evaluation, Need, Node, Overviews, Region, Size, size_of
+from tilestream._loader.lazy.graph import Box, Evaluation, Need, Node, Overviews, Region, Size, placing, size_of
 from tilestream._read.resize import UNFILTERED
 
 SMALL = 1 << 19
@@ -63,6 +63,9 @@ class Resize(Node):
             if any(leaf.source.reader.aliases(leaf, _LEAST_PSNR) for leaf in leaves):
                 return Cause("a resize of fine detail without antialiasing", _ANTIALIAS)
         return None
+
+    def origins(self) -> list[tuple[Node, np.ndarray]]:
+        return [(self._inner, placing(self._pitch[0], self._pitch[1], *self._source_box[:2]))]
 
     def _under(self, box: Box) -> Box:
         (top, left, bottom, right), (down, across) = self._source_box, self._pitch

@@ -15,8 +15,14 @@ _MOVING = frozenset((
     "CenterCrop", "ElasticTransform", "Pad", "RandomAffine", "RandomCrop", "RandomHorizontalFlip", "RandomIoUCrop",
     "RandomPerspective", "RandomResize", "RandomResizedCrop", "RandomResizedCropAndInterpolation", "RandomRotation",
     "RandomShortestSize", "RandomVerticalFlip", "RandomZoomOut", "Resize", "ScaleJitter",
+    "AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide",
+    "ResizeKeepRatio", "CenterCropOrPad", "RandomCropOrPad",
 ))  # fmt: skip
-_IN_PLACE = re.compile("Dropout|Erasing|Masking|NoOp|Morphological")
+_IN_PLACE = re.compile("Dropout|Erasing|Masking|NoOp|Morphological|Lambda")
+_RESIZING = re.compile("(Random)?(Resize|ShortestSize|Scale)(KeepRatio)?|ScaleJitter|.*MaxSize")
+_WARPING = re.compile("Rotat(e|ion)$|Affine|Perspective|Elastic|Distortion|Spline|ResizedCrop|SizedCrop|Aug|Shuffle")
+_FIXED = re.compile(".*Flip|Transpose|(Center)?Crop|CenterCropOrPad|Pad(IfNeeded)?")
+_OWN_CODE = ("Lambda", "ToPureTensor", "FiveCrop", "TenCrop", "UniformTemporalSubsample")
 
 
 def _module(thing: Any) -> str:
@@ -57,6 +63,34 @@ def moves_pixels(step: Any) -> bool:
         for cls in type(step).__mro__
         if str(cls.__module__).startswith(("torchvision.transforms", "timm", "albumentations"))
     )
+
+
+def resizes(step: Any) -> bool:
+    return moves_pixels(step) and bool(_RESIZING.fullmatch(type(step).__name__))
+
+
+def warps(step: Any) -> bool:
+    """Whether it moves pixels in a way that is hard to see in its results."""
+    return moves_pixels(step) and bool(_WARPING.search(type(step).__name__))
+
+
+def moves_at_random(step: Any) -> bool:
+    """Whether two calls of it may give pixels different places in the frame."""
+    name, angles = type(step).__name__, getattr(step, "degrees", getattr(step, "limit", None))
+    fixed = _FIXED.fullmatch(name) or (name in ("RandomRotation", "Rotate") and np.ptp(angles) == 0)
+    return moves_pixels(step) and not resizes(step) and not (fixed and getattr(step, "p", 1) == 1)
+
+
+def stock_steps(transform: Any) -> list[Any]:
+    """The steps that can run, at any depth of a library's containers. None stands for one whose effect is not known."""
+    if isinstance(transform, list | tuple | torch.nn.ModuleList | torch.nn.Sequential):
+        return [step for inner in transform for step in stock_steps(inner)]
+    known = _module(transform).startswith(("torchvision.transforms", "timm", "albumentations"))
+    if not known or type(transform).__name__ in _OWN_CODE:
+        return [None]
+    if isinstance(chance := getattr(transform, "p", 1), int | float) and chance == 0:
+        return []
+    return stock_steps(transform.transforms) if hasattr(transform, "transforms") else [transform]
 
 
 def takes_one_image(transform: Any) -> bool:
@@ -104,7 +138,7 @@ def translate(step: Any) -> crops.Crop | None:
     if isinstance(step, crops.Crop):
         return step
     if is_torchvision(step, "CenterCrop"):
-        return crops.CenterCrop(tuple(step.size), pad=True)
+        return crops.CenterCrop(tuple(step.size), pad=True, fill=0, mask_fill=0)
     if is_torchvision(step, "RandomCrop"):
         return _random_crop(step)
     if not is_torchvision(step, "Resize", "RandomResizedCrop") or step.size is None:

@@ -82,21 +82,35 @@ def _like(model: Any, values: list[Any]) -> Any:
     return type(model)(*values) if hasattr(model, "_fields") else type(model)(values)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """Dataclasses, and mappings of other libraries, such as a tokeniser's result, keep their type."""
+def map_tensors(
+    function: Callable[[torch.Tensor], Any], batch: Any, on_movable: Callable[[Any], Any] = lambda item: item
+) -> Any:
+    """Objects that hold tensors keep their type. One with a `to` method of its own goes to `on_movable` instead."""
+
+    def movable(item: Any) -> bool:
+        return callable(getattr(type(item), "to", None)) and not isinstance(item, torch.Tensor)
 
     def visit(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return function(item)
+        if movable(item):
+            return on_movable(item)
         if isinstance(item, Mapping):
-            return type(item)({key: map_tensors(function, value) for key, value in item.items()})  # type: ignore[call-arg]
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            return type(item)({key: tree_map(visit, own, is_leaf=movable) for key, own in item.items()})  # type: ignore[call-arg]
+        if names := _tensor_attributes(item):
             item = copy.copy(item)  # and not through its constructor, which may compute
-            for name in (field.name for field in dataclasses.fields(item) if hasattr(item, field.name)):
-                object.__setattr__(item, name, map_tensors(function, getattr(item, name)))
+            for name in names:
+                object.__setattr__(item, name, tree_map(visit, getattr(item, name), is_leaf=movable))
         return item
 
-    return tree_map(visit, batch)
+    return tree_map(visit, batch, is_leaf=movable)
+
+
+def _tensor_attributes(item: Any) -> list[str]:
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [field.name for field in dataclasses.fields(item) if hasattr(item, field.name)]
+    attributes = {} if isinstance(item, type) else getattr(item, "__dict__", {})
+    return [name for name, own in attributes.items() if any(map(torch.is_tensor, tree_leaves(own)))]
 
 
 def tensor_bytes(batch: Any) -> int:

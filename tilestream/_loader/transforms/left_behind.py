@@ -1,16 +1,15 @@
-"""Noticing that a transform has moved an image away from its boxes."""
+"""What is said of labels that a transform leaves behind, and which plain columns hold boxes."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
 from tilestream._dataset.catalog import Catalog
 
-_NAMED_AS_BOXES = re.compile(r"(.*[_ ])?b?box(es)?", re.IGNORECASE)
+_NAMED_AS_BOXES = re.compile(r"(.*[_ ])?(b|bnd|bounding)?box(es)?", re.IGNORECASE)
 
 
 def plain_boxes(catalog: Catalog, columns: Sequence[str]) -> list[str]:
@@ -23,6 +22,14 @@ def plain_boxes(catalog: Catalog, columns: Sequence[str]) -> list[str]:
     return [name for name in columns if _NAMED_AS_BOXES.fullmatch(name) and fits(name)]
 
 
+def nested_boxes(value: Any) -> list[Any]:
+    """What dicts, or lists of dicts, hold under a name like "bbox"."""
+    if isinstance(value, Mapping):
+        named = (([own] if _NAMED_AS_BOXES.fullmatch(str(key)) else nested_boxes(own)) for key, own in value.items())
+        return [own for found in named for own in found if isinstance(own, list | tuple | Mapping) and own]
+    return [own for item in value for own in nested_boxes(item)] if isinstance(value, list) else []
+
+
 def size_of(image: Any) -> tuple[int, ...]:
     """The height and width of a tensor, an array or a PIL image. Nothing for anything else."""
     if isinstance(image, Image.Image):
@@ -31,59 +38,15 @@ def size_of(image: Any) -> tuple[int, ...]:
     return shape[-2:] if isinstance(image, torch.Tensor) else shape[:2]
 
 
-class Before:
-    """A sample as it is before users' code runs, which may change it in place."""
-
-    def __init__(self, sample: Mapping[str, Any], image: str, keys: Sequence[str]) -> None:
-        self._image, self._size = image, size_of(_first(sample[image]))
-        boxes = {key: _boxes(sample[key]) for key in keys}
-        self._boxes = {key: (own, _content(own)) for key, own in boxes.items() if own is not None and len(own)}
-
-    def left_behind(self, result: Any, moved: bool) -> list[str]:
-        """The keys whose very boxes came back unchanged, although the image was `moved` or has shrunk."""
-        if isinstance(result, Mapping):
-            image, values = result.get(self._image), list(result.values())
-        else:
-            image, values = (result[0], list(result)) if isinstance(result, tuple | list) and result else (None, [])
-        if not moved and not any(now < before for now, before in zip(size_of(_first(image)), self._size, strict=False)):
-            return []
-        found = list(map(_boxes, values))
-
-        def is_same(boxes: Any, other: Any) -> bool:  # v2 makes lists anew
-            return other is boxes or (
-                isinstance(boxes, list) and isinstance(other, list) and repr(other) == repr(boxes)
-            )
-
-        return [
-            key
-            for key, (boxes, content) in self._boxes.items()
-            if any(is_same(boxes, other) for other in found) and _content(boxes) == content
-        ]
+def left_behind_error(argument: str, key: str, objects: bool) -> ValueError:
+    what = f"the boxes in {key!r}" if objects else repr(key)
+    return ValueError(
+        f"{argument} moves the images, but does not move {what} in the same way. Give a torchvision v2 or "
+        f"albumentations pipeline the whole sample, move {key!r} alike in your function, or leave it out of fields="
+    )
 
 
-def _first(value: Any) -> Any:
-    """Of a list of views."""
-    return value[0] if isinstance(value, list) and value else value
-
-
-def _boxes(value: Any) -> Any:
-    value = _first(value) if isinstance(_first(value), Mapping) and "visibility" in _first(value) else value
-    value = value.get("boxes") if isinstance(value, Mapping) else value
-    return value if isinstance(value, list) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim) else None
-
-
-def _content(boxes: Any) -> bytes | str:
-    if isinstance(boxes, list):
-        return repr(boxes)
-    return (boxes.numpy(force=True) if isinstance(boxes, torch.Tensor) else boxes).tobytes()
-
-
-def message(argument: str, field: str, objects: bool) -> str:
-    if objects:
-        return (
-            f"{argument} moves the images, but leaves the boxes in {field!r} where they were. Give a torchvision v2 or "
-            f"albumentations pipeline the whole sample, move sample[{field!r}]['boxes'] too, or leave it out of fields="
-        )
+def plain_warning(argument: str, field: str) -> str:
     return (
         f"{argument} moves the images, but {field!r} is a plain column, so its boxes stay where they were. To have "
         "them follow, store them as ts.Objects(boxes, labels); else leave it out of fields="

@@ -72,21 +72,18 @@ def settled(target: Target) -> Target:
 
 
 @contextmanager
-def following_v2() -> Iterator[list[torch.nn.Module]]:
+def following_v2() -> Iterator[None]:
     """While users' code runs, each step of v2 that moves boxes leaves them to be clipped here.
 
     torchvision would clip them without a trace, and keep those that have left the image, with their labels.
-    It gives the steps so far, also of v1, that move pixels and were given no boxes.
     """
-    thread, stash, moving = threading.get_ident(), [], list[torch.nn.Module]()
+    thread, stash = threading.get_ident(), []
 
     def before(step: torch.nn.Module, inputs: Any) -> Any:
         if threading.get_ident() != thread:
             return None
         if adapters.moves_pixels(step):
             inputs = _wrapped_again(inputs) if isinstance(step, v2.Transform) else inputs
-            if not any(isinstance(leaf, tv_tensors.BoundingBoxes) for leaf in _leaves(inputs)):
-                moving.append(step)
             return map_targets(_unclipped, inputs) if _may_cut(step) else inputs
         if not isinstance(step, v2.SanitizeBoundingBoxes):
             return None
@@ -109,7 +106,7 @@ def following_v2() -> Iterator[list[torch.nn.Module]]:
         return map_targets(_clipped, result) if _may_cut(step) else None
 
     with modules.register_module_forward_pre_hook(before), modules.register_module_forward_hook(after):
-        yield moving
+        yield
 
 
 def _may_cut(step: torch.nn.Module) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._arrays import runs
+from tilestream._dataset.readings import Reading
 from tilestream._dataset.view import View
 from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, read_images
 from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
@@ -20,7 +21,8 @@ from tilestream._loader.lazy.reader import LazyImages
 from tilestream._loader.lazy.resize import SMALL
 from tilestream._loader.transforms import left_behind, objects, seeding
 from tilestream._loader.transforms.collate import Box, collate
-from tilestream._loader.transforms.transform import ARRAY_TYPES, Boxed, SampleTransform
+from tilestream._loader.transforms.transform import ARRAY_TYPES, Boxed, SampleTransform, Transform
+from tilestream._loader.transforms.watch import Watcher
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._storage.scope import current_scope, timed
 
@@ -57,7 +59,9 @@ class SampleBuilder:
         catalog = view.catalog
         columns = [name for name in fields if name in catalog.fields and name not in (*images, *catalog.objects)]
         self.boxed = Boxed(
-            [batch_key(name) for name in catalog.objects if name in fields], left_behind.plain_boxes(catalog, columns)
+            [batch_key(name) for name in catalog.objects if name in fields],
+            left_behind.plain_boxes(catalog, columns),
+            [batch_key(name) for name in columns if catalog.kind(name) in ("json", "mixed")],
         )
         self._transform = SampleTransform(given, image_type, self.keys, self.masks, several, self.boxed, collate_fn)
         self._transform.check_plain_boxes(cropped=crop is not None or not view.as_stored)
@@ -68,6 +72,8 @@ class SampleBuilder:
             alpha = image_type == "pil" and any(field.channels in (2, 4) for field in images.values())
             crop = self._transform.take_crop(resizes=not alpha)  # Pillow weights by alpha, and `crop=` does not
             self._took_crop = crop is not None
+        self._transform.check_pipelines()
+        self._watcher = Watcher(self._transform)
         lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
         lazy += [name for name in images if self._collate_crops and name not in self._seen]
         self.planner = planner = Planner(view, fields, crop, lazy)
@@ -77,6 +83,12 @@ class SampleBuilder:
         if not planner.several and not planner.sizes[0]:
             lists += [name for name in images if not self._transform.sees(name)]
         self._list_keys = {batch_key(name) for name in lists if name not in self._transform.per_field}
+
+    def reading(self, in_order: bool, batch_transform: Transform | None = None) -> Reading:
+        """What `stitch` has to know of a pass."""
+        transforms = [own for own in (self._transform, batch_transform) if own]
+        may_pad = self.collate_fn is not None or any(own.may_pad for own in transforms)
+        return Reading.of(in_order, self.planner.crops[0], may_pad, any(own.at_random for own in transforms))
 
     def part(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
         """A batch if the plan is a `whole` one, else its samples."""
@@ -90,8 +102,8 @@ class SampleBuilder:
     def _bridged(self) -> AbstractContextManager[None]:
         return bridges.installed() if self.planner.lazy else nullcontext()
 
-    def _following(self) -> AbstractContextManager[list[Any]]:
-        return objects.following_v2() if self.boxed.objects else nullcontext([])
+    def _following(self) -> AbstractContextManager[None]:
+        return objects.following_v2() if self.boxed.objects else nullcontext()
 
     def collate(self, samples: list[Any], items: Items) -> Any:
         with timed("transform"):
@@ -137,17 +149,13 @@ class SampleBuilder:
         return per_crop(self.planner, targets)
 
     def _transformed(self, sample: dict[str, Any]) -> Any:
-        transform, boxed, images = self._transform, self.boxed, self.planner.image_fields
-        if not any(boxed):
-            return transform(sample)
-        before = left_behind.Before(sample, images[0], [*boxed.objects, *boxed.plain]) if images else None
-        with self._following() as steps:
-            result = transform(sample)
-        ran = bool(steps) or (transform.moves and not transform.uses_v2)  # v2's RandomApply may have skipped them
-        for keys, moved in [(boxed.objects, ran), (boxed.plain, transform.moves or self._took_crop)]:
-            for key in set(keys).intersection(before.left_behind(result, moved)) if before and keys else ():
-                self.cautions.messages.setdefault(key, left_behind.message("transform", key, key in boxed.objects))
-        return objects.map_targets(objects.settled, result) if boxed.objects and not self.collate_fn else result
+        cropped = list(self.boxed.plain_in(sample)) if self._took_crop else []
+        check = self._watcher.sample(sample)
+        with self._following():
+            result = self._transform(sample)
+        for key in (*cropped, *check(result)):
+            self.cautions.messages.setdefault(key, left_behind.plain_warning("transform", key))
+        return objects.map_targets(objects.settled, result) if self.boxed.objects and not self.collate_fn else result
 
     def _lazy(self, planned: BatchPlan, name: str) -> LazyImages:
         return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.cautions)

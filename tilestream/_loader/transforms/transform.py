@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilestream._loader.batch import as_tensor
 from tilestream._loader.lazy.array_rules import inside_albumentations
 from tilestream._loader.transforms import adapters, objects
 from tilestream._loader.transforms.advice import advice
-from tilestream._loader.transforms.left_behind import size_of
+from tilestream._loader.transforms.left_behind import left_behind_error, nested_boxes, size_of
 from tilestream._loader.transforms.reach import reachable
 from tilestream._loader.transforms.seeding import Generators
 from tilestream._sampling.crops import Chain
@@ -54,7 +54,7 @@ class _Found:
 
     def __init__(self) -> None:
         self.generators, self.searches, self.calls, self.v1, self.v2 = Generators(), 0, 0, False, False
-        self.moves = False
+        self.warps = False
 
 
 class Boxed(NamedTuple):
@@ -62,6 +62,17 @@ class Boxed(NamedTuple):
 
     objects: list[str]
     plain: list[str]
+    nested: list[str]
+    """Columns of dicts and lists, which may hold some."""
+
+    def plain_in(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """The boxes that are not objects, and so never move."""
+        found = {key: nested_boxes(sample.get(key)) for key in self.nested} | {
+            key: sample.get(key) for key in self.plain
+        }
+        return {
+            key: own for key, own in found.items() if getattr(own, "ndim", isinstance(own, list | dict)) and len(own)
+        }
 
 
 class Transform:
@@ -83,6 +94,7 @@ class Transform:
         """
         if boxed.objects and masks and adapters.is_albumentations(given):
             given = objects.with_bbox_params(given)
+        self.argument, self.several = argument, several
         self._code, self._found, self.boxed = (given, beside), PerProcess(_Found), boxed
         self.image_fields = image_fields = list(masks)
         self.masks = [name for name in masks if masks[name]]
@@ -112,8 +124,7 @@ class Transform:
             found.generators.add(things)
             if not found.searches:
                 found.v1, found.v2 = any(map(adapters.is_v1, things)), any(map(adapters.is_v2, things))
-                on_images = [self.whole, *map(self.per_field.get, self.image_fields)]
-                found.moves = any(self.boxed) and any(map(adapters.moves_pixels, reachable(*on_images)))
+                found.warps = any(map(adapters.warps, things))
             found.searches += 1
         return found
 
@@ -123,13 +134,62 @@ class Transform:
         return self._searched(1).generators
 
     @property
+    def warps(self) -> bool:
+        return self._searched(1).warps
+
+    def steps_on(self, field: str) -> list[Any]:
+        """As `adapters.stock_steps`."""
+        function = self.per_field.get(field, self.whole)
+        return (
+            []
+            if function is None
+            else adapters.stock_steps(function.steps if isinstance(function, _Steps) else function)
+        )
+
+    @cached_property
+    def _first_steps(self) -> list[Any]:
+        return [step for name in (self.pictures or self.masks)[:1] for step in self.steps_on(name)]
+
+    @cached_property
     def moves(self) -> bool:
-        """Whether it has a library's step that moves pixels, if there are boxes to care about."""
-        return self._searched(1).moves
+        """Whether a library's step moves the first image."""
+        return any(map(adapters.moves_pixels, self._first_steps))
 
     @property
-    def uses_v2(self) -> bool:
-        return self._searched(1).v2
+    def may_pad(self) -> bool:
+        """Whether it may do more to the first image's frame than resize it."""
+        return any(
+            step is None or (adapters.moves_pixels(step) and not adapters.resizes(step)) for step in self._first_steps
+        )
+
+    @property
+    def at_random(self) -> bool:
+        return any(map(adapters.moves_at_random, self._first_steps))
+
+    def check_pipelines(self) -> None:
+        """Refuse those for single fields that are sure to leave another behind."""
+        for name in self.image_fields if self.whole is None else ():
+            steps = [step for step in self.steps_on(name) if adapters.moves_pixels(step)]
+            steps = [step for step in steps if not type(step).__name__.startswith("Pad")]  # perhaps right and below
+            shifting = [step for step in steps if not adapters.resizes(step)]
+            for key in (key for key in [*self.image_fields, *self.boxed.objects] if key != name):
+                random = any(map(adapters.moves_at_random, shifting)) and None not in self.steps_on(key)
+                moved = name in self.pictures and (steps if key in self.boxed.objects else shifting)
+                if random or (moved and key not in self.per_field):
+                    raise left_behind_error(self.argument, key, key in self.boxed.objects)
+
+    @cached_property
+    def needs_watching(self) -> bool:
+        """Whether only its results can show that all fields move alike."""
+        steps = [step for name in self.image_fields for step in self.steps_on(name)]
+        if None in steps or self.whole is None:
+            return None in steps or any(map(adapters.moves_pixels, steps))
+        follow = adapters.is_albumentations(self.whole) or (len(self.pictures) == 1 and self._takes_tensors)
+        return self.moves and not follow
+
+    @property
+    def _takes_tensors(self) -> bool:
+        return True
 
     @property
     def functions(self) -> list[Any]:
@@ -174,10 +234,12 @@ class Transform:
 
     def _albumentations(self, sample: dict[str, Any]) -> dict[str, Any]:
         pipeline: Any = self.whole
-        names = {**dict(zip(self.pictures, ["image"], strict=False)), **dict(zip(self.masks, ["mask"], strict=False))}
-        names.update(
-            {name: name for name in sample if name in getattr(pipeline, "available_keys", ()) and name not in names}
-        )
+        added = getattr(pipeline, "additional_targets", {})
+        names = {name: name for name in self.image_fields if name in added}
+        for fields, target in ((self.pictures, "image"), (self.masks, "mask")):
+            names |= dict.fromkeys(([name for name in fields if name not in added] or fields)[:1], target)
+        columns = (name for name in sample if name not in (*self.image_fields, *names.values()))
+        names |= {name: name for name in columns if name in getattr(pipeline, "available_keys", ())}
         if left_out := [name for name in self.image_fields if name not in names]:
             raise ValueError(f"albumentations would leave {left_out} behind; name them in its additional_targets")
         if not self.boxed.objects:
@@ -214,6 +276,10 @@ class SampleTransform(Transform):
             converts = adapters.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
             if image_type in ARRAY_TYPES and adapters.is_v2(first) and not converts:
                 raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
+
+    @property
+    def _takes_tensors(self) -> bool:
+        return self.image_type not in ARRAY_TYPES
 
     def check_plain_boxes(self, cropped: bool) -> None:
         """albumentations moves a plain column named "bboxes", which must be in the pixels that it gets."""
