@@ -225,6 +225,12 @@ def test_whose_xml_file_it_is(names, expected):
     assert read(ts.Voc(".")) == expected
 
 
+def test_an_image_that_cannot_be_read_is_listed():
+    lay("train/a.txt train/a.xml train/a.jpg train/b.cr2 val/c.cr2")
+    for source in (ts.Yolo(".", "train"), ts.Voc(".", "train")):
+        assert [name for name, _ in open_source(source, None).skipped] == ["train/b.cr2"]
+
+
 def test_a_filename_counts_only_for_an_image_without_xml():
     lay("a.xml a.jpg b.jpg", **{"1.xml": xml(1, filename="b.jpg"), "2.xml": xml(2, filename="a.jpg")})
     assert read(ts.Voc(".")) == {"a.jpg": 0, "b.jpg": 1, "2.xml": "problem"}

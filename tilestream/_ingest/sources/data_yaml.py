@@ -91,8 +91,8 @@ def locations(config: Config, folder: str, split: str | None, places: Places, wi
         if at and (at == labelled.joined(root, entry) or not taken):
             chosen.append(at)
         elif split or key != "test" or len(keys) == 1:  # Roboflow names it even if there is none
-            where = f" under path: {config.path}; correct or remove that" if config.path else ""
-            raise SourceError(f"{entry!r:.200}, the {key!r} of {config.name}, is not there{where}")
+            where = f" under path: {config.path}" if config.path else ""
+            raise SourceError(f"{entry!r:.200}, the {key!r} of {config.name}, is not there{where}; correct the file")
     return root, chosen
 
 

@@ -45,6 +45,8 @@ class Labelled:
     classes: Categories | None
     """Those that the files declare, in the order of their ids."""
     notes: list[str]
+    skipped: list[list[str]] = field(default_factory=list)
+    """As in `Source`. Those in folders without entries are no part of this one."""
 
     def as_source(self) -> Source:
         def records() -> Iterator[Record]:
@@ -54,7 +56,9 @@ class Labelled:
                 name, weight = (entry.image.name, entry.image.size) if entry.image else (entry.path, 0)
                 yield Record(name, images, values, weight, problem=entry.problem)
 
-        source = file_source(records, self.notes)
+        folders = {posixpath.dirname(entry.path) for entry in self.entries}
+        skipped = [own for own in self.skipped if posixpath.dirname(own[0]) in folders]
+        source = replace(file_source(records, self.notes), skipped=skipped)
         declared = {"objects": self.classes} if self.classes else {}
         names = {field: list(own) for field, own in declared.items()}
         return replace(source, object_classes=declared, fingerprint=digest(source.fingerprint, names))

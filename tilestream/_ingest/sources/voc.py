@@ -35,7 +35,8 @@ class _Xml(NamedTuple):
 def read(voc: Voc, places: Places) -> Labelled:
     found = walk(tree := places.tree(voc.folder, "folder"), places)
     files = [f for f in found.files if extension(f.path) == ".xml" and not f.path.casefold().endswith(".aux.xml")]
-    images = [f for f in images_in(found).files if not re.search("(^|/)Segmentation(Class|Object)[^/]*/", f.path)]
+    _, pictures, _, skipped = images_in(found)
+    images = [f for f in pictures if not re.search("(^|/)Segmentation(Class|Object)[^/]*/", f.path)]
     parsed = [own for own in overlapped(_parsed, files, tree.remote) if own]
     if not parsed or not images:
         raise SourceError(
@@ -57,7 +58,7 @@ def read(voc: Voc, places: Places) -> Labelled:
         entries.setdefault(image.path, Entry(image.path, image, problem=problem))
     every = sorted(entries.values(), key=lambda entry: entry.path.replace("/", "\0"))
     classes = dict.fromkeys(sorted({name for entry in every if entry.objects for name in entry.objects.names or ()}))
-    return Labelled(_in_split(every, voc.split, found.files, tree.name) if voc.split else every, classes, found.notes)
+    return Labelled(_in_split(every, voc.split, found.files, tree.name) if voc.split else every, classes, [], skipped)
 
 
 def _key(path: str) -> str:

@@ -43,7 +43,8 @@ def read(yolo: Yolo, places: Places) -> Labelled:
         if listed and isinstance(given, Tree) and config.file and config.file.root is found.tree.root:
             folder = labelled.joined(home, posixpath.dirname(config.file.path))
             stated = data_yaml.locations(config, folder, yolo.split, places, home + "/")[1]
-    entries = _images(found, home, [at[len(home) + 1 :] for at in stated], yolo.split, places, from_yaml)
+    images, stated = images_in(found), [at[len(home) + 1 :] for at in stated]
+    entries = _images(images, found.files, home, stated, yolo.split, places, from_yaml)
     files = _label_files([entry.path for entry in entries if entry.image], found.files, home, places)
     if not files and all(entry.image for entry in entries) and not (from_yaml and yolo.split == "test"):
         raise SourceError(f"no image in {found.tree.name} has a label file, such as labels/a.txt for images/a.jpg")
@@ -62,11 +63,11 @@ def read(yolo: Yolo, places: Places) -> Labelled:
     for entry in () if stated or yolo.split else entries:
         if posixpath.dirname(entry.path) not in folders and not re.match(_IMAGES, f"{home}/{entry.path}"):
             entry.problem = f"{home}/{entry.path} has no labels, nor has its folder; move it, or pass a data.yaml"
-    notes, splits = list(found.notes), sorted(lookup.splits_in("/".join(folders).split("/")))
-    notes += [f"Took the splits {splits} together; for one of them, pass split=."] if len(splits) > 1 else []
+    splits = sorted(lookup.splits_in("/".join(folders).split("/")))
+    notes = [f"Took the splits {splits} together; for one of them, pass split=."] if len(splits) > 1 else []
     if bare := len(entries) - len(files):
         notes.append(f"{counted(bare, 'image')} had no label file, and so no objects.")
-    return Labelled(entries, dict.fromkeys(config.names or ()), notes)
+    return Labelled(entries, dict.fromkeys(config.names or ()), notes, images.skipped)
 
 
 def _around(stated: list[str], root: str, config: Config) -> str:
@@ -89,10 +90,12 @@ def _config_of(files: list[File], yolo: Yolo, places: Places) -> Config:
     return config or Config()
 
 
-def _images(found: Found, home: str, stated: list[str], split: str | None, places: Places, cwd: bool) -> list[Entry]:
+def _images(
+    found: Found, files: list[File], home: str, stated: list[str], split: str | None, places: Places, cwd: bool
+) -> list[Entry]:
     """Those of the stated folders and lists. Without any: those of the split's own list, else of its folders."""
-    images, name = {file.path: file for file in images_in(found).files}, found.tree.name
-    texts = [file.path for file in found.files if extension(file.path) == ".txt"]
+    images, name = {file.path: file for file in found.files}, found.tree.name
+    texts = [file.path for file in files if extension(file.path) == ".txt"]
     chosen = set() if stated else set(images)
     if split and not stated:
         stem = labelled.spelled(split, set(map(labelled.stem, texts)) - set(map(labelled.stem, images)), name)
@@ -100,7 +103,7 @@ def _images(found: Found, home: str, stated: list[str], split: str | None, place
         chosen = set() if stated else labelled.in_folder(split, list(images), name)
     chosen.update(own for path in stated for own in images if own.startswith(path and f"{path}/"))
     entries = {path: Entry(path, images[path]) for path in chosen}
-    for file in (file for file in found.files if file.path in stated):
+    for file in (file for file in files if file.path in stated):
         entries |= {entry.path: entry for entry in _listed(file, found.tree, home, places, cwd)}
     if not entries:
         raise SourceError(f"{name} holds no images" + (f" of split={split!r}" if split else ""))
