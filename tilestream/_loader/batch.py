@@ -1,6 +1,7 @@
 """From a plan and its tiles to a batch's images, and to the batch itself if no user's code runs on samples."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tilestream._loader.resample import resample_quickly
 from tilestream._read.decode import Out
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._read.field import Field
-from tilestream._read.read import read_into
+from tilestream._read.read import read_into, read_masks
 from tilestream._read.resize import resample_valid
 from tilestream._sampling.boxes import Boxes, DefaultFill
 
@@ -98,14 +99,21 @@ def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
     read_into(
         field, read.plan, tiles, _padded(first, field, pixels, levels), first.treatment(field.mask)[0], resample_quickly
     )
-    for stage in later:
+    masks = read_masks(field, read.plan, first.treatment(False)[0]) if later and not field.mask else [None] * len(out)
+    for before, stage in pairwise(read.boxes.stages):
         sources, pixels = pixels, out if stage is later[-1] else allocate(field, stage.sizes, planar=False)
         method = stage.treatment(field.mask)[0] if stage.method else "nearest"
         rows = zip(sources, stage.limits, _padded(stage, field, pixels, levels), levels, strict=True)
-        for source, box, target, level in rows:
+        for i, (source, box, target, level) in enumerate(rows):
+            resize, mask = (box.tolist(), target.shape[:2], method), masks[i]
+            if mask is not None and mask.shape[:2] != source.shape[:2]:  # padding is not valid
+                pads = zip(before.content()[0][i], np.subtract(source.shape[:2], mask.shape[:2]), strict=True)
+                mask = np.pad(mask, [*((near, both - near) for near, both in pads), (0, 0)])
+            masks[i], (missing, _, valid) = None, field.validity(level, mask)
             if target.size:
-                missing, size = field.nodata[level], target.shape[:2]
-                target[...] = resample_valid(resample_quickly, missing, source, box.tolist(), size, method)
+                alpha = field.resizes_by_alpha(level)
+                target[...] = resample_valid(resample_quickly, missing, source, *resize, alpha, valid)
+                masks[i] = None if mask is None else resample_valid(resample_quickly, np.uint8(0), mask, *resize)
 
 
 def _padded(stage: Boxes, field: Field, out: Out, levels: np.ndarray) -> Out:
