@@ -17,6 +17,7 @@ SIGNATURES = {
     ts.Yolo: "data, split=None",
     ts.Voc: "folder, split=None",
     ts.Objects: "boxes, labels, format='xyxy', **attributes",
+    ts.Mask: "value",
     ts.open: "url, *, storage_options=None, memory_cache_mb=0, disk_cache=None, disk_cache_mb=None",
     ts.concat: "datasets",
     ts.show: "batch, *, classes=None",

@@ -71,10 +71,7 @@ class Extents:
         covered, reason = fitting[0], f"its output is {found[0]}x{found[1]}"
         if len(fitting) > 1 and found != self.full:
             raise unknown_padding(size, position, f"{reason}, which may cover {' or '.join(map(str, fitting[:2]))}")
-        enlarged = found[0] > size[0] or found[1] > size[1]
-        as_full = size == self.full or (self._factor and _near(size, found, self._factor))
-        scaled = whole_factor(size, found) or (as_full and not enlarged)
-        if self._doubt and (len(fitting) > 1 or covered != size or not scaled):
+        if self._doubt and (len(fitting) > 1 or covered != size or not whole_factor(size, found)):
             raise unknown_padding(size, position, f"{reason}, and {self._doubt}")
         return covered
 

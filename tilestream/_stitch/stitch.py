@@ -123,7 +123,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
             (visible, origins, pitches), *others = (boxes.mapping() for boxes in cropped)
             for _, own_origins, own_pitches in others:
                 for row in np.flatnonzero(((own_origins != origins) | (own_pitches != pitches)).any(axis=1)):
-                    raise unknown_padding(frames[row, 2:], start + row, _SEVERAL)
+                    raise unknown_padding(tuple(frames[row, 2:]), start + row, _SEVERAL)
             windows, found = visible[:, [1, 0, 3, 2]], []
             for position, window, origin, pitch in zip(positions.tolist(), windows, origins, pitches, strict=True):
                 own = self._next_output(position, None)

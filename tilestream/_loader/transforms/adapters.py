@@ -76,7 +76,7 @@ def warps(step: Any) -> bool:
 
 def moves_at_random(step: Any) -> bool:
     """Whether two calls of it may give pixels different places in the frame."""
-    name, angles = type(step).__name__, getattr(step, "degrees", getattr(step, "limit", None))
+    name, angles = type(step).__name__, getattr(step, "degrees", getattr(step, "limit", 0))
     fixed = _FIXED.fullmatch(name) or (name in ("RandomRotation", "Rotate") and np.ptp(angles) == 0)
     return moves_pixels(step) and not resizes(step) and not (fixed and getattr(step, "p", 1) == 1)
 

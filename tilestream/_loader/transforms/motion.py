@@ -6,6 +6,7 @@ Only a match counts as evidence: a result that resembles its image in no positio
 
 from functools import cache, cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -166,7 +167,7 @@ class Change:
         """Any rotation or zoom, with any shift. This takes tens of milliseconds."""
         height, width = self._before.shape[:2]
         cos, sin = (own(np.radians(np.arange(0, 360, 3))) for own in (np.cos, np.sin))
-        linear = [[[c, -s * width / height], [s * height / width, c]] for c, s in zip(cos, sin, strict=True)]
+        linear: list[Any] = [[[c, -s * width / height], [s * height / width, c]] for c, s in zip(cos, sin, strict=True)]
         linear += [np.eye(2) * 1.05**step for step in range(-14, 10)]
         motions = np.tile(STILL, (len(linear), 1, 1))
         motions[:, :2, :2], motions[:, :2, 2] = linear, 0.5 - np.sum(linear, axis=2) / 2

@@ -67,7 +67,7 @@ class Boxed(NamedTuple):
 
     def plain_in(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """The boxes that are not objects, and so never move."""
-        found = {key: nested_boxes(sample.get(key)) for key in self.nested} | {
+        found: dict[str, Any] = {key: nested_boxes(sample.get(key)) for key in self.nested} | {
             key: sample.get(key) for key in self.plain
         }
         return {

@@ -219,7 +219,7 @@ class _Watch:
         self._transform, self._may_search = transform, may_search
         self._images = {name: _Watched(sample[name]) for name in transform.image_fields if name in sample}
         self._first = next((name for name in transform.pictures if name in sample), next(iter(self._images), ""))
-        given = {
+        given: dict[str, Any] = {
             key: own.get("boxes") for key in transform.boxed.objects if isinstance(own := sample.get(key), Mapping)
         }
         self._boxes = {key: (own, _array(own).copy()) for key, own in given.items() if _is_image(own) and len(own)}
@@ -245,8 +245,8 @@ class _Watch:
                 found.append(key)
         for key, content in self._plain.items():
             now = self._transform.boxed.plain_in(result).get(key) if isinstance(result, Mapping) else None
-            same = content and any(_content(own) == content for own in (leaves if now is None else [now]))
-            if same and self._moved(image):
+            kept = content and any(_content(own) == content for own in (leaves if now is None else [now]))
+            if kept and self._moved(image):
                 found.append(key)
         return found
 
@@ -320,6 +320,8 @@ class _Watch:
             return False
         if image.resized and image.exact is None and self._may_search():
             image.locate()
+        if image.resized and image.exact is None and not same_object:
+            return False  # the crop may have started at the corner
         if self._unexplained(image, same_object):
             return True
         if image.motion is None or not image.result_size:
