@@ -6,6 +6,7 @@ import rasterio
 import tifffile
 from PIL import Image
 from rasterio.enums import ColorInterp
+from torchvision.transforms import v2
 
 import tilestream as ts
 from tests.rasters.support import area_means, by_gdal, scene
@@ -76,6 +77,7 @@ def test_a_downsampled_pixel_is_the_mean_of_the_valid_ones(ortho, factor):
 def test_no_reduction_blends_the_gaps_in(ortho):
     ds = ortho[0]
     crops = [ts.Resize(60), ts.Resize(300, "bicubic"), ts.RandomResizedCrop(64, (0.7, 1))]
+    crops.append(v2.Compose([v2.Resize(100), v2.CenterCrop((104, 150)), v2.Resize(70)]))
     results = [
         hwc(image[0]) for view in (ds, ds.downsample(1.5)) for image in next(iter(view.pytorch(crop=crops)))["images"]
     ]
@@ -227,3 +229,8 @@ def test_thumbnails_spend_no_contrast_on_the_gaps(tmp_path):
     heights = np.where(np.arange(64)[:, None] < 32, -9999, np.arange(100, 164)).astype(np.int16)
     ds = store(scene(tmp_path / "a.tif", heights, nodata=-9999), tmp_path / "store")
     assert np.ptp(np.asarray(ds.show(0)._panels[0].image)[-1]) > 240
+
+
+def test_a_scene_s_alpha_outlasts_its_conversion_to_grey(tmp_path):
+    ds = store(written("alpha", tmp_path / "a.tif", valid := coast(40, 60)), tmp_path / "store", channels=1)
+    assert mean(ds) == pytest.approx(ds.images[0][valid].mean())

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilestream._format.validity import has_alpha
 from tilestream._ingest.decoding.pillow import open_image
 from tilestream._ingest.decoding.rasters import converted
 from tilestream._ingest.records import Picture
@@ -32,6 +33,8 @@ def fit_channels(picture: Picture, channels: int | None) -> Picture:
         raise SourceError(f"{picture.name} has a scale or offset for each band, so it has no grey; leave channels out")
     scale, offset = (own and own[2 : 2 + channels] for own in (info.scale, info.offset))
     info = info._replace(scale=scale, offset=offset)
+    if picture.scene and channels == 1 and has_alpha(raster.dtype, count, False) and not (picture.valid or info.nodata):
+        picture = replace(picture, valid=lambda: converted(raster, lambda pixels: pixels[:, :, 3:]))
     return replace(picture, pixels=lambda: grey, jpeg=None, tiles=None, notes=notes, info=info)
 
 
