@@ -102,9 +102,9 @@ def _nearby(catalog: Catalog, name: str, values: np.ndarray, region: np.ndarray)
 
 
 def attributes(catalog: Catalog, field: str) -> dict[str, np.dtype]:
-    keys = dict.fromkeys(key for stored in catalog.stored(field) for key in stored.columns if key != VALUES)
+    keys = dict.fromkeys(key for stored in catalog.stored(field) for key in stored.columns)
     found = {}
-    for key in keys:
+    for key in (key for key in keys if key.startswith(ATTRIBUTE)):
         pieces = catalog.column(field, key).column.pieces
         dtypes = {piece.values.dtype if piece.kind == "ragged" else "float64" for piece in pieces}
         found[key.removeprefix(ATTRIBUTE)] = np.result_type(*dtypes or ["float32"])

@@ -187,16 +187,16 @@ class Collector:
                 size = (width, height) if turn > 4 else (height, width)
                 collector.add(record.values[name], Extent(record.name, *size, turn))
         if "paths" in self._columns and self._view is None:
-            self._add_stamps(kept)
+            self._add_stamps(kept, receipt)
         self.count += len(kept)
         self.notes.update(receipt.notes)
         self.companions += receipt.companions
 
-    def _add_stamps(self, records: list[Record]) -> None:
+    def _add_stamps(self, records: list[Record], receipt: Receipt) -> None:
         """Of files, and of the values that were read from files."""
         in_path = ("paths", "labels") if self._source.settle_depth else ("paths",)
-        for name in self._images:
-            self._stamps[name].extend(number for record in records for number in FileStamp.of(record, name))
+        for name, written in receipt.fields.items():
+            self._stamps[name].extend(own for record in records for own in FileStamp.of(record, name, written.contents))
         for name in self._columns if self._source.fingerprint else ():
             if name not in in_path:
                 self._stamps[name].extend(stamps.of_value(record.values[name]) for record in records)

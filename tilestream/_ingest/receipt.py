@@ -44,6 +44,8 @@ class Written:
     infos: list[Info] = field(default_factory=list)
     foregrounds: list[np.ndarray | None] = field(default_factory=list)
     """These two are for each layout row."""
+    contents: dict[str, str] = field(default_factory=dict)
+    """By path, the SHA-1 of each file that was read whole and that the driver had not hashed."""
 
     def as_json(self) -> dict[str, Any]:
         classes = [[array.ravel().tolist() for array in index] for index in self.classes]

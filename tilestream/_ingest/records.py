@@ -75,6 +75,8 @@ class Record:
     """Why it cannot be ingested, such as a missing file or partner. Raised or skipped as `on_error` says."""
     partner: Extent | None = None
     """The stored image that its images belong to, if that is not its own first one."""
+    replaces: dict[str, Extent] | None = None
+    """The stored images whose `info` goes to new ones that bring none."""
     shared: Hashable = None
     """If other records have the same images: something that only those have in common."""
     repeats: bool = False

@@ -1,6 +1,7 @@
 """What each stored value was read from, as checksums, by which `append_new` notices that a source was edited."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +25,13 @@ class FileStamp(NamedTuple):
     sidecars: int = 0
 
     @classmethod
-    def of(cls, record: Record, field: str) -> "FileStamp":
+    def of(cls, record: Record, field: str, contents: Mapping[str, str] | None = None) -> "FileStamp":
+        """`contents` are as in `Written`."""
         item = record.images[field]
         if not isinstance(item, File):
             return cls(content=of_value(item.shapes)) if isinstance(item, DrawnMask) else cls()
-        facts = (item.size or None, item.stamp, item.sha1, (record.sidecars or {}).get(field))
+        content = item.sha1 or (contents or {}).get(item.path)
+        facts = (item.size or None, item.stamp, content, (record.sidecars or {}).get(field))
         return cls(*(0 if fact is None else of_value(fact) for fact in facts))
 
     def fits(self, record: Record, field: str) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilestream._dataset.masks import listed_ids
 from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
+from tilestream._format.info import NO_INFO
 from tilestream._format.manifest import HEIGHT, ORIENTATION, ROW, Role, united_ids
 from tilestream._format.part import Part, choose_tiling, design_part, size_class
 from tilestream._ingest import encode, partners, stored
@@ -97,9 +98,11 @@ class _Writer:
             self._write(number, name, pictures[number], images[number], row) for number, name in enumerate(names)
         ]
         indexes = {name: _index(image) for name, image in zip(names, images, strict=True) if image.mask}
-        for item in record.images.values():
+        for name, item in record.images.items():
             if isinstance(item, File):
                 item.check_unchanged()
+                if item.seen and not item.sha1:
+                    self.receipt.fields[name].contents[item.path] = item.seen
 
         for name, picture, image, (part, patches), scale in zip(names, pictures, images, results, scales, strict=True):
             shown = picture.name + (f" (with {partner.name})" if partner and scale != "1" else "")
@@ -129,7 +132,13 @@ class _Writer:
             mask_dtype=target.mask_dtype,
         )
         picture = partners.fitted(picture, record.partner or first, mask)
-        return picture, prepare(picture, options, mask)
+        old = (record.replaces or {}).get(target.name) if picture.info == NO_INFO else None
+        if old:  # what the values mean, which `prepare` needs; and then its place, if it has the same size
+            picture = replace(picture, info=old.info._replace(mpp=None, crs=None, transform=None))
+        image = prepare(picture, options, mask)
+        if old and partners.extent(picture, image)[1:3] == old[1:3]:
+            picture = replace(picture, info=old.info, scene=picture.scene or bool(old.info.transform))
+        return picture, image
 
     def _write(
         self, number: int, name: str, picture: Picture, image: Prepared, row: int

@@ -73,6 +73,8 @@ class File:
     """A copy, which is read in the file's place."""
     sha1: str | None = None
     """Of the content that the source's fingerprint stands for."""
+    seen: str | None = field(default=None, repr=False, compare=False)
+    """The SHA-1 of what a whole read gave."""
     confirmed: bool = False
     """Whether a whole read has shown that it is the file that was listed."""
     beside: "tuple[File, ...]" = field(default=(), repr=False, compare=False)
@@ -98,13 +100,15 @@ class File:
     def read(self) -> bytes:
         if self.member is not None:
             with self._unzipped(_BLOCK) as stream:
-                return stream.read()
-        data = self.read_range(0, None)
-        if self.sha1 is not None and hashlib.sha1(data, usedforsecurity=False).hexdigest() != self.sha1:
+                data = stream.read()
+        else:
+            data = self.read_range(0, None)
+        self.seen = hashlib.sha1(data, usedforsecurity=False).hexdigest()
+        if self.sha1 not in (None, self.seen):
             raise self._changed()
         # Most ETags are the content's MD5, which saves asking for them again.
         self.confirmed = self.sha1 is not None or (
-            self.remote and hashlib.md5(data, usedforsecurity=False).hexdigest() in str(self.stamp)
+            self.remote and not self.member and hashlib.md5(data, usedforsecurity=False).hexdigest() in str(self.stamp)
         )
         return data
 
@@ -114,15 +118,16 @@ class File:
 
     def hash_content(self) -> str:
         """Later reads insist on this content."""
-        digest = hashlib.sha1(usedforsecurity=False)
         if self.size <= _BLOCK:
-            digest.update(self.read())
+            self.read()
         else:
+            digest = hashlib.sha1(usedforsecurity=False)
             with self.open() as stream:
                 while block := stream.read(_BLOCK):
                     digest.update(block)
-        self.sha1 = digest.hexdigest()
-        return self.sha1
+            self.seen = digest.hexdigest()
+        self.sha1 = self.seen
+        return self.sha1 or ""
 
     def check_unchanged(self) -> None:
         """After decoding. Else other pixels would be stored under this file's fingerprint, and pass for it later."""
