@@ -114,6 +114,18 @@ def test_of_two_writers_one_wins_and_the_other_raises(changes, place, monkeypatc
     reopen(place).verify(progress=False)
 
 
+@pytest.mark.parametrize("mode", ["append_new", "overwrite"])
+def test_a_writer_whose_store_is_replaced_while_it_looks_gets_a_conflict(mode, url, monkeypatch):
+    def overtaken(*_):
+        monkeypatch.undo()
+        store(items(2, 10), url, mode="overwrite")
+
+    store(items(3), url, mode="overwrite")
+    monkeypatch.setattr("tilestream._ingest.run.check_destination", overtaken)
+    with pytest.raises(ConflictError, match="another writer"):
+        store(items(3), url, mode=mode)
+
+
 def test_a_dataset_that_is_out_of_date_changes_nothing(url):
     ds = store(items(4), url)
     store(ds[1:], url, mode="overwrite")

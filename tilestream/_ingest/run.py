@@ -54,6 +54,10 @@ class Ingest:
 
     def _run(self, view: View | None, as_samples: Callable[..., Source]) -> str:
         commit = Commit(self._store)
+        with commit.writing():  # a rival can also delete what is only being read
+            return self._change(commit, view, as_samples)
+
+    def _change(self, commit: Commit, view: View | None, as_samples: Callable[..., Source]) -> str:
         check_destination(self._store, commit.root)
         current = commit.current
         base = current if self._mode.startswith("append") else Manifest()
@@ -87,11 +91,10 @@ class Ingest:
         if only_new and source.count == 0 and not self._unlisted(base, source.skipped):
             sweep(self._store, current)
             return f"{self._store.url} has {only_new.summary()}; nothing was written."
-        with commit.writing():
-            if view is not None and not base.fields:
-                gone = dropped.hashes(view.catalog) + (dropped.left_out(view) if own else [])
-                base = replace(base, dropped=dropped.written(gone, commit.writer))
-            return self._build(source, commit, base, only_new, keep_previous=own or bool(base.fields))
+        if view is not None and not base.fields:
+            gone = dropped.hashes(view.catalog) + (dropped.left_out(view) if own else [])
+            base = replace(base, dropped=dropped.written(gone, commit.writer))
+        return self._build(source, commit, base, only_new, keep_previous=own or bool(base.fields))
 
     def _with_class_depth(self, base: Manifest, source: Source) -> Manifest:
         """A copy keeps its store's."""
