@@ -139,3 +139,30 @@ def test_an_export_is_not_rotated_again():
     ingest([{"images": "a.png", "objects": objects}]).export("out", progress=False)
     found = ingest("out/manifest.csv", "back").objects[0]
     assert found["boxes"].tolist() == [[1, 1, 9, 5]] and found["rotation"].tolist() == [90]
+
+
+def test_category_ids_in_an_update_of_all_samples(tmp_path):
+    ingest(coco(tmp_path, [(3, "car"), (9, "boat")]))
+    ds = ts.open("store").update({"objects": coco(tmp_path, [(9, "car"), (4, "boat")])}, progress=False)
+    assert exported(ds, "replaced") == [9, 4]
+    ds = ds.update({"found": [sample([1, 0])["objects"]]}, classes=ds.objects.classes, progress=False)
+    ds.export("found", progress=False)
+    assert [own["category_id"] for own in COCO("found/annotations-found.json").anns.values()] == [4, 9]
+
+
+def test_a_manifest_takes_no_image_of_another_split(tmp_path):
+    picture(tmp_path / "train/b.png")
+    with pytest.raises(SourceError, match=r"b\.png does not exist"):
+        ingest(write(tmp_path / "val.csv", "image,label\nb.png,x"))
+
+
+def test_update_takes_images_of_another_size_with_their_boxes():
+    ds = ingest([sample(["a"]), sample(["b"])])
+    images = [np.zeros((side, 2 * side, 3), np.uint8) for side in (100, 200)]
+    boxes = [ts.Objects([[150, 90, 200, 100]], ["a"]), ts.Objects([[350, 190, 400, 200]], ["b"])]
+    with pytest.raises(SourceError, match="lies outside sample 0, which is 200 wide"):
+        ds.update({"images": images, "objects": boxes[::-1]}, progress=False)
+    with pytest.raises(SourceError, match=r"80\b.*\b60|60\b.*\b80"):
+        ds.update({"images": images, "found": boxes}, progress=False)
+    ds = ds[::-1].update({"images": images, "objects": boxes}, progress=False)
+    assert [own["boxes"][0, 2] for own in ds.objects] == [shape[1] for shape in ds.images.shapes] == [400, 200]

@@ -133,10 +133,13 @@ def test_a_photo_s_no_data_value_beside_it(tmp_path):
     assert ds.images.mean_std(progress=False)[0] == pytest.approx(100) and len(ds.grid(64, on="foreground")) == 1
 
 
-def test_the_report_says_that_a_place_goes_with_its_image(tmp_path, capsys):
-    ds = store(scene(tmp_path / "a.tif", noise(40, 40, 3)), tmp_path / "store")
-    ds.update({"images": [noise(40, 40, 3)]})
-    assert "georeference and no-data value of 'images' gone" in capsys.readouterr().out
+def test_a_new_image_of_the_same_size_takes_the_old_one_s_place(tmp_path):
+    ds = store([scene(tmp_path / f"{name}.tif", noise(40, 40, 3), nodata=7) for name in "ab"], tmp_path / "store")
+    before = ds.images.info(0)
+    ds = ds[:1].update({"images": [np.full((40, 40, 3), 7, np.uint8)]}, progress=False)
+    assert ds.images.info(0) == before and not len(ds[:1].grid(40, on="foreground"))
+    ds = ds.update({"images": [np.ones((side, 40), "f4") for side in (40, 20)]}, progress=False)
+    assert ds.images.info(0) == before | {"nodata": None} and ds.images.info(1)["transform"] is None
 
 
 @pytest.mark.parametrize(("dtype", "nodata"), GAPS)

@@ -168,7 +168,7 @@ class Catalog:
     def _check_fields(self) -> None:
         def outline(stored: StoredField) -> str:
             if stored.images:
-                return f"images at scale {Fraction(*stored.images.scale)}"
+                return f"{'masks' if stored.role is Role.MASK else 'images'} at scale {Fraction(*stored.images.scale)}"
             if stored.role is Role.OBJECTS:
                 return "objects"
             return stored.columns["values"].pieces[0].kind if stored.has_class_labels else "values"

@@ -22,7 +22,8 @@ def common_names(field: str, stored: Sequence[StoredField]) -> tuple[str, ...]:
     for own in stored:
         if own.classes != longest[: len(own.classes)]:
             raise ValueError(
-                f"the ids in {field!r} stand for {list(longest)} in one store, and {list(own.classes)} in another"
+                f"the ids in {field!r} stand for {list(longest)} in one store, and {list(own.classes)} in another. "
+                "Copy one with the other's classes=, or append it to the other"
             )
     return longest
 

@@ -42,7 +42,7 @@ def is_mask(name: str) -> bool:
 
 
 def without_types(fingerprint: str) -> str:
-    """The first half of an ingest's fingerprint, which is all that the first release wrote."""
+    """The first part of an ingest's fingerprint, which is all that the first release wrote."""
     return fingerprint.partition("-")[0]
 
 
@@ -98,7 +98,7 @@ class StoredField:
     category_ids: tuple[int | str | None, ...] = field(default=(), repr=False)
     """For objects: see `categories`."""
     types: tuple[str, ...] | None = field(default=None, repr=False)
-    """For a column: which of "text", "numbers", "bytes", "lists" and "dicts" it holds. None until an append asks."""
+    """For a column: as which of "text", "blank", "numbers", "bytes" and "containers" its values came, if known."""
 
     @property
     def categories(self) -> Categories:

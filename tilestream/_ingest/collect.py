@@ -26,7 +26,7 @@ from tilestream._ingest.receipt import Receipt
 from tilestream._ingest.records import Extent, Record, Source
 from tilestream._ingest.roles import Roles
 from tilestream._ingest.schema import LabelSchema, MaskSchema
-from tilestream._ingest.stamps import REVISED, SOURCE, FileStamp
+from tilestream._ingest.stamps import REVISED, SOURCE
 from tilestream._ingest.table import TableWriter
 from tilestream._ingest.unmarked_masks import UnmarkedMasks
 from tilestream.errors import SourceError
@@ -75,7 +75,7 @@ class Collector:
         if source.doubt and not naming["labels"].names:
             raise SourceError(f"{source.doubt} If they are the names of classes, list them in classes=")
         for name in columns:
-            stored, declared = base.fields.get(name), source.object_classes.get(name)
+            stored, declared = base.fields.get(name), source.field_classes.get(name)
             if name in objects:
                 existing = stored.categories if stored else {}
                 self._objects[name] = ObjectCollector(name, existing, naming[name].names, declared)
@@ -87,7 +87,7 @@ class Collector:
             elif stored:
                 self._types[name] = ColumnTypes(name, stored, self._table.reader())
         for name in masks:
-            own_names = source.object_classes.get(name) or (None if "labels" in labels else source.classes) or ()
+            own_names = source.field_classes.get(name) or (None if "labels" in labels else source.classes) or ()
             self._masks[name] = MaskSchema.of(name, base.fields.get(name), naming[name], own_names, source.from_store)
         for name in images:
             mask = self._masks.get(name)
@@ -136,7 +136,7 @@ class Collector:
             if not record.images:
                 raise SourceError(f"{record.name} has no image; its fields are {columns}")
             named = {"labels", *schema.named_fields(self._options, [*record.images, *columns])}
-            named.update(self._source.object_classes)
+            named.update(self._source.field_classes)
             labels = [name for name, own in record.values.items() if name in named and _is_label(own)]
             self._set_fields(list(record.images), columns, labels, objects)
             self._first = record.name
@@ -196,7 +196,7 @@ class Collector:
         """Of files, and of the values that were read from files."""
         in_path = ("paths", "labels") if self._source.settle_depth else ("paths",)
         for name, written in receipt.fields.items():
-            self._stamps[name].extend(own for record in records for own in FileStamp.of(record, name, written.contents))
+            self._stamps[name].extend(stamps.of_images(records, name, written.contents))
         for name in self._columns if self._source.fingerprint else ():
             if name not in in_path:
                 self._stamps[name].extend(stamps.of_value(record.values[name]) for record in records)

@@ -1,6 +1,7 @@
 """The objects that `update` is given."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,11 @@ _AT_ONCE = 4096
 class NewObjects:
     """They come in the view's pixels, and are stored in those of its full-size images."""
 
-    def __init__(self, name: str, view: View, table: TableWriter, collector: ObjectCollector, full_size: bool) -> None:
-        """`full_size` says that they come in those already."""
+    def __init__(
+        self, name: str, view: View, table: TableWriter, collector: ObjectCollector, full_size: bool, new_images: bool
+    ) -> None:
+        """`full_size` says that they come in those already, and `new_images` that they are for those of `place`."""
+        self._waiting: deque[tuple[str, Annotations]] | None = deque() if new_images else None
         self._name, self._view, self._table, self._collector, self._full_size = name, view, table, collector, full_size
         self._images: list[list[Any]] = []
 
@@ -33,6 +37,9 @@ class NewObjects:
                 f"field {self._name!r} holds objects, but the value for sample {position} is {value!r:.80}; "
                 "pass ts.Objects(boxes, labels), with empty lists for an image that has none"
             )
+        if self._waiting is not None:
+            self._waiting.append((f"sample {position}", value))
+            return
         if position % _AT_ONCE == 0:
             catalog = self._view.catalog
             samples = self._view.samples(np.arange(position, min(position + _AT_ONCE, len(self._view))))
@@ -43,6 +50,13 @@ class NewObjects:
             )
         *extent, factor = self._images[position % _AT_ONCE]
         self._collector.add(value if self._full_size else value.scaled(factor), Extent(f"sample {position}", *extent))
+
+    def place(self, layout: Iterable[Sequence[int]]) -> None:
+        """On the next new images, whose sizes are known only once they are written."""
+        if self._waiting is not None:
+            for *_, height, width, turn in layout:
+                (name, objects), size = self._waiting.popleft(), (width, height) if turn > 4 else (height, width)
+                self._collector.add(objects, Extent(name, *size, turn))
 
     def finish(self) -> StoredField:
         return self._collector.finish(self._table)

@@ -122,7 +122,7 @@ class Source:
     """Whether it is a dataset or an export, whose roles are settled and whose masks hold ids."""
     view: View | None = None
     """If it is a dataset: where the columns come from that its records lack."""
-    object_classes: dict[str, Categories] = field(default_factory=dict)
+    field_classes: dict[str, Categories] = field(default_factory=dict)
     """The class names that it declares for other fields."""
 
 

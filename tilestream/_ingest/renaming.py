@@ -32,9 +32,9 @@ def _renamed(field: str, stored: StoredField, naming: Naming) -> StoredField:
     if len(names) < len(stored.classes):
         raise ValueError(f"{field!r} has {len(stored.classes)} classes, but classes= names {len(names)}")
     ids = {name: number for number, name in enumerate(stored.classes) if name != str(number)}
-    if stored.has_class_labels and (moved := [name for at, name in enumerate(names) if ids.get(name, at) != at]):
+    if moved := [name for at, name in enumerate(names) if ids.get(name, at) != at]:
         raise ValueError(
-            f"classes= would give the name {moved[0]!r} to other samples. To change only its id, pass the labels too: "
-            f"ds.update({{{field!r}: ds[{field!r}]}}, classes=...). To swap names, pass the labels' ids"
+            f"classes= would give the name {moved[0]!r} to other samples. To change only its id, pass the values too: "
+            f"ds.update({{{field!r}: ds[{field!r}]}}, classes=...). To swap names, pass the values as ids"
         )
     return replace(stored, classes=names)

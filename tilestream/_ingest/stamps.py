@@ -48,6 +48,11 @@ class FileStamp(NamedTuple):
         return bool(self.content) and isinstance(item, File) and self.content == of_value(item.hash_content())
 
 
+def of_images(records: list[Record], field: str, contents: Mapping[str, str]) -> list[int]:
+    """Their stamps, end to end."""
+    return [number for record in records for number in FileStamp.of(record, field, contents)]
+
+
 def of_value(value: Any) -> int:
     return zlib.crc32(_spelled(value).encode(errors="surrogatepass")) or 1
 

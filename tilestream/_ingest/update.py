@@ -13,9 +13,10 @@ import numpy as np
 from tilestream._common import counted, progress_bar, warn
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
+from tilestream._format.info import NO_INFO, Info
 from tilestream._format.manifest import Manifest, Role, StoredField
 from tilestream._format.piece import Encoded
-from tilestream._ingest import edits, partners, renaming, schema, sidecars
+from tilestream._ingest import edits, partners, renaming, schema, sidecars, stamps
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.class_labels import Classes
 from tilestream._ingest.column_types import ColumnTypes
@@ -34,7 +35,7 @@ from tilestream._ingest.schema import LabelSchema, MaskSchema
 from tilestream._ingest.sources import items
 from tilestream._ingest.sources.places import Places
 from tilestream._ingest.sources.values import Values
-from tilestream._ingest.stamps import REVISED, SOURCE, FileStamp
+from tilestream._ingest.stamps import REVISED, SOURCE
 from tilestream._ingest.unmarked_masks import UnmarkedMasks
 from tilestream.errors import SourceError
 
@@ -69,6 +70,8 @@ class Update:
         }
         self._notes: Counter[str] = Counter()
         self._objects: list[str] = []
+        self._staying: set[str] = set()
+        """The fields that hold the samples to their sizes."""
         self._naming: dict[str, Naming] = defaultdict(Naming)
         self._stamps: dict[str, array[int]] = defaultdict(lambda: array("I"))
 
@@ -116,6 +119,9 @@ class Update:
         names = [n for n in order if (self._whole and self._values[n].are_images(size)) or n in catalog.images]
         self._objects = [name for name in order if name not in names and self._are_objects(name)]
         self._check_options(names)
+        self._staying = {*self._old.images, *catalog.objects} - {*names, *self._objects, *self._dropped}
+        if catalog.first_field not in names:  # the boxes are for the stored images, so those must keep their size
+            self._staying.update(self._objects)
         masks = {name: self._mask_schema(name) for name in names if self._roles.is_mask(name)}
         images = {name: self._image_collector(name, masks.get(name), commit) for name in names}
         columns = {name: self._column_collector(name, commit) for name in order if name not in images}
@@ -129,15 +135,15 @@ class Update:
                 for job, receipt in receipts:
                     for name, written in receipt.fields.items():
                         images[name].add(written)
+                        self._stamps[name].extend(stamps.of_images(job.records, name, written.contents))
+                    for boxes in (own for own in columns.values() if isinstance(own, NewObjects)):
+                        boxes.place(receipt.fields[names[0]].layout)
                     self._notes.update(receipt.notes)
                     bar.update(len(job.records))
         for name, collector in images.items():
             new = collector.finish(self._notes)
             if name in masks:
                 new = replace(new, classes=masks[name].names, colours=masks[name].as_stored)
-            bare = name in catalog.images and "info" not in new.columns
-            if bare and (lost := sum(map(bool, catalog.column(name, "info").read(self._samples)))):
-                self._notes[f"scale, georeference and no-data value of {name!r} gone with the old image"] += lost
             yield name, new
         yield from ((name, collector.finish()) for name, collector in columns.items())
 
@@ -204,9 +210,13 @@ class Update:
         catalog, values, fixed = self._view.catalog, self._values[name], self._naming[name].names
         by_id = getattr(values.peek(), "names", None) is None and not values.classes
         like = name if name in catalog.objects else next(iter(catalog.objects), None) if by_id else None
-        known = {} if like is None or (self._whole and fixed) else catalog.categories(like)
-        collector = ObjectCollector(name, known, fixed, values.classes)
-        return NewObjects(name, self._view, commit.writer, collector, values.full_size)
+        known, declared = {} if like is None else catalog.categories(like), values.classes or {}
+        if self._whole and any(own is not None for own in declared.values()):  # all its objects have the new COCO ids
+            known = dict.fromkeys(known)
+        elif self._whole and fixed:
+            declared = known
+        collector = ObjectCollector(name, {} if self._whole and fixed else known, fixed, declared)
+        return NewObjects(name, self._view, commit.writer, collector, values.full_size, not self._staying)
 
     def _records(self, images: list[str], columns: dict[str, Collector], bar: Any) -> Iterator[Record]:
         """Draws every field's values. Those of columns go straight to their collectors."""
@@ -214,6 +224,7 @@ class Update:
         unmarked = UnmarkedMasks(new)
         for start in range(0, len(self._view), _AT_ONCE):
             positions = np.arange(start, min(start + _AT_ONCE, len(self._view)))
+            old = {name: self._replaced(name, positions) for name in images if name in self._old.images}
             for position, partner in zip(positions.tolist(), self._partners(images, positions), strict=True):
                 for name, collector in columns.items():
                     collector.add(items.hold_value(self._values[name].draw()), position)
@@ -224,21 +235,24 @@ class Update:
                     record.weight += weight
                 if images:
                     unmarked.check(record)
-                    self._add_stamps(record)
+                    record.sidecars = sidecars.digests(record.images)
+                    record.replaces = {name: own for name, found in old.items() if (own := found[position - start])}
                     yield record
             bar.update(0 if images else len(positions))
         for values in self._values.values():
             values.check_spent()
 
-    def _add_stamps(self, record: Record) -> None:
-        record.sidecars = sidecars.digests(record.images)
-        for name in record.images:
-            self._stamps[name].extend(FileStamp.of(record, name))
+    def _replaced(self, name: str, positions: np.ndarray) -> list[Extent | None]:
+        """A field that is replaced whole may hold other values now, so it keeps only its scale and place."""
+        view = View(self._view.catalog.full_size, self._view.samples(positions))
+        infos = map(Info.from_json, view.catalog.column(name, "info").read(np.asarray(view.chosen)))
+        infos = (Info(own.mpp, own.crs, own.transform) if self._whole else own for own in infos)
+        rows = zip(view.sizes(name).tolist(), infos, strict=True)
+        return [None if info == NO_INFO else Extent(name, height, width, info=info) for (height, width), info in rows]
 
     def _partners(self, images: list[str], positions: np.ndarray) -> list[Extent | None]:
         """The sizes that new images have to match, if any stored one stays beside them."""
-        staying = {*self._old.images, *self._view.catalog.objects} - {*images, *self._dropped}
-        return [*partners.stored(self._view, positions)] if images and staying else [None] * len(positions)
+        return [*partners.stored(self._view, positions)] if images and self._staying else [None] * len(positions)
 
     def _placed(self, name: str, new: StoredField, commit: Commit) -> StoredField:
         """The field with the new values at their samples."""

@@ -66,7 +66,7 @@ def as_source(view: View, options: Options, base: Manifest) -> Source:
     declared |= {name: {} for name in to_be_named}
     classes = list(declared["labels"]) if "labels" in labels and declared["labels"] else None
     source = Source(records(), fingerprint, len(view), weight * len(view) // len(catalog), classes, view=view)
-    return replace(source, object_classes=declared, masks=set(masks), from_store=True)
+    return replace(source, field_classes=declared, masks=set(masks), from_store=True)
 
 
 def _holds(stored: StoredField) -> str:

@@ -40,7 +40,7 @@ class Walk:
         meaning = filter(None, [options.by_field, marked])
         content = digest(options, source.classes, source.fingerprint or self._seen.hexdigest(), *meaning)
         types, sidecars = source.types or self._types.hexdigest(), source.sidecars or self._sidecars.hexdigest()
-        return f"{content}-{digest(types)}-{digest(sidecars)}"
+        return f"{content}-{digest(types)}-{digest(sidecars, source.field_classes)}"
 
 
 def _hashable(value: Any) -> str:

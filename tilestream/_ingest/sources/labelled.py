@@ -61,7 +61,7 @@ class Labelled:
         source = replace(file_source(records, self.notes), skipped=skipped)
         declared = {"objects": self.classes} if self.classes else {}
         names = {field: list(own) for field, own in declared.items()}
-        return replace(source, object_classes=declared, fingerprint=digest(source.fingerprint, names))
+        return replace(source, field_classes=declared, fingerprint=digest(source.fingerprint, names))
 
 
 def text_of(file: File) -> str:

@@ -39,7 +39,7 @@ def from_manifest(manifest: Manifest, places: Places, roles: Roles) -> Source:
             roles.mark(field)
         origins = {column: column for column in values if column not in (*types.columns, *types.objects)}
         source = _from_names(table, files, values, origins, _root(manifest, places), places, roles, add_paths=False)
-        return replace(source, classes=types.classes or None, object_classes=declared, from_store=True)
+        return replace(source, classes=types.classes or None, field_classes=declared, from_store=True)
     files, values, origins, classes = _fields(manifest, table, [], roles)
     first = next((cell for cell in table.columns[files["images"]] if cell is not None), "")
     if is_path(first) or isinstance(first, int | float) or getattr(first, "ndim", None) == 0:
@@ -170,7 +170,7 @@ def _from_names(
     first, notes = next(iter(files)), table.notes
     texts = {field: table.columns[column] for field, column in origins.items() if table.delimiter}
     names = {field: [lookup.cleaned(cell) for cell in table.columns[column]] for field, column in files.items()}
-    found = {field: lookup.find_all(names[field], root, places, roles.is_mask(field)) for field in files}
+    found = {field: lookup.find_all(names[field], root, places, roles.is_mask(field), table.name) for field in files}
 
     keys = [tuple(file.name for own in matches for file in own) for matches in zip(*found.values(), strict=True)]
     boxed = any(isinstance(own[0], Annotations) for own in values.values())
@@ -195,7 +195,9 @@ def _from_names(
                 elif record.problem is None:
                     where = f"{table.where(row)} (column {files[field]!r})"
                     record.problem = lookup.why_not(names[field][row], matches, root, where)
-            if image := record.images.get(first):
+            if (image := record.images.get(first)) and image == record.images.get("masks") and first != "masks":
+                record.problem = f"the mask on {table.where(row)} is missing: only its image has that name"
+            if image:
                 record.name = image.name
                 path = image.path if image.root is root.root else path
             if add_paths:
