@@ -13,7 +13,7 @@ from tests.rasters.support import aperio, jpeg_tiff, scene, stained
 from tests.support.pictures import jpeg, noise, photo
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language="python"):

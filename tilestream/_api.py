@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from tilestream._common import megabytes, whole_number
-from tilestream._dataset import frames, scale, splits, subsets, upkeep
+from tilestream._dataset import frames, masks, scale, splits, subsets, upkeep
 from tilestream._dataset.catalog import Caches, Catalog, Member, Skipped, open_member
 from tilestream._dataset.fields import ImageField, MaskField, ObjectsField, ValueField, is_single
 from tilestream._dataset.verify import verify
@@ -399,11 +399,14 @@ def ingest(
 
 
 def concat(datasets: Sequence[Dataset]) -> Dataset:
-    """A view of several datasets end to end. They need the same fields; classes are matched by name."""
+    """A view of several datasets end to end. They need the same fields; labels and objects are matched by name."""
     parts = [] if isinstance(datasets, Dataset) else list(datasets)
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"concat takes a list of one or more datasets, not {datasets!r}")
-    return Dataset(concatenate([part._view for part in parts]))
+    view = concatenate([part._view for part in parts])
+    for name in view.catalog.images:
+        masks.common_names(name, view.catalog.stored(name))
+    return Dataset(view)
 
 
 def show(batch: Any, *, classes: Sequence[str] | None = None) -> Any:

@@ -85,8 +85,9 @@ def test_what_only_gdal_reads(name, driver, tmp_path, monkeypatch):
     ds, (pixels, _, facts) = store(tmp_path / "in", tmp_path / "store"), by_gdal(path)
     assert len(ds) == 1 and np.array_equal(ds.images[0], pixels) and ds.images.dtype == np.int16
     assert_same_place(ds.images.info(0), facts)
-    Image.fromarray(photo(8, 8)).save(tmp_path / "in/b.png")
-    assert store(tmp_path / "in", tmp_path / "photos").paths[:] == ["b.png"]
+    scene(tmp_path / "in/b.tif", pixels)
+    both = store(tmp_path / "in", tmp_path / "both")
+    assert sorted([*both.paths, *both.skipped]) == [name, "b.tif"]
     monkeypatch.setitem(sys.modules, "rasterio", None)
     with pytest.raises(SourceError, match=r"tilestream\[geo\]"):
         store(path, tmp_path / "without")

@@ -152,3 +152,10 @@ def test_parquet_files_are_matched_by_their_own_class_names(url):
         pq.write_table(rows.replace_schema_metadata({"huggingface": json.dumps(features)}), f"{name}.parquet")
         ds = store(f"{name}.parquet", url, mode="append")
     assert names(ds.labels) == ["cat", "dog", "dog", "bird"]
+
+
+def test_masks_whose_ids_have_other_names_are_not_joined(url):
+    one, other = (store([sample(masks=IDS)], name, classes=own) for name, own in (("a", ROWS), ("b", ROWS[::-1])))
+    with pytest.raises(ValueError, match="in one store, and"):
+        ts.concat([one, other])
+    assert names(ts.concat([one, store(other, url, classes=ROWS)]).masks) == [ROWS, ROWS[::-1]]

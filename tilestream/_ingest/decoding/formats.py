@@ -62,7 +62,6 @@ def named_as_array(path: str) -> bool:
 
 
 def named_as_slide_or_raster(path: str) -> bool:
-    """Such a file is read where it is named, and in a folder that has no other images."""
     return extension(path) in SLIDES or extension(path) in GDAL_DRIVERS
 
 
