@@ -84,10 +84,11 @@ def test_its_columns_have_types_and_its_copies_are_recognised(tmp_path):
 
 
 def test_masks_that_it_took_for_pictures_are_converted_by_an_update(tmp_path):
+    assert len(store({"images": "img", "mask": "ann"}, "unmarked")) == 6
     add_files(tmp_path / "here", 7)
     with pytest.raises(SourceError, match="Convert it first"):
         store({"images": "img", "mask": ts.Mask("ann")}, "unmarked", mode="append_new")
-    ds = store({"images": "img", "mask": "ann"}, "unmarked", mode="append_new")
+    ds = store({"images": "img", "masks": "ann"}, "unmarked", mode="append_new")
     assert np.array_equal(update(ds, {"mask": ts.Mask(ds.mask)}).mask[6], noise(16, 16, seed=6) // 86)
 
 

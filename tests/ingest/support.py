@@ -53,6 +53,10 @@ def assert_images(field, expected):
 def assert_same_value(found, wanted):
     if isinstance(wanted, np.ndarray | np.generic):
         np.testing.assert_array_equal(found, wanted, strict=True)
+    elif isinstance(wanted, dict):
+        assert list(found) == list(wanted)
+        for key in wanted:
+            assert_same_value(found[key], wanted[key])
     else:
         assert found == wanted and type(found) is type(wanted)
 

@@ -84,3 +84,9 @@ def test_several_appends_equal_one_ingest_or_are_refused(arrivals, rounds, tmp_p
         assert content(appended) == content(store(source, "at once", classes=classes)), seed
         equal += 1
     assert equal > rounds / 2
+
+
+def test_a_column_that_began_empty_takes_numbers(url):
+    for name, cell in (("a", ""), ("b", "7"), ("c", "")):
+        ds = store(table(name, age=[cell]), url, mode="append")
+    assert list(ds.age) == [None, 7, None]

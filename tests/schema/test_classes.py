@@ -159,3 +159,33 @@ def test_masks_whose_ids_have_other_names_are_not_joined(url):
     with pytest.raises(ValueError, match="in one store, and"):
         ts.concat([one, other])
     assert names(ts.concat([one, store(other, url, classes=ROWS)]).masks) == [ROWS, ROWS[::-1]]
+
+
+def test_labels_in_a_later_table_are_what_the_stored_ones_are(url):
+    store(table("a", label=[1, 2]), url)
+    assert store(table("b", label=["1.0"]), url, mode="append").labels[:].tolist() == [1, 2, 1]
+    for label, message in (("2.5", "of the kind"), ("n/a", "the store's are numbers")):
+        with pytest.raises(SourceError, match=message):
+            store(table("c", label=[label]), url, mode="append")
+    store(ts.Manifest(table("d", label=["x y"]), label_sep=" "), "several")
+    with pytest.raises(SourceError, match="label_sep"):
+        store(table("e", label=["x y"]), "several", mode="append")
+
+
+def test_accents_written_in_two_ways_are_one_class(url):
+    store([sample(labels="caf\u00e9")], url)
+    assert store([sample(labels="cafe\u0301")], url, mode="append").labels[:].tolist() == [0, 0]
+
+
+def test_a_mask_that_is_written_back_keeps_its_ids(url):
+    ds = store([sample(masks=IDS + 1)], url, classes={1: 0, 2: 1, 3: 2})
+    assert np.array_equal(update(ds, {"masks": [ds.masks[0]]}).masks[0], IDS)
+    store([sample(masks=PAINTED)], "painted", classes=COLOURS)
+    assert np.array_equal(store([sample(masks=IDS)], "painted", mode="append").masks[1], IDS)
+
+
+def test_values_that_the_store_holds_unmapped_are_not_mapped_in_an_append(url):
+    ds = store([sample(masks=IDS // 2 * 255)], url)
+    with pytest.raises(ValueError, match="holds it as it is"):
+        store([sample(masks=IDS // 2 * 255)], url, mode="append", classes={0: 0, 255: 1})
+    assert update(ds, {"masks": ds.masks}, classes={0: 0, 255: 1}).masks[0].max() == 1

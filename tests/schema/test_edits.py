@@ -128,3 +128,11 @@ def test_another_unicode_form_is_the_same_file_only_if_there_are_not_both(url):
     assert len(add_new("photos", url)) == 1
     os.rename(decomposed, composed), save(decomposed)
     assert len(add_new("photos", url)) == len(add_new("photos", url)) == 2
+
+
+def test_a_class_that_was_renamed_does_not_come_back(url):
+    save("photos/cat/0.png"), save("photos/dog/1.png")
+    update(store("photos", url), {}, classes={"labels": ["kitten", "dog"]})
+    save("photos/cat/2.png")
+    with pytest.raises(SourceError, match="class 'cat' under another name"):
+        add_new("photos", url)

@@ -93,3 +93,16 @@ def test_marking_a_field_makes_another_call(url):
     ids = noise(12, 12)
     store([sample(seg=ids)], url, mode="overwrite")
     assert is_mask(store([sample(seg=ts.Mask(ids))], url, mode="overwrite"), "seg")
+
+
+def test_a_field_that_began_blank_is_judged_by_an_append(url):
+    store([sample(seg=IDS * 0)], url)
+    with pytest.raises(SourceError, match="looks like class ids"):
+        store([sample(seg=IDS)], url, mode="append")
+
+
+@pytest.mark.parametrize(("image", "mask"), [("night/1", "day/1"), ("val/1", "x/train/1"), ("day/1", "old/1")])
+def test_a_missing_mask_is_not_taken_from_elsewhere(image, mask, url):
+    save("img/day/0.png"), save("ann/day/0.png", IDS), save(f"img/{image}.png"), save(f"ann/{mask}.png", IDS)
+    with pytest.raises(SourceError, match="has no partner"):
+        store({"images": "img", "masks": "ann"}, url)

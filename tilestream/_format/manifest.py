@@ -98,7 +98,8 @@ class StoredField:
     category_ids: tuple[int | str | None, ...] = field(default=(), repr=False)
     """For objects: see `categories`."""
     types: tuple[str, ...] | None = field(default=None, repr=False)
-    """For a column: as which of "text", "blank", "numbers", "bytes" and "containers" its values came, if known."""
+    """For a column: as which of "text", "blank", "numbers", "bytes" and "containers" its values came, if known.
+    Images that may yet turn out to be masks have "blank"."""
 
     @property
     def categories(self) -> Categories:

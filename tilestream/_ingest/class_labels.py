@@ -1,5 +1,6 @@
 """Giving class labels their ids."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +28,19 @@ class Classes:
         self._digits = not (declared or self._open_ended) and any(map(_is_number, self.names))
         """Whether a whole number could be a name."""
         self._spellings = {_spelling(name): name for name in existing}
+        self._composed = {_composed(name): name for name in self.names}
+        self._accented: dict[str, str] = {}
+        """The class of each name that only writes its accents otherwise, as macOS does."""
         self._seen: set[str] = set()
         self._in_table = False
         self.types = set(schema.types)
         """How labels have been given: as "text", or as "numbers" that are this field's ids."""
+
+    def of_cell(self, label: Any, cell: str) -> Any:
+        """A table's cell was typed by its own file alone, which may have written a name or an id as a float."""
+        if isinstance(label, str) or (isinstance(label, float) and cell.strip() in self._known):
+            return cell.strip()
+        return int(label) if self._schema.existing and isinstance(label, float) and label.is_integer() else label
 
     def observe(self, label: Any, record: str, in_table: bool = False) -> None:
         """Check a label as soon as it arrives, and not after hours of writing."""
@@ -42,13 +52,21 @@ class Classes:
                 return  # only all labels together can tell
             label = self.name_of(int(label), record)
         for name in class_names(label) or ():
-            if name not in self._seen:
+            if name not in self._seen and name not in self._accented:
+                if name not in self._known and (same := self._composed.get(_composed(name))):
+                    self._accented[name] = same
+                    continue
                 self._check(name, record)
                 self._seen.add(name)
+                self._composed.setdefault(_composed(name), name)
 
     def _check(self, name: str, record: str) -> None:
         if self._fixed and name not in self._fixed:
             raise SourceError(f"{record} has the label {name!r}, which is not in classes; add it there")
+        if self._in_table and self._open_ended and self._schema.existing and not name.isdecimal():
+            raise SourceError(
+                f"{record} has the label {name!r}, but the store's are numbers. If it is a class, add it to classes="
+            )
         other = self._spellings.get(_spelling(name), name)
         if other != name and name not in self._known:
             raise SourceError(
@@ -80,6 +98,7 @@ class Classes:
             self.types.add("text")
         self.names += sorted(self._seen - set(self.names))
         ids = {name: i for i, name in enumerate(self.names)}
+        ids |= {name: ids[same] for name, same in self._accented.items()}
         if not several and all(isinstance(label, str) for label in labels):
             return Encoded("class", np.array([ids[label] for label in labels], np.int64))
         rows = []
@@ -135,6 +154,10 @@ def class_names(label: Any) -> Sequence[str] | None:
 
 def _is_number(name: str) -> bool:
     return name.removeprefix("-").isdecimal()
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
 
 
 def _spelling(name: str) -> str:

@@ -94,7 +94,8 @@ class Collector:
             target = Target(name, self._channels(name), mask is not None, colours=mask and mask.mapping)
             self._images[name] = ImageCollector(target, self._table, base.fields.get(name))
         if len(images) > 1 and not source.from_store:
-            self._unmarked = UnmarkedMasks(name for name in images if not roles.named_as_images(name))
+            blank = [name for name, stored in base.fields.items() if stored.images and stored.types]
+            self._unmarked = UnmarkedMasks([*blank, *(name for name in images if not roles.named_as_images(name))])
 
     def _channels(self, name: str) -> int | None:
         """A copy keeps a count that was chosen."""
@@ -103,11 +104,15 @@ class Collector:
         chosen = all(own.images and own.images.channels_chosen for own in self._view.catalog.stored(name))
         return self._view.catalog.images[name].channels if chosen else None
 
-    @property
-    def targets(self) -> list[Target]:
-        """Drawn masks have their ids already."""
-        targets = [collector.target for collector in self._images.values()]
-        return [own._replace(colours=None) if self._drawn and own.name == "masks" else own for own in targets]
+    def targets(self, job: Job) -> list[Target]:
+        targets = {name: collector.target for name, collector in self._images.items()}
+        for name, mask in self._masks.items():
+            items = [record.images[name] for record in job.records if not record.problem]
+            if self._drawn and name == "masks":  # they have their ids already
+                targets[name] = targets[name]._replace(colours=None)
+            elif mask.mapping and min(map(len, mask.mapping)) > 1 and all(getattr(i, "ndim", 0) == 2 for i in items):
+                targets[name] = targets[name]._replace(colours=mask.for_arrays().mapping)
+        return list(targets.values())
 
     def admit(self, record: Record) -> None:
         """Check a record before its job starts, and read its values as the store's columns have it."""
@@ -122,8 +127,10 @@ class Collector:
             mask.ids = {name: number for number, name in enumerate(names)}
         values, cells, origins = record.values, record.cells or {}, record.origins or {}
         for name, classes in self._classes.items():
-            if name in cells and isinstance(values[name], str | float if name in self._base.fields else str):
-                values[name] = cells[name].strip()
+            if name in cells:
+                values[name] = label = classes.of_cell(values[name], cells[name])
+                if self._class_kind(name) == "classes" and isinstance(label, str) and label not in classes.names:
+                    raise SourceError(f"{record.name} has {label!r}, which may be several labels; pass label_sep=")
             classes.observe(values[name], record.name, in_table=record.cells is not None)
         for name, types in self._types.items() if self._view is None else ():
             values[name] = types.fitted(values[name], origins.get(name, record.name), cells.get(name))
@@ -151,6 +158,8 @@ class Collector:
     def _way_out(self, fields: list[str]) -> str:
         """For an append with these fields."""
         if lacking := [name for name in self._base.fields if name not in fields]:
+            if lacking[0] == "labels" and self._source.settle_depth:
+                return ". Pass a folder whose sub-folders are the classes"
             return f". Give it {lacking[0]!r} too, or drop that with ds.update({{{lacking[0]!r}: None}})"
         surplus = [name for name in fields if name not in self._base.fields]
         return (
@@ -193,12 +202,12 @@ class Collector:
         self.companions += receipt.companions
 
     def _add_stamps(self, records: list[Record], receipt: Receipt) -> None:
-        """Of files, and of the values that were read from files."""
-        in_path = ("paths", "labels") if self._source.settle_depth else ("paths",)
+        """Of files, and of the values that were read from files. COCO's tools number images anew at each export."""
+        unstamped = ("paths", "labels") if self._source.settle_depth else ("paths", *["image_id"] * bool(self._objects))
         for name, written in receipt.fields.items():
             self._stamps[name].extend(stamps.of_images(records, name, written.contents))
         for name in self._columns if self._source.fingerprint else ():
-            if name not in in_path:
+            if name not in unstamped:
                 self._stamps[name].extend(stamps.of_value(record.values[name]) for record in records)
 
     def finish(self) -> Manifest:
@@ -207,6 +216,7 @@ class Collector:
             reason = f" The first fault: {self.skipped[0][1]}" if self.skipped else ""
             raise SourceError(f"there is nothing to ingest: the source has no readable image.{reason}")
         fields = {name: collector.finish(self.notes) for name, collector in self._images.items()}
+        fields |= {name: replace(fields[name], types=("blank",)) for name in self._unmarked.undecided}
         if self._stored < self.count:
             fields = {name: self._repeated(name, stored) for name, stored in fields.items()}
         view, as_is = self._view, self._options.keeps_tiles and not self._base.fields
@@ -223,6 +233,14 @@ class Collector:
             own = view.catalog.members[0].manifest.classes if view is not None else ()
             spare = tuple(LabelSchema.of("labels", spare, Naming(self._options.classes)).fixed or spare or own)
         return Manifest(fields=fields, classes=spare)
+
+    def before(self, name: str) -> StoredField:
+        """A field of the store. Its empty cells were missing numbers, if the first that are filled hold numbers."""
+        stored, known = self._base.fields[name], self._types.get(name)
+        if not (known and known.were_gaps):
+            return stored
+        gaps = self._table.write(name, "values", encode_values(name, [None] * self._base.count))
+        return replace(stored, columns=stored.columns | {"values": gaps})
 
     @property
     def remarks(self) -> list[str]:
@@ -254,7 +272,7 @@ class Collector:
 
     def _labels(self, name: str) -> StoredField:
         stored, classes = self._base.fields.get(name), self._classes[name]
-        before = stored and stored.columns["values"].pieces[0].kind
+        before = self._class_kind(name)
         encoded = classes.encode(self._values[name], several=before == "classes")
         if before not in (None, encoded.kind):
             raise SourceError(f"the store's labels are of the kind {before!r}, but the new ones are {encoded.kind!r}")
@@ -266,6 +284,9 @@ class Collector:
             # Folders, and datasets that have their own names, do not show what a number would mean.
             types = self._view.catalog.stored(name)[0].types if self._view is not None else None
         return StoredField(Role.COLUMN, columns, tuple(classes.names), types=types)
+
+    def _class_kind(self, name: str) -> str | None:
+        return self._base.fields[name].columns["values"].pieces[0].kind if self._base.fields else None
 
     def _copied(self, name: str, key: str) -> Column:
         assert self._view is not None

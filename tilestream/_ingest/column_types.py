@@ -51,9 +51,12 @@ class ColumnTypes:
         self._name = name
         reader = ColumnReader([(table, stored.columns["values"])])
         self.types = _read(reader) if stored.types is None else set(stored.types)
+        self.were_gaps = False
 
     def fitted(self, value: Any, where: str, cell: str | None = None) -> Any:
         """A `cell` of a table was typed by its own file alone, which may happen to hold only digits, or nothing."""
+        if cell is not None and type_of(value) == "numbers" and self.types == {_BLANK}:
+            self.types, self.were_gaps = {"numbers"}, True
         own, types = type_of(value), self.types
         if cell is not None and "text" in types and "numbers" not in types:
             return cell

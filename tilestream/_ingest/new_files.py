@@ -1,7 +1,7 @@
 """`mode="append_new"`: leaving out of a source the files that the store has or had, and noticing edits to them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +22,8 @@ _WAY_OUT = "pass mode='append' with only the new samples"
 class NewFiles:
     """Each stored sample stands for one record, since a manifest's rows may share a path."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, classes: Collection[str]) -> None:
+        """`classes` are the names that the call gives to labels."""
         self._url = catalog.stores[0].url
         if not dropped.has_paths(catalog):
             raise ValueError(f"mode='append_new' goes by the field 'paths', which {self._url} lacks; {_WAY_OUT}")
@@ -35,6 +36,8 @@ class NewFiles:
         self._stamps = {key: own.read(np.arange(len(catalog))) for key, own in readers.items() if own.column.pieces}
         self._tried: set[str] = set()
         self._known = 0
+        self._classes = set(map(spelling, (*catalog.classes.get("labels", ()), *classes)))
+        self._old_labels, self._new_labels = set[str](), set[str]()
         self._namesakes: dict[tuple[str, int], tuple[str, Record]] = {}
         """New files by their name and size, among which may be one that was moved."""
 
@@ -75,11 +78,17 @@ class NewFiles:
             else:
                 self._unclaimed[spelling(path)].remove(same)
                 self._known += 1
+                self._old_labels.add(spelling(str(record.values.get("labels"))))
         for record in differing:
             if samples := self._samples_for(record.values["paths"], spelled):
                 raise self._edit(record, samples[0])
             yield from self._unless_dropped(record, written)
         self._check_moves()
+        if self._classes and (renamed := sorted(self._old_labels & (self._new_labels - self._classes))):
+            raise SourceError(
+                f"{self._url} has the source's samples of the class {renamed[0]!r} under another name; rename that "
+                "class in the source too, or list it in classes="
+            )
 
     def _samples_for(self, path: str, spelled: set[str]) -> list[int]:
         """Another spelling counts only if no file has that one."""
@@ -93,6 +102,8 @@ class NewFiles:
             self._known += 1
             return
         self._tried.add(spelling(path))
+        if isinstance(label := record.values.get("labels"), str):
+            self._new_labels.add(spelling(label))
         for field in list(record.images)[:1]:
             self._namesakes[path.rpartition("/")[2], FileStamp.of(record, field).size] = field, record
         if record.repeats and record.shared not in written:  # the row that would store its images is not new

@@ -42,6 +42,10 @@ class Options:
         return bool(self.classes or self.colours or self.by_field)
 
     @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.by_field.get("labels", Naming(self.classes)).names or ()
+
+    @property
     def keeps_tiles(self) -> bool:
         """Whether it asks for nothing that the tiles of a store might lack."""
         return (self.codec, self.tile, self.overviews, self.channels) == ("exact", None, True, None)

@@ -33,7 +33,7 @@ class Roles:
 
     def name(self, key: str, taken: Container[str]) -> str:
         """The field that a key stands for: "mask" is "masks", unless there are both."""
-        usual = _USUAL_NAMES.get(key, key)
+        usual = "mask" if key == "masks" and "mask" in self.stored else _USUAL_NAMES.get(key, key)
         return key if usual in taken or key in self.stored else usual
 
     def mark(self, name: str) -> None:

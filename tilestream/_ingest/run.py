@@ -20,7 +20,7 @@ from tilestream._ingest.executors import check_executor
 from tilestream._ingest.images import MixedLevels
 from tilestream._ingest.jobs import Job, Task
 from tilestream._ingest.journal import Journal, check_destination
-from tilestream._ingest.options import Naming, Options
+from tilestream._ingest.options import Options
 from tilestream._ingest.receipt import Receipt
 from tilestream._ingest.records import Source, digest
 from tilestream._ingest.repack import repack
@@ -61,10 +61,16 @@ class Ingest:
         check_destination(self._store, commit.root)
         current = commit.current
         base = current if self._mode.startswith("append") else Manifest()
-        given = as_samples(stored=base.fields) if view is None else view
+        # A repeated call has to find the name that its first one gave, which in format 2 may be "mask".
+        stored = base.fields or {
+            name: own for name, own in current.fields.items() if (name, self._mode) == ("mask", "create")
+        }
+        given = as_samples(stored=stored) if view is None else view
         if isinstance(given, Source) and base.count + (given.count or 0) > MAX_SAMPLES:
             raise ValueError(f"the source has {given.count:,} samples, and a store takes at most {MAX_SAMPLES:,}")
-        only_new = new_files.NewFiles(self._catalog(base)) if self._mode == "append_new" and base.fields else None
+        only_new = None
+        if self._mode == "append_new" and base.fields:
+            only_new = new_files.NewFiles(self._catalog(base), self._options.label_names)
         own = isinstance(given, View) and self._mode == "overwrite" and views.check_own(given, commit)
         if isinstance(given, View):
             if not len(given) and not only_new:
@@ -100,8 +106,7 @@ class Ingest:
         """A copy keeps its store's."""
         depth = source.view.catalog.members[0].manifest.class_depth if source.view is not None else None
         if source.settle_depth:
-            given = self._options.by_field.get("labels", Naming(self._options.classes))
-            depth = source.settle_depth(base, given.names or ())
+            depth = source.settle_depth(base, self._options.label_names)
         return base if base.class_depth is not None else replace(base, class_depth=depth)
 
     def _build(
@@ -126,7 +131,7 @@ class Ingest:
             unreadable = f", and cannot read {counted(len(collector.skipped), 'other')}" if collector.skipped else ""
             return f"{self._store.url} has {only_new.summary()}{unreadable}; nothing was added."
         new = replace(collector.finish(), ingests=(Ingested(walk.fingerprint, self._mode, collector.count),))
-        fields = {name: edits.joined(stored, new.fields[name]) for name, stored in base.fields.items()} or new.fields
+        fields = {name: edits.joined(collector.before(name), new.fields[name]) for name in base.fields} or new.fields
         manifest = replace(new, fields=fields, ingests=base.ingests + new.ingests, skipped=skipped)
         manifest = replace(manifest, class_depth=base.class_depth, dropped=base.dropped)
         commit.finish(manifest, keep_previous)
@@ -151,7 +156,7 @@ class Ingest:
             folder, receipt = journal.folder(job), journal.finished(job)
             if receipt and (skip or not receipt.skipped):
                 return receipt
-            return Task(job, self._store, folder, collector.targets, self._options, skip, journal.receipt_key(job))
+            return Task(job, self._store, folder, collector.targets(job), self._options, skip, journal.receipt_key(job))
 
         receipts = run_jobs(walk, prepare, self._store, self._executor)
         with progress_bar("ingest", source.count, self._progress) as bar, closing(receipts):

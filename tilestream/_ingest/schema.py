@@ -93,6 +93,16 @@ class MaskSchema(NamedTuple):
             if colours.get(colour, own) != own:
                 shown = colour[0] if len(colour) == 1 else colour
                 raise ValueError(f"classes= gives {shown} the id {own}, but in {field!r} it has {colours[colour]}")
+            held = stored.images.ids or () if stored and stored.images and not own_ids else ()
+            if (
+                len(colour) == 1
+                and colour not in colours
+                and colour[0] in set(held) - {*(naming.colours or {}).values()}
+            ):
+                raise ValueError(
+                    f"classes= gives {colour[0]} the id {own}, but {field!r} holds it as it is. Map its masks first, "
+                    f"with ds.update({{{field!r}: ds[{field!r}]}}, classes=...)"
+                )
         if not own_ids:
             colours |= naming.colours or {}
         if not own_ids or naming.colours:
@@ -109,10 +119,13 @@ class MaskSchema(NamedTuple):
         return cls(names, colours, {(own,): own for own in IGNORE_IDS} | mapping if moved else None)
 
     def for_arrays(self) -> "MaskSchema":
-        """Arrays that update a field may be what it gave, so its ids pass where they are no grey that it maps."""
-        greys: Colours = {key[:1]: own for key, own in self.colours.items() if len(set(key[:3])) == 1}
-        ids: Colours = {(own,): own for own in (*self.colours.values(), *range(len(self.names)), *IGNORE_IDS)}
-        return self._replace(mapping=ids | greys if any(key != (own,) for key, own in greys.items()) else None)
+        """An array of one channel may be what the field gave, so it holds ids, unless no id could be a mapped grey."""
+        greys: Colours = {key[:1]: own for key, own in self.colours.items() if {*key[:3]} == {key[0]} != {own}}
+        ids: Colours = {(own,): own for own in (*self.colours.values(), *range(len(self.names)))}
+        ignored: Colours = {(own,): own for own in IGNORE_IDS}
+        return self._replace(
+            mapping=(ignored | ids | (greys if ids.keys().isdisjoint(greys) else {})) if greys else None
+        )
 
     @property
     def as_stored(self) -> tuple[tuple[int, ...], ...]:

@@ -23,6 +23,11 @@ class UnmarkedMasks:
     def __init__(self, fields: Iterable[str]) -> None:
         self._looks = dict.fromkeys(fields, 0)
 
+    @property
+    def undecided(self) -> list[str]:
+        """Those that had only blank images, so that an append has to look again."""
+        return list(self._looks)
+
     def check(self, record: Record) -> None:
         for field in list(self._looks):
             try:

@@ -99,7 +99,9 @@ def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
     read_into(
         field, read.plan, tiles, _padded(first, field, pixels, levels), first.treatment(field.mask)[0], resample_quickly
     )
-    masks = read_masks(field, read.plan, first.treatment(False)[0]) if later and not field.mask else [None] * len(out)
+    masks: list[np.ndarray | None] = [None] * len(out)
+    if later and not field.mask:
+        masks = read_masks(field, read.plan, first.treatment(False)[0])
     for before, stage in pairwise(read.boxes.stages):
         sources, pixels = pixels, out if stage is later[-1] else allocate(field, stage.sizes, planar=False)
         method = stage.treatment(field.mask)[0] if stage.method else "nearest"

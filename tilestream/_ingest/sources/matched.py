@@ -1,6 +1,7 @@
 """Folders whose files belong together by stem: {"images": "img/", "masks": "ann/", "captions": "txt/"}."""
 
 import os
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ from tilestream._ingest.roles import Mask, Roles, unmarked
 from tilestream._ingest.sources.classes import ClassFolders
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path
+from tilestream._ingest.sources.lookup import other_split
 from tilestream._ingest.sources.places import Places, shown
 from tilestream._ingest.sources.search import Found, expand, images_in, require_images
 from tilestream._ingest.sources.threads import overlapped
@@ -31,7 +33,7 @@ def from_folders(given: Mapping[Any, Any], places: Places, roles: Roles) -> Sour
     for key, value in given.items():
         if not isinstance(key, str) or not (is_path(own := unmarked(value)) or callable(own)):
             raise TypeError(f"source[{key!r}] must be a folder or a function of the image's path, not {value!r:.80}")
-        fields[field := roles.name(key, given) if key == "mask" else key] = own
+        fields[field := roles.name(key, given) if key in ("mask", "masks") else key] = own
         if isinstance(value, Mask):
             roles.mark(field)
     folders = [field for field in fields if is_path(fields[field])]
@@ -126,10 +128,17 @@ def _by_stem(field: str, found: Found, images: list[File], roles: Roles, skipped
     # "a.jpg.txt" and "a.txt" in the same sub-folder, and failing those, "a.txt" anywhere.
     exact = [by_path.get(image.path) or by_path.get(_stem(image.path)) for image in images]
     taken = {file.path for files in exact for file in files or ()}
-    matches = [
-        files or [file for file in by_name.get(_stem(_base(image.path)), ()) if file.path not in taken]
-        for image, files in zip(images, exact, strict=True)
-    ]
+    folders, theirs = ({posixpath.dirname(file.path) for file in own} for own in (images, candidates))
+    steps = {step for folder in folders for step in folder.split("/")}
+
+    def elsewhere(image: File) -> list[File]:
+        """Not if the partners have its own folder too, and never from that of other images or of another split."""
+        own = image.name.split("/")[:-1]
+        named = [] if posixpath.dirname(image.path) in theirs else by_name.get(_stem(_base(image.path)), [])
+        found = [(file, file.path.split("/")[:-1]) for file in named if file.path not in taken]
+        return [file for file, at in found if (steps & {*at}) <= {*own} and not other_split(own[-3:], at)]
+
+    matches = [files or elsewhere(image) for image, files in zip(images, exact, strict=True)]
     claims = Counter(file.path for files in matches for file in files)
     unused = (file for file in candidates if file.path not in claims and extension(file.path) not in _TEXT)
     skipped += ([file.name, f"{file.name} in {field!r} has no image of the same stem"] for file in unused)

@@ -24,11 +24,14 @@ _NOT_IMAGES = frozenset(
 )
 _UNREAD = (
     ".dng .cr2 .cr3 .crw .nef .nrw .arw .pef .srw .3fr .raf .orf .rw2 .raw .psd .xcf .tga .dds .pcx .ico .jxl .exr "
-    ".pfm .svg .eps .fits .nii .mha .nrrd .nd2 .lif .oib .vsi .isyntax .ecw .sid"
+    ".pfm .svg .eps .fits .nii .mha .nrrd .nd2 .lif .oib .vsi .isyntax .ecw .sid .sgi .rgb .qoi .jxr .wdp .mrc "
+    ".ims .x3f .iiq .erf .kdc .psb .icns .xbm .xpm .ras .im .dpx .cin .pam .emf .wmf .fit .dm3 .dm4 .oir .zvi"
 )
 _LEFT_OUT = (
     dict.fromkeys(_UNREAD.split(), "is in a format that is not read; convert it to PNG or TIFF")
-    | dict.fromkeys([".zip", ".tar", ".tgz", ".gz", ".7z", ".rar", ".npz", ".h5"], "may hold images; unpack them")
+    | dict.fromkeys(
+        [".zip", ".tar", ".tgz", ".gz", ".7z", ".rar", ".npz", ".h5", ".hdf5"], "may hold images; unpack them"
+    )
     | dict.fromkeys([".npy", ".vrt", ".nc", ".gpkg", ".asc"], "may be an image; to ingest it, pass a list of paths")
 )
 
