@@ -117,3 +117,21 @@ def test_an_ingest_of_slides_of_which_only_some_divide_evenly(form, tmp_path):
     assert len(list((tmp_path / "store").glob("tiles-*"))) == 1
     with pytest.raises(SourceError, match="one size relative"):
         store(iter(items), tmp_path / "once")
+
+
+def test_partners_of_an_image_without_a_place_must_agree_with_each_other(tmp_path):
+    other = scene(tmp_path / "b.tif", noise(20, 20))
+    mask = scene(tmp_path / "m.tif", noise(20, 20), transform=grid(3, 0))
+    with pytest.raises(SourceError, match="lies elsewhere on the map"):
+        store([{"images": noise(40, 40, 3), "b_images": other, "masks": mask}], tmp_path / "store")
+
+
+@pytest.mark.parametrize("marking", ["nodata", "mask"])
+def test_pixels_of_a_mask_that_are_not_valid_are_no_class(marking, tmp_path):
+    ids = np.arange(4, dtype=np.int32).repeat(2500).reshape(100, 100)
+    given = {"nodata": 2**31 - 1} if marking == "nodata" else {"mask": ids < 3}
+    mask = scene(tmp_path / "m.tif", np.where(ids < 3, ids, given.get("nodata", 1)).astype(np.int32), **given)
+    ds = store([{"images": noise(100, 100), "masks": mask}], tmp_path / "store")
+    assert ds.masks.counts(progress=False).tolist() == [[2500] * 3]
+    if marking == "nodata":
+        assert len(ds.grid(25, on="masks")) == 8

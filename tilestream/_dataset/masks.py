@@ -59,12 +59,16 @@ def stored_ids(catalog: Catalog, field: str, until: int | None = None) -> tuple[
 
 
 def class_names(catalog: Catalog, field: str) -> list[str]:
-    """Those that were given. Else the ids as text, up to the greatest."""
+    """Those that were given. Else the ids as text, up to the greatest that is not no-data."""
     if names := common_names(field, catalog.stored(field)):
         return list(names)
-    if (greatest := stored_ids(catalog, field)[-1]) >= MOST_CLASSES:
+    if (greatest := max({*stored_ids(catalog, field)} - _nodata_ids(catalog, field), default=0)) >= MOST_CLASSES:
         raise ValueError(f"field {field!r} holds the id {greatest:,}, and classes end at {MOST_CLASSES:,}")
     return list(map(str, range(max(greatest, 0) + 1)))
+
+
+def _nodata_ids(catalog: Catalog, field: str) -> set[int]:
+    return {int(own) for own in catalog.images[field].nodata if own is not None}
 
 
 def class_counts(view: View, field: str, progress: bool) -> np.ndarray:
@@ -78,7 +82,7 @@ def class_counts(view: View, field: str, progress: bool) -> np.ndarray:
         named = (ids >= 0) & (ids < classes)
         np.add.at(counts, (positions[named], ids[named]), pixels[named])
         unnamed.update(np.unique(ids[ids >= classes]).tolist())
-    if unnamed := unnamed.difference(_IGNORE_IDS):
+    if unnamed := unnamed.difference(_IGNORE_IDS, _nodata_ids(view.catalog, field)):
         shown = f"{sorted(unnamed)!r:.80}"
         warn(f"{field!r} has {classes} classes, so its ids {shown} are not counted; name them in classes=")
     return counts
@@ -86,7 +90,8 @@ def class_counts(view: View, field: str, progress: bool) -> np.ndarray:
 
 def _pixel_counts(view: View, field: str, progress: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Positions, ids and pixels, which add up where a pair repeats. Masks with no index are read."""
-    listable = len(view) if view.as_stored else 0
+    masked = (view.catalog.images[field].mask_levels >= 0).any()  # the index counts what a file's own mask hides too
+    listable = len(view) if view.as_stored and not masked else 0
     unlisted = list(range(listable, len(view)))
     for start in range(0, listable, _AT_ONCE):
         positions = np.arange(start, min(start + _AT_ONCE, len(view)))
@@ -106,8 +111,9 @@ def _pixel_counts(view: View, field: str, progress: bool) -> Iterator[tuple[np.n
 def _count_ids(blocks: list[Block]) -> list[np.ndarray]:
     """For each block, a row of ids and a row of their pixels."""
     found = []
-    for block in (own.pixels.ravel() for own in blocks):
-        starts = np.flatnonzero(np.append(True, block[1:] != block[:-1]))  # a mask has few runs
+    for pixels, validity, _ in blocks:
+        block = pixels.ravel() if validity.mask is None else pixels[validity.mask]
+        starts = np.flatnonzero(np.append(True, block[1:] != block[:-1])[: len(block)])  # a mask has few runs
         ids, own = np.unique(block[starts], return_inverse=True)
         found.append(
             np.array([ids.astype(np.int64), np.bincount(own, np.diff(starts, append=len(block))).astype(np.int64)])

@@ -1,6 +1,7 @@
 """Checking that the images of one sample lie on each other."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -95,6 +96,14 @@ def _extent(picture: Picture, shape: tuple[int, ...]) -> Extent:
 def _whole_scale(first: Extent, other: Extent) -> Fraction | None:
     scale = Fraction(other.height, first.height)
     return scale if scale == Fraction(other.width, first.width) and 1 in scale.as_integer_ratio() else None
+
+
+def scales(first: Extent, others: list[Extent]) -> Iterator[Fraction]:
+    """If the first image has no place on the map, the next that has one says where all lie."""
+    for other in others:
+        yield (own := scale(first, other))
+        if other.info.transform and not first.info.transform:
+            first = first._replace(name=other.name, info=other.info.seen(float(own)))
 
 
 def scale(first: Extent, other: Extent) -> Fraction:

@@ -49,7 +49,11 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
     missing = nodata.value(content.nodata, content.dtype)
     if valid is not None:
         valid = converted(valid, lambda own: (own[..., :1] != 0) * _VALID)
-    elif missing is not None and options.codec == "jpeg" and not isinstance(image.source, list | JpegTiles):
+    elif (
+        missing is not None
+        and content.codec == options.codec == "jpeg"
+        and not isinstance(image.source, list | JpegTiles)
+    ):
         # JPEG does not keep the no-data value exactly, so a mask says where it was.
         valid = converted(image.source, lambda own: Validity(missing).of_pixels(own)[..., None] * _VALID)
     alpha = has_alpha(content.dtype, content.channels, picture.bands)
@@ -87,7 +91,7 @@ def _with_codec(picture: Picture, options: Options, mask: bool) -> Prepared:
     dtype = _dtype_name(raster.dtype)
     if dtype not in DTYPES:
         raise SourceError(f"{picture.name} has pixels of type {dtype}, which Zarr cannot store")
-    missing = None if mask else _nodata(picture, dtype)
+    missing = _nodata(picture, dtype)
     if options.codec != "jpeg" or mask:
         return Prepared(raster.shape, Content("zstd", dtype, channels, False, missing), raster, mask)
     if dtype != "uint8" or channels not in (1, 3):

@@ -93,7 +93,7 @@ class _Writer:
                 value.placed(*first_extent[:4])
         extents = list(map(partners.extent, pictures, images)) if record.partner or len(names) > 1 else []
         partner = record.partner or (extents[0] if extents else None)
-        scales = [str(partners.scale(partner, extent)) for extent in extents] if partner else ["1"]
+        scales = list(map(str, partners.scales(partner, extents))) if partner else ["1"]
         results = [
             self._write(number, name, pictures[number], images[number], row) for number, name in enumerate(names)
         ]
