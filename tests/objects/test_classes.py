@@ -93,11 +93,31 @@ def test_an_id_that_is_also_a_name_needs_classes():
     ds = ingest([sample(DIGITS)], classes=DIGITS)
     with pytest.raises(SourceError, match="classes="):
         ingest([sample([2])], mode="append", on_error="skip")
-    with pytest.raises(SourceError, match="classes="):
-        ds.update({"objects": [sample([2])["objects"]]}, progress=False)
+    assert names(ds.update({"objects": [ds.objects[0]]}, progress=False)) == DIGITS
     assert names(ingest([sample([2])], mode="append", classes=DIGITS)) == ["3"]
     with pytest.raises(SourceError, match=r"others have names such as 'car'; pass classes="):
         ingest([sample(["car"]), sample([0])], "other")
+
+
+def test_update_takes_the_id_of_the_background():
+    ds = ingest([sample(["background", "a"])], classes=["background", "a"])
+    assert names(ds.update({"objects": [ds.objects[0]]}, progress=False)) == ["background", "a"]
+
+
+def test_predictions_by_name_export_the_ids_of_the_first_objects(tmp_path):
+    for name, source, ids in [
+        ("a", coco(tmp_path, [(7, "car"), (3, "van")]), [3, 8]),
+        ("b", [sample(["car", "van"])], [2, 3]),
+    ]:
+        ds = ingest(source, name).update({"found": [sample(["van", "bus"])["objects"]]}, progress=False)
+        ds.export(f"{name}-out", progress=False)
+        assert [own["category_id"] for own in COCO(f"{name}-out/annotations-found.json").anns.values()] == ids
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_a_later_category_named_background(tmp_path):
+    ds = ingest(coco(tmp_path, [(1, "a"), (2, "background")], [{"category_id": 2}], masks=True))
+    assert ds.masks.classes == ["__background__", "a", "background"] and np.unique(ds.masks[0]).tolist() == [0, 2]
 
 
 def test_labels_that_differ_only_in_case(tmp_path):

@@ -66,6 +66,14 @@ YOLO_EXPORTS = {
         "d/train/labels/1.txt d/valid/labels/1.txt d/train/images/1.jpg d/valid/images/1.jpg",
         {"d/data.yaml": "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnc: 1\nnames: [a]"},
     ),
+    "roboflow, renamed": (
+        "d/train/labels/1.txt d/valid/labels/1.txt d/train/images/1.jpg d/valid/images/1.jpg",
+        {"d/data.yaml": "train: B-1/train/images\nval: B-1/valid/images\ntest: ../test/images\nnames: [a]"},
+    ),
+    "ultralytics, renamed": (
+        "d/labels/train/1.txt d/labels/val/1.txt d/images/train/1.jpg d/images/val/1.jpg",
+        {"d/data.yaml": "path: ../datasets/old\ntrain: images/train\nval: images/val\nnames: [a]"},
+    ),
     "cvat": (
         "d/labels/Train/1.txt d/labels/Validation/1.txt d/images/Train/1.jpg d/images/Validation/1.jpg",
         {
@@ -127,6 +135,9 @@ def test_the_path_of_a_yaml():
     lay(**{"p/a.yaml": "path: p/v3\ntrain: images\nnames: [a]"})
     with pytest.raises(SourceError, match="not there under path: p/v3"):
         read("p/a.yaml")
+    lay(**{"p/a.yaml": "path: v3\ntrain: images\nnames: [a]"})
+    with pytest.raises(SourceError, match="not there under path: v3"):
+        read("p/a.yaml")
     lay("images/other.jpg", **{"p/a.yaml": "path: .\ntrain: images\nnames: [a]"})
     with pytest.raises(SourceError, match="could be"):
         read("p/a.yaml")
@@ -140,13 +151,34 @@ def test_a_list_may_lead_out_of_the_dataset(tmp_path):
         assert read("d/data.yaml") == {f"{tmp_path}/work/far/images/1.jpg": 0}
 
 
+def test_a_line_that_the_working_folder_has_too():
+    lay("d/labels/1.txt labels/1.txt d/images/1.jpg images/1.jpg")
+    lay(**{"d/data.yaml": "val: val.txt\nnames: [a]", "d/val.txt": "images/1.jpg"})
+    with pytest.raises(SourceError, match="could count from the working folder"):
+        read("d/data.yaml")
+    shutil.rmtree("images")
+    Path("images").symlink_to("d/images")
+    assert len(read("d/data.yaml")) == 1
+
+
+@pytest.mark.parametrize("neighbour", ["valid", "test"])
+def test_roboflow_takes_no_neighbour(neighbour):
+    lay(f"d/valid/labels/1.txt d/valid/images/1.jpg {neighbour}/labels/2.txt {neighbour}/images/2.jpg")
+    lay(**{"d/data.yaml": "val: ../valid/images\ntest: ../test/images\nnames: [a]"})
+    shutil.make_archive("d", "zip", "d")
+    assert read("d.zip/data.yaml") == read(ts.Yolo("d")) == {"valid/images/1.jpg": 0}
+    with pytest.raises(SourceError, match="could lead to"):
+        read("d/data.yaml")
+
+
 def test_splits_of_any_name_and_the_exact_one_first():
-    config = "val: images/a\nvalid: images/b\nnight: ./images/night/\ntrain_notes: none\nnames: [a]"
+    config = "val: images/a\nvalid: images/b\nnight: ./images/night/\ntrain_notes: none\nmini: images/b\nnames: [a]"
     lay("labels/a/1.txt labels/b/1.txt labels/night/1.txt images/a/1.jpg images/b/1.jpg images/night/1.jpg")
     lay(**{"data.yaml": config})
     assert [[*read(ts.Yolo("data.yaml", split)).values()] for split in ("val", "valid", "night", None)] == [
         [0], [1], [2], [0, 1, 2],
     ]  # fmt: skip
+    assert read(ts.Yolo("data.yaml", "mini")) == read(ts.Yolo(".", "mini")) == {"images/b/1.jpg": 1}
     with pytest.raises(SourceError, match="could be 'val' or 'valid'"):
         read(ts.Yolo("data.yaml", "validation"))
 
@@ -157,7 +189,14 @@ def test_splits_of_any_name_and_the_exact_one_first():
         ("labels/a.txt labels/A.txt images/a.jpg images/A.jpg", {"images/a.jpg": 0, "images/A.jpg": 1}),
         ("labels/a.txt images/a.jpg images/A.jpg", {"images/a.jpg": 0, "images/A.jpg": None}),
         ("Labels/a.TXT Images/A.JPG", {"Images/A.JPG": 0}),
-        ("labels/a.txt images/b.txt images/a.jpg images/b.jpg", {"images/a.jpg": 0, "images/b.jpg": None}),
+        ("labels/a.txt images/b.txt images/a.jpg images/b.jpg", {"images/a.jpg": 0, "images/b.jpg": 1}),
+        ("labels/a.txt images/a.txt images/a.jpg images/b.jpg", {"images/a.jpg": 0, "images/b.jpg": None}),
+        (
+            "labels/a.txt labels/valid/b.txt images/a.jpg images/val/b.jpg",
+            {"images/a.jpg": 0, "images/val/b.jpg": "problem"},
+        ),
+        ("labels/a.txt runs/labels/b.txt images/a.jpg images/b.jpg", {"images/a.jpg": 0, "images/b.jpg": None}),
+        ("labels/a.txt images/a.jpg images/val/a.jpg", {"images/a.jpg": 0, "images/val/a.jpg": None}),
         ("labels/a.txt images/a.jpg val/a.jpg", {"images/a.jpg": 0, "val/a.jpg": "problem"}),
         ("labels/a.txt photos/a.jpg", {"photos/a.jpg": 0}),
         ("labels/a.txt a.jpg", {"a.jpg": 0}),
@@ -215,6 +254,8 @@ TWO = "Annotations/day/1.xml Annotations/night/1.xml JPEGImages/day/1.jpg JPEGIm
         ("val_ann/a.xml train_ann/a.xml val_img/a.jpg train_img/a.jpg", {"val_img/a.jpg": 0, "train_img/a.jpg": 1}),
         ("Annotations/a.xml Annotations/b.xml one/a.jpg two/b.jpg", {"one/a.jpg": 0, "two/b.jpg": 1}),
         ("a.xml A.xml b.xml a.jpg A.jpg B.JPG", {"a.jpg": 0, "A.jpg": 1, "B.JPG": 2}),
+        ("night/a.xml day/a.jpg", {"night/a.xml": "problem", "day/a.jpg": "problem"}),
+        ("boxes/val/a.xml scans/valid/a.jpg", {"scans/valid/a.jpg": 0}),
         ("val/a.xml train/a.jpg", {"val/a.xml": "problem", "train/a.jpg": "problem"}),
         ("x/a.xml x/b.xml x/a.jpg y/b.jpg", {"x/a.jpg": 0, "x/b.xml": "problem", "y/b.jpg": "problem"}),
         ("a.xml a.jpg a.png", dict.fromkeys(["a.xml", "a.jpg", "a.png"], "problem")),
@@ -231,9 +272,18 @@ def test_an_image_that_cannot_be_read_is_listed():
         assert [name for name, _ in open_source(source, None).skipped] == ["train/b.cr2"]
 
 
-def test_a_filename_counts_only_for_an_image_without_xml():
-    lay("a.xml a.jpg b.jpg", **{"1.xml": xml(1, filename="b.jpg"), "2.xml": xml(2, filename="a.jpg")})
-    assert read(ts.Voc(".")) == {"a.jpg": 0, "b.jpg": 1, "2.xml": "problem"}
+def test_a_filename_counts_only_where_no_name_fits():
+    lay("a.jpg b.jpg", **{"1.xml": xml(1, filename="b.jpg"), "2.xml": xml(2, filename="a.jpg")})
+    assert read(ts.Voc(".")) == {"a.jpg": 2, "b.jpg": 1}
+    lay("a.xml")
+    assert read(ts.Voc(".")) == {"a.jpg": 0} | dict.fromkeys(["b.jpg", "1.xml", "2.xml"], "problem")
+
+
+def test_exact_voc_folders_win():
+    lay("Annotations/c_1/a.xml Annotations/c-1/a.xml JPEGImages/c_1/a.jpg JPEGImages/c-1/a.jpg")
+    lay(**{"ImageSets/Main/val.txt": "c-1/a"})
+    assert read(ts.Voc(".")) == {"JPEGImages/c_1/a.jpg": 0, "JPEGImages/c-1/a.jpg": 1}
+    assert read(ts.Voc(".", "val")) == {"JPEGImages/c-1/a.jpg": 1}
 
 
 @pytest.mark.parametrize(
@@ -262,6 +312,20 @@ def test_the_lines_of_a_voc_list(lines, expected):
         ("a.json", "sets/img/a.jpg", "img", "img/a.jpg", "a.jpg"),
         ("a.json", "/gone/val/a.jpg", "img", "img/a.jpg", "a.jpg"),
         ("annotations/instances_val2017.json", "a.jpg", None, "train2017/a.jpg", None),
+        ("annotations/instances_val2017.json", "a.jpg", None, "val2014/a.jpg", None),
+        ("annotations/instances_minival2014.json", "a.jpg", None, "train2014/a.jpg", None),
+        ("annotations/instances_minival2014.json", "a.jpg", None, "val2014/a.jpg", "val2014/a.jpg"),
+        ("annotations/instancesVal.json", "a.jpg", None, "train/a.jpg", None),
+        (
+            "annotations/val.json",
+            "a.jpg",
+            None,
+            "images/Train/a.jpg images/Validation/a.jpg",
+            "images/Validation/a.jpg",
+        ),
+        ("valid/_annotations.coco.json", "a.jpg", ".", "train/a.jpg", None),
+        ("valid/_annotations.coco.json", "a.jpg", ".", "train/a.jpg valid/a.jpg", "valid/a.jpg"),
+        ("test/a.json", "a.jpg", None, "test/train/a.jpg", "train/a.jpg"),
         ("a.json", "/gone/val/a.jpg", "train", "train/a.jpg", None),
         ("a.json", "night/a.jpg", None, "a.jpg day/a.jpg", None),
         ("a.json", "a.jpg", None, "a/a.jpg.png", None),
@@ -336,6 +400,7 @@ def test_the_file_that_a_manifest_names(name, names, expected):
         ("images/day/a.png", "a.json", "JPEGImages/day/a.png", [0]),
         ("day/a.png", "a.json", "night/a.png", "does not list"),
         ("train/a.png", "val.json", "a.png", "another split"),
+        ("train/a.png", "val/a.json", "a.png", "another split"),
         ("day/a.png night/a.png", "a.json", "a.png", "does not tell"),
         ("a.png", "a.json", "day/a.png night/a.png", "does not tell"),
     ],

@@ -12,6 +12,7 @@ from tilestream._dataset import objects
 from tilestream._dataset.view import View
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import starts_with_background
+from tilestream._ingest.objects import kept_ids
 from tilestream._ingest.sources.coco import AS_LISTED, RENAMED
 
 
@@ -22,7 +23,7 @@ def write(view: View, field: str, files: list[str], path: Path) -> None:
         own = np.asarray(catalog.values("image_id", view.samples(np.arange(len(view)))))
         ids = own.tolist() if own.dtype.kind in "iu" and own.ndim == 1 and len(np.unique(own)) == len(own) else ids
     rows = zip(ids, files, view.sizes(catalog.first_field).tolist(), strict=True)
-    categories = _with_ids(catalog.categories(field))
+    categories = _with_ids(catalog.categories(field), _with_ids(catalog.categories(next(iter(catalog.objects))), {}))
     head = {
         "info": AS_LISTED,
         "licenses": [],
@@ -36,9 +37,14 @@ def write(view: View, field: str, files: list[str], path: Path) -> None:
         file.write("\n]}\n")
 
 
-def _with_ids(categories: Categories) -> Categories:
-    """A class without a COCO id gets one above all others, but the background gets 0 beside a COCO file's classes."""
-    taken = [int(own) for own in map(str, categories.values()) if own.isdecimal()]
+def _with_ids(categories: Categories, first: Categories) -> Categories:
+    """A class without a COCO id gets its namesake's in the first objects, else one above all others.
+
+    But the background gets 0 beside a COCO file's classes.
+    """
+    known = kept_ids(categories, first)
+    categories = {name: known.get(name) for name in categories}
+    taken = [int(own) for own in map(str, known.values()) if own.isdecimal()]
     if taken and 0 not in taken and starts_with_background(names := list(categories)) and categories[names[0]] is None:
         categories = categories | {names[0]: 0}
     free = count(max(taken, default=0) + 1)

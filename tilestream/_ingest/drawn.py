@@ -16,7 +16,8 @@ from tilestream.errors import SourceError
 
 def mask_classes(classes: Sequence[str]) -> tuple[str, ...]:
     """The objects' classes after one for the background, unless they start with that."""
-    return tuple(classes) if starts_with_background(classes) else (BACKGROUND, *classes)
+    first = f"__{BACKGROUND}__" if BACKGROUND in classes else BACKGROUND
+    return tuple(classes) if starts_with_background(classes) else (first, *classes)
 
 
 def rle_library() -> Any:

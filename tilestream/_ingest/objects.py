@@ -24,18 +24,24 @@ _ROUNDING = 1  # pixels by which a box may reach past its image unremarked
 class ObjectCollector:
     """It holds all boxes until the end, since new class names get their ids in sorted order.
 
-    Ids that exist never change. `fixed` are the user's classes, and `declared` the source's own.
+    Ids that exist never change. `fixed` are the user's classes, and `declared` the source's own. With `by_id`,
+    numbers that come from no file are ids, as those that a dataset gives.
     """
 
     def __init__(
-        self, name: str, existing: Categories, fixed: Sequence[str] | None, declared: Categories | None = None
+        self,
+        name: str,
+        existing: Categories,
+        fixed: Sequence[str] | None,
+        declared: Categories | None = None,
+        by_id: bool = False,
     ) -> None:
         if fixed and list(fixed[: len(existing)]) != list(existing)[: len(fixed)]:
             raise ValueError(f"classes={list(fixed)} would change the ids that {name!r} has: {list(existing)}")
-        self._name, self._fixed = name, bool(fixed)
+        self._name, self._fixed, self._by_id = name, bool(fixed), by_id
         self.classes = list(dict.fromkeys([*existing, *(fixed or declared or ())]))
         self._ids, self._new = {name: number for number, name in enumerate(self.classes)}, set[str]()
-        self._category_ids = _category_ids(existing, declared or {})
+        self._category_ids = kept_ids(existing, declared or {})
         self._numbered = self.classes == list(map(str, range(len(self.classes)))) and not fixed
         """Whether classes have no names but their ids, so that any id is one."""
         real = self.classes[starts_with_background(self.classes) :]
@@ -68,7 +74,7 @@ class ObjectCollector:
         """With numbers as names where that is what they are."""
         if objects.cells and objects.cells is not self._checked and not self._fixed:
             self._check_case(objects)
-        if objects.names is not None or self._numbered:
+        if objects.names is not None or self._numbered or (self._by_id and not objects.source):
             return objects
         if objects.cells and (self._digits or objects.cells <= self._ids.keys()):
             return objects.numbers_as_names()
@@ -169,7 +175,7 @@ class ObjectCollector:
         return StoredField(Role.OBJECTS, columns, tuple(self.classes), category_ids=category_ids)
 
 
-def _category_ids(existing: Categories, declared: Categories) -> Categories:
+def kept_ids(existing: Categories, declared: Categories) -> Categories:
     """A class keeps the COCO id that it has, and takes a declared one unless another class has that."""
     kept: Categories = {name: own for name, own in existing.items() if own is not None}
     taken = set(map(str, kept.values()))

@@ -215,7 +215,7 @@ class Update:
             known = dict.fromkeys(known)
         elif self._whole and fixed:
             declared = known
-        collector = ObjectCollector(name, {} if self._whole and fixed else known, fixed, declared)
+        collector = ObjectCollector(name, {} if self._whole and fixed else known, fixed, declared, by_id=True)
         return NewObjects(name, self._view, commit.writer, collector, values.full_size, not self._staying)
 
     def _records(self, images: list[str], columns: dict[str, Collector], bar: Any) -> Iterator[Record]:
@@ -245,8 +245,8 @@ class Update:
     def _replaced(self, name: str, positions: np.ndarray) -> list[Extent | None]:
         """A field that is replaced whole may hold other values now, so it keeps only its scale and place."""
         view = View(self._view.catalog.full_size, self._view.samples(positions))
-        infos = map(Info.from_json, view.catalog.column(name, "info").read(np.asarray(view.chosen)))
-        infos = (Info(own.mpp, own.crs, own.transform) if self._whole else own for own in infos)
+        stored = map(Info.from_json, view.catalog.column(name, "info").read(np.asarray(view.chosen)))
+        infos = (Info(own.mpp, own.crs, own.transform) if self._whole else own for own in stored)
         rows = zip(view.sizes(name).tolist(), infos, strict=True)
         return [None if info == NO_INFO else Extent(name, height, width, info=info) for (height, width), info in rows]
 

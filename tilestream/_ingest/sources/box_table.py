@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tilestream._format.objects import default_of
+from tilestream._format.manifest import StoredField
+from tilestream._format.objects import ATTRIBUTE, default_of
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.sources import column_names, labelled, lookup
 from tilestream._ingest.sources import manifest_columns as columns
@@ -16,6 +18,7 @@ from tilestream._ingest.sources.tables import Table
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
 
+Columns = dict[str, list[Any]]
 _LONE_CLASS = "object"
 _CORNERS = (
     "xmin ymin xmax ymax", "minx miny maxx maxy", "x1 y1 x2 y2", "x0 y0 x1 y1",
@@ -26,17 +29,19 @@ _ANGLES = ("angle", "rotation", "theta")
 
 
 class BoxTable:
-    """`values` are its other columns. One that differs within an image belongs to the objects."""
+    """`values` are its other columns, and `texts` those as a text file has them."""
 
-    def __init__(self, table: Table, sides: list[str], format: str | None, values: dict[str, list[Any]]) -> None:
+    def __init__(self, table: Table, sides: list[str], format: str | None, values: Columns, texts: Columns) -> None:
         sides = _in_order(sides)
-        self._table, self._format, self._values = table, format or _format_by_names(sides), values
+        self._table, self._format, self._values, self._texts = table, format or _format_by_names(sides), values, texts
         numbers = (columns.numbers(table, side, table.notes, "a box needs numbers") for side in sides)
         self._boxes = list(zip(*numbers, strict=True))
         self._labels = _labels(values.pop("labels", None), len(table), table.notes)
         self._cells = frozenset(str(label) for label in self._labels if label is not None)
 
-    def by_image(self, files: dict[str, str], root: Tree, places: Places) -> Labelled:
+    def by_image(
+        self, files: dict[str, str], root: Tree, places: Places, stored: Mapping[str, StoredField]
+    ) -> Labelled:
         names = {field: list(map(lookup.cleaned, self._table.columns[column])) for field, column in files.items()}
         found, source = {}, self._table.name
         for field, own in names.items():
@@ -45,7 +50,7 @@ class BoxTable:
         rows_of = defaultdict(list)
         for row, name in enumerate(names["images"]):  # one file may be spelled in several ways
             rows_of[found["images"][name][0].name if len(found["images"][name]) == 1 else name].append(row)
-        self._sort_columns(list(rows_of.values()))
+        self._sort_columns(list(rows_of.values()), stored)
         entries = list(map(self._entry, rows_of.values()))
         for entry, (first, *_) in zip(entries, rows_of.values(), strict=True):
             chosen = {}
@@ -59,8 +64,8 @@ class BoxTable:
             entry.path = entry.image.path if entry.image and entry.image.root is root.root else names["images"][first]
         return Labelled(entries, None, self._table.notes)
 
-    def _sort_columns(self, images: list[list[int]]) -> None:
-        """Into the objects' numbers, their other values, and the images' own."""
+    def _sort_columns(self, images: list[list[int]], stored: Mapping[str, StoredField]) -> None:
+        """Into the objects' numbers, their other values, and the images' own: as stored, else by whether they vary."""
         self._attributes: dict[str, tuple[str, type]] = {}
         self._lists: list[str] = []
         self._sizes: dict[str, str] = {}
@@ -72,7 +77,17 @@ class BoxTable:
                     "give the boxes around them, or rename the column"
                 )
             varies = any(len({repr(own[row]) for row in rows if self._has_box(row)}) > 1 for rows in images)
-            if numeric and (varies or key in _ATTRIBUTES) and column != "boxes":
+            of_objects = "objects" in stored and ATTRIBUTE + column in stored["objects"].columns
+            types = stored[column].types if column in stored else None
+            if types and "containers" in types and not any(isinstance(v, list | dict | np.ndarray) for v in own):
+                self._lists.append(column)
+                self._values[column] = self._texts.get(column, own)
+            elif varies and types and "containers" not in types:
+                raise SourceError(
+                    f"the column {column!r} of {self._table.name} differs within an image, but the store has one value "
+                    "for each image; ingest all tables as one"
+                )
+            elif numeric and (varies or key in _ATTRIBUTES or of_objects) and column != "boxes":
                 dtype = float if any(isinstance(value, float | np.floating) for value in own) else int
                 self._attributes[column] = _ATTRIBUTES.get(key, column), dtype
             elif varies:
@@ -89,6 +104,7 @@ class BoxTable:
     def _entry(self, rows: list[int]) -> Entry:
         table, values, boxed = self._table, self._values, list(filter(self._has_box, rows))
         first, entry = (boxed or rows)[0], Entry("")
+        entry.cells = {column: own[first] for column, own in self._texts.items() if column not in self._lists}
         for column, own in values.items():
             if column not in self._attributes:
                 entry.values[column] = [own[row] for row in boxed] if column in self._lists else own[first]

@@ -4,6 +4,7 @@ import json
 import posixpath
 import re
 from collections import defaultdict
+from itertools import compress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -43,18 +44,22 @@ def read(coco: Coco, places: Places) -> Labelled:
     locations = [coco.root] if coco.root else [folder, labelled.parent(folder) if beside else None]
     roots = [places.tree(own, "root") for own in locations if own is not None]
     names = [entry.path for entry in found.entries]
-    matches, root = labelled.locate(names, roots, places, file.path)
+    matches, root = labelled.locate(names, roots, places, file.name)
     if not any(matches) and all(entry.from_url for entry in found.entries):  # LVIS's own tool puts all in one folder
         apart = (lookup.other_split(name.split("/"), root.name.split("/")[-1:]) for name in names)
         bare = ["" if other else posixpath.basename(name) for name, other in zip(names, apart, strict=True)]
         matches = lookup.as_named(bare, root, places)
     # "instances_val2017.json" goes with the folder "val2017", so a namesake in another one is no candidate.
-    words = lookup.words(file.path)
-    named = [
-        [own for own in files if labelled.place(own.path.removesuffix(name)).rpartition("/")[2] in filter(None, words)]
+    folders = [
+        [labelled.place(own.path.removesuffix(name)).rpartition("/")[2] for own in files]
         for name, files in zip(names, matches, strict=True)
     ]
-    for entry, files in zip(found.entries, named if any(named) else matches, strict=True):
+    for spell in (str, labelled.plain):
+        words = {spell(word) for word in lookup.words(file.name, root.name) if word}
+        if any(map(any, named := [[spell(folder) in words for folder in own] for own in folders])):
+            matches = [list(compress(*own)) for own in zip(matches, named, strict=True)]
+            break
+    for entry, files in zip(found.entries, matches, strict=True):
         where = f"image {entry.values['image_id']} of {file.name}"
         entry.problem = lookup.why_not(entry.path, files, root, where) or entry.problem
         if len(files) == 1:
@@ -94,7 +99,7 @@ def parse(file: File, masks: bool = False) -> Labelled:
     entries, whole = [], all(key.isdecimal() and len(key) < 19 and str(int(key)) == key for key in images)
     for key, image in images.items():
         entry = Entry(lookup.cleaned(image["file_name"]), values={"image_id": int(key) if whole else key})
-        entry.from_url = _URL in image
+        entry.from_url, entry.cells = _URL in image, {"image_id": key}
         entries.append(entry)
         try:
             entry.objects = _objects(by_image[key], image, labels, names, attributes, file.name)

@@ -12,6 +12,7 @@ from tilestream._ingest.decoding.files import File
 from tilestream._ingest.decoding.formats import extension
 from tilestream._ingest.sources import labelled, lookup
 from tilestream._ingest.sources.places import Places
+from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
 
 YAML = (".yaml", ".yml")
@@ -33,7 +34,7 @@ class Config:
         return self.file.name if self.file else ""
 
 
-def parse(file: File) -> Config:
+def parse(file: File, split: str | None) -> Config:
     """Every scalar stays text, or a class named "no" would be False."""
     try:
         content = yaml.load(labelled.text_of(file), yaml.BaseLoader)
@@ -53,7 +54,9 @@ def parse(file: File) -> Config:
     splits = {
         key: [lookup.cleaned(entry) for entry in (value if isinstance(value, list) else [value])]
         for key, value in content.items()  # CVAT and FiftyOne write splits of any name
-        if labelled.plain(key) in ("train", "val", "test") or lookup.cleaned(value) in (f"{key}.txt", f"images/{key}")
+        if key == split
+        or labelled.plain(key) in ("train", "val", "test")
+        or lookup.cleaned(value) in (f"{key}.txt", f"images/{key}")
     }
     return Config(file, names, count, int(points), lookup.cleaned(own.get("path")), splits)
 
@@ -63,18 +66,18 @@ def _distinct(names: list[str]) -> list[str]:
     return [name if first[name] == n else f"{name} ({n})" for n, name in enumerate(map(str.strip, names))]
 
 
-def among(files: list[File], with_splits: bool) -> Config | None:
+def among(files: list[File], split: str | None) -> Config | None:
     """Several must say the same."""
     yamls, lists = [], []
     for file in sorted(files, key=lambda file: file.path.count("/")):
         if extension(file.path) in YAML and re.search(r"(?im)^(names|nc) *:", labelled.text_of(file)):
-            yamls.append(parse(file))
+            yamls.append(parse(file, split))
         elif re.search(r"(?i)(\.names|\.labels|(^|/)classes\.txt)$", file.path):
             names = _distinct([line for line in labelled.text_of(file).splitlines() if line.strip()])
             lists.append(Config(file, names, len(names)))
     first, *others = [own for own in yamls if own.names] or lists or yamls or [Config()]
     for other in others:
-        if (other.names, other.count) != (first.names, first.count) or (with_splits and other.splits != first.splits):
+        if (other.names, other.count) != (first.names, first.count) or (split and other.splits != first.splits):
             raise SourceError(f"{first.name} and {other.name} disagree; pass the YAML file or the folder of one")
     return first if first.file else None
 
@@ -97,18 +100,33 @@ def locations(config: Config, folder: str, split: str | None, places: Places, wi
 
 
 def _root(config: Config, folder: str, places: Places, within: str) -> tuple[str, dict[str, str]]:
-    """With the entries that it has. `path` counts from the working folder, else from the YAML's, or is that one."""
+    """With the entries that it has. `path` counts from the working folder, else from the YAML's, or was that one."""
     path, entries = config.path, [entry for own in config.splits.values() for entry in own] or ["."]
     from_here = path and not within and config.file and config.file.local_path
     roots = [labelled.joined(base, path) for base in ([os.getcwd(), folder] if from_here else [folder])]
+
+    def there(root: str, entry: str = "") -> str | None:
+        at = labelled.joined(root, entry)
+        return at if f"{at}/".startswith(within) and places.find(at) is not None else None
+
+    renamed = not (lookup.is_outside(path) or os.path.basename(folder) in path.split("/") or any(map(there, roots)))
+    if renamed and isinstance(tree := places.find(folder + "/"), Tree):  # unless a sub-folder could be meant as well
+        renamed = not any(there(f"{folder}/{own}", entries[0].removeprefix("../")) for own in tree.list("").folders)
+    # Roboflow starts entries with a "../" that leads nowhere, or with the name that the folder had.
+    above = [entry for entry in entries if entry.startswith("../")]
+    former = labelled.shared_folders([entry for entry in entries if entry not in above])[:1]
     readings = []
-    for root in [*roots, folder] if within or labelled.stands_for(path, folder) else roots:
+    for root in [*roots, folder] if within or renamed or labelled.stands_for(path, folder) else roots:
+        outer, inner = (next(filter(None, (there(root, own[cut:]) for own in above)), None) for cut in (0, 3))
+        if outer and inner:
+            raise SourceError(f"the ../ in {config.name} could lead to {outer} or to {inner}; make the entries exact")
         found: dict[str, str] = {}
-        for entry in entries:  # Roboflow's "../" leads nowhere
-            for start in ("", *labelled.former_roots([entry], root)):
-                at = labelled.joined(root, entry.removeprefix(start))
-                if entry not in found and f"{at}/".startswith(within) and places.find(at) is not None:
-                    found[entry] = at
+        for entry in entries:
+            starts = ["", *labelled.former_roots([entry], root)]
+            if former and lookup.splits_in(entry.split("/")[1:]) and not there(root, former[0]):
+                starts.append(former[0] + "/")
+            if at := next(filter(None, (there(root, entry.removeprefix(start)) for start in starts)), None):
+                found[entry] = at
         readings += [(root, found)] if found else []
     if path == "." and any(found != readings[0][1] for _, found in readings):  # CVAT means the YAML's folder by it
         raise SourceError(f"path: . in {config.name} could be {readings[0][0]} or {folder}; make it absolute")

@@ -22,7 +22,7 @@ from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
 
 T = TypeVar("T")
-_KIND = re.compile(r"|(jpeg|png)?images?|imgs?|data|annotations?|ann(s|os?|ots?)?|labels?|xmls?", re.IGNORECASE)
+_KIND = re.compile(r"(?i)|(jpeg|png)?images?|imgs?|photos|data|annotations?|ann(s|os?|ots?)?|labels?|b?boxes|xmls?")
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Entry:
     problem: str | None = None
     mask: Any = None
     values: dict[str, Any] = field(default_factory=dict)
+    cells: dict[str, str] | None = None
+    """As in `Record`."""
     from_url: bool = False
     """Whether its path is only the end of a URL, so that the folder need not exist here."""
 
@@ -54,7 +56,7 @@ class Labelled:
                 images = {name: own for name, own in (("images", entry.image), ("masks", entry.mask)) if own}
                 values = {"objects": entry.objects, **entry.values, "paths": entry.path}
                 name, weight = (entry.image.name, entry.image.size) if entry.image else (entry.path, 0)
-                yield Record(name, images, values, weight, problem=entry.problem)
+                yield Record(name, images, values, weight, problem=entry.problem, cells=entry.cells)
 
         folders = {posixpath.dirname(entry.path) for entry in self.entries}
         skipped = [own for own in self.skipped if posixpath.dirname(own[0]) in folders]
@@ -178,6 +180,10 @@ def place(path: str) -> str:
     """A file's folder, without the words that only say what kind of files it holds."""
     found = re.split(r"[/_ -]+", posixpath.dirname(path))
     return "".join(f"/{word}" for word in found if not _KIND.fullmatch(word))
+
+
+def place_words(path: str) -> set[str]:
+    return set(map(plain, place(path).split("/")))
 
 
 def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:

@@ -16,7 +16,7 @@ from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
 
 Index = dict[str, list[File]]
-_SPLIT = re.compile(r"(?:obj_)?(train|val|test)(?:ing|id|idation)?[-_ ]?(?:\d*|data|set|images|imgs)", re.IGNORECASE)
+_SPLIT = re.compile(r"(?i)(?:obj_|mini)?(train|val|test)(?:ing|id|idation)?[-_ ]?(?:(\d{4})|\d*|data|set|images|imgs)")
 
 
 def cleaned(cell: Any) -> str:
@@ -39,12 +39,18 @@ def splits_in(steps: list[str]) -> set[str]:
 
 
 def other_split(ours: list[str], theirs: list[str]) -> bool:
-    return bool((one := splits_in(ours)) and (other := splits_in(theirs)) and one.isdisjoint(other))
+    """Whether both name splits, and none in common. That of another year is another."""
+    one, other = ([match for match in map(_SPLIT.fullmatch, steps) if match] for steps in (ours, theirs))
+    same = (a[1].lower() == b[1].lower() and (a[2] or b[2]) == (b[2] or a[2]) for a in one for b in other)
+    return bool(one and other) and not any(same)
 
 
-def words(path: str) -> list[str]:
-    """Of a file's name."""
-    return re.split(r"[\W_]+", posixpath.basename(path))
+def words(source: str, image: str = "") -> list[str]:
+    """Of a file's name and, unless they name a split, the two folders above it that do not hold `image` too."""
+    *folders, name = os.path.abspath(source).split("/")
+    found = re.split(r"[\W_]+", name) + re.findall(r"(?<=[a-z])[A-Z][a-z]+\d*", name)
+    shared = os.path.abspath(image).split("/") if image else ()
+    return found if splits_in(found) or not source else found + [own for own in folders[-2:] if own not in shared]
 
 
 def find_all(names: list[str], root: Tree, places: Places, arrays: bool, source: str = "") -> list[list[File]]:
@@ -71,14 +77,15 @@ def as_named(names: list[str], root: Tree, places: Places, arrays: bool = False)
 
 
 def below(names: list[str], root: Tree, places: Places, arrays: bool, source: str) -> list[list[File]]:
-    """In sub-folders, as when a zip wraps them in one, but not in those of another split than `source` is named for."""
+    """In sub-folders, as when a zip wraps them in one, but not in those of another split than that of `source`."""
     index = _index(walk(root, places).files) if not all(map(is_outside, names)) else {}
 
     def find(name: str) -> list[File]:
         folder = composed("/" + posixpath.dirname(name)).rstrip("/")
         files = _look_up(index, name, root, arrays, folder) if not is_outside(name) else []
-        stated = name.split("/")[:-1] if splits_in(name.split("/")[:-1]) else words(source)
-        return [] if all(other_split(stated, file.path.split("/")[:-1]) for file in files) else files
+        stated = name.split("/")[:-1] if splits_in(name.split("/")[:-1]) else None
+        apart = (other_split(stated or words(source, file.name), file.path.split("/")[:-1]) for file in files)
+        return [] if all(apart) else files
 
     return list(map(find, names))
 

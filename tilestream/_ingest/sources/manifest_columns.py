@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._format.manifest import StoredField
 from tilestream._ingest.decoding.formats import named_as_array, named_as_image
 from tilestream._ingest.sources import cells, column_names
 from tilestream._ingest.sources.items import is_encoded, is_path
@@ -60,11 +61,13 @@ def labels_in(table: Table, column: str, separator: str | None, notes: list[str]
     return [None if is_missing(value) else _as_list(value) for value in values]
 
 
-def labels_across(table: Table, columns: Sequence[str], notes: list[str]) -> tuple[list[Any], bool]:
-    """The names of the columns that hold 1, if all hold 0 or 1, else a vector; and whether they are names."""
+def labels_across(
+    table: Table, columns: Sequence[str], notes: list[str], stored: StoredField | None
+) -> tuple[list[Any], bool]:
+    """The names of the columns that hold 1 or, for other numbers or stored vectors, a vector; and whether names."""
     advice = "several label columns must hold numbers. For class names, pass one column"
     rows = list(zip(*(numbers(table, column, notes, advice) for column in columns), strict=True))
-    flags = all(value in (0, 1, None) for row in rows for value in row)
+    flags = (not stored or stored.has_class_labels) and all(value in (0, 1, None) for row in rows for value in row)
     labels: list[Any] = []
     for row in rows:
         if None in row:

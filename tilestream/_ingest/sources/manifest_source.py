@@ -2,12 +2,12 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from tilestream._common import counted, warn
-from tilestream._format.manifest import Categories
+from tilestream._format.manifest import Categories, StoredField
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.roles import Roles
@@ -26,7 +26,7 @@ from tilestream.errors import MissingError, SourceError
 
 def from_manifest(manifest: Manifest, places: Places, roles: Roles) -> Source:
     if manifest.boxes:
-        return with_boxes(manifest, places).as_source()
+        return with_boxes(manifest, places, roles.stored).as_source()
     table = _read(manifest, places)
     if types := _exported_types(manifest, places):
         files, values = types.read(table, table.notes)
@@ -50,11 +50,13 @@ def from_manifest(manifest: Manifest, places: Places, roles: Roles) -> Source:
     return replace(source, classes=classes, notes=table.notes, doubt=table.doubts.get(origins.get("labels", "")))
 
 
-def with_boxes(manifest: Manifest, places: Places) -> Labelled:
+def with_boxes(manifest: Manifest, places: Places, stored: Mapping[str, StoredField]) -> Labelled:
     table = _read(manifest, places)
     sides = [columns.named(table, "boxes", name) for name in manifest.boxes or ()]
-    files, values, *_ = _fields(manifest, table, sides, Roles())
-    return BoxTable(table, sides, manifest.box_format, values).by_image(files, _root(manifest, places), places)
+    files, values, origins, _ = _fields(manifest, table, sides, Roles())
+    texts = {field: table.columns[column] for field, column in origins.items() if table.delimiter and field != "labels"}
+    boxes = BoxTable(table, sides, manifest.box_format, values, texts)
+    return boxes.by_image(files, _root(manifest, places), places, stored)
 
 
 def _exported_objects(
@@ -83,7 +85,7 @@ def _fields(
     files = files | {c: c for c in table.columns if c in roles.stored and roles.is_settled(c) and c not in files}
     values, origins, classes = {}, {}, None
     if manifest.labels is not None and not isinstance(manifest.labels, str):
-        values["labels"], flags = columns.labels_across(table, label_columns, notes)
+        values["labels"], flags = columns.labels_across(table, label_columns, notes, roles.stored.get("labels"))
         classes = label_columns if flags else None
     elif label_columns:
         values["labels"] = columns.labels_in(table, label_columns[0], manifest.label_sep, notes)

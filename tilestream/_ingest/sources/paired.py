@@ -5,6 +5,7 @@ from collections import Counter
 
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.roles import Roles
 from tilestream._ingest.sources import coco, labelled, lookup
 from tilestream._ingest.sources.annotated import Annotated, Coco
 from tilestream._ingest.sources.dispatch import annotations_of
@@ -15,7 +16,7 @@ from tilestream.errors import SourceError
 
 
 def objects_for(
-    name: str, source: Annotated | Manifest, paths: list[str], samples: list[int], places: Places
+    name: str, source: Annotated | Manifest, paths: list[str], samples: list[int], places: Places, roles: Roles
 ) -> tuple[list[Annotations], Categories | None]:
     """Each sample's objects, and the source's classes. Sample and image must be each other's only match."""
     if isinstance(source, Coco) and source.masks:
@@ -23,7 +24,10 @@ def objects_for(
     if isinstance(source, Coco) and source.root is None and (file := places.file(source.annotations)):
         found = coco.parse(file)  # its images need not be at hand
     else:
-        found = with_boxes(source, places) if isinstance(source, Manifest) else annotations_of(source, places)
+        stored_as = {"objects": roles.stored[name]} if name in roles.stored else {}
+        found = (
+            with_boxes(source, places, stored_as) if isinstance(source, Manifest) else annotations_of(source, places)
+        )
     paths = [lookup.composed(lookup.cleaned(path)) for path in paths]
     listed = [lookup.composed(entry.path) for entry in found.entries]
     entries = dict(zip(listed, found.entries, strict=True))

@@ -40,7 +40,7 @@ class Values:
         """Whether objects come in the pixels of the stored images, even for a downsampled view."""
         if isinstance(given, Annotated) or (isinstance(given, Manifest) and given.boxes):
             samples = view.samples(np.arange(len(view))).tolist()
-            given, self.classes = paired.objects_for(name, given, _stored_paths(name, view), samples, places)
+            given, self.classes = paired.objects_for(name, given, _stored_paths(name, view), samples, places, roles)
         elif isinstance(given, ObjectsField):
             self.classes, names = given._view.catalog.categories(given._name), given.classes
             given = (Annotations.read_from(own, names) for own in given)

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from itertools import product
+from itertools import product, zip_longest
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -45,16 +45,22 @@ def read(voc: Voc, places: Places) -> Labelled:
         )
     entries: dict[str, Entry] = {}
     for (file, named, entry), own in zip(parsed, _images_of(parsed, images), strict=True):
+        nearest = _nearest(file.path.replace("Annotations/", "JPEGImages/"), [image.path for image in own])
+        own = [image for image in own if image.path in nearest]
         own = [image for image in own if posixpath.basename(image.path) == named] or own
         if len(own) == 1:
             entry.path, entry.image = own[0].path, own[0]
         else:
-            fault = f"could belong to {own[0].name} or {own[1].name}" if own else "has no image of its name"
+            fault = (
+                f"could belong to {own[0].name} or {own[1].name}"
+                if own
+                else "has no image of its name in its folder, or in the matching one of images"
+            )
             entry.problem = entry.problem or f"{file.name} {fault}"
         if entries.setdefault(entry.path, entry) is not entry:
             entries[entry.path].problem = f"{entry.path} has two annotation files; remove {file.name} or the other"
     for image in images:
-        problem = f"{image.name} has no {stem(image.path)}.xml; for no objects, give it one with <annotation/>"
+        problem = f"{image.name} has no {stem(image.path)}.xml; put it beside it, with <annotation/> for no objects"
         entries.setdefault(image.path, Entry(image.path, image, problem=problem))
     every = sorted(entries.values(), key=lambda entry: entry.path.replace("/", "\0"))
     classes = dict.fromkeys(sorted({name for entry in every if entry.objects for name in entry.objects.names or ()}))
@@ -66,17 +72,23 @@ def _key(path: str) -> str:
     return f"{labelled.place(path)}/{stem(path)}"
 
 
+def _nearest(wanted: str, paths: list[str]) -> list[str]:
+    """Of those with one key, the ones whose folders differ least from the wanted ones."""
+    faults = [sum(a != b for a, b in zip_longest(*(p.split("/")[-2::-1] for p in (wanted, path)))) for path in paths]
+    return [path for path, own in zip(paths, faults, strict=True) if own == min(faults)]
+
+
 def _images_of(parsed: list[_Xml], images: list[File]) -> Iterator[list[File]]:
-    """By the XML's own path, since <filename> is often out of date. Only an image with no XML is found otherwise."""
+    """By the XML's own path, since <filename> is often out of date. That counts only where no path fits."""
     by_key, keys = labelled.grouped(images, lambda image: _key(image.path)), [_key(own.file.path) for own in parsed]
     matches = labelled.by_case(keys, by_key)
-    paired = set(map(posixpath.dirname, by_key)) & set(map(posixpath.dirname, keys))
+    paired = {posixpath.dirname(match) for match in matches if match}
     spare = labelled.grouped(sorted(by_key.keys() - set(matches)), posixpath.basename)
 
     def may_pair(key: str, other: str) -> bool:
-        """In one folder, or in two that have no partners of their own."""
-        folders = {posixpath.dirname(key), posixpath.dirname(other)}
-        return len(folders) == 1 or not (folders & paired or lookup.other_split(key.split("/"), other.split("/")))
+        """Not in folders that have partners, nor in two that are named for different things."""
+        folders, (ours, theirs) = set(map(posixpath.dirname, (key, other))), map(labelled.place_words, (key, other))
+        return not folders & paired and (ours <= theirs or theirs <= ours)
 
     for xml, key, match in zip(parsed, keys, matches, strict=True):
         others = spare[stem(xml.file.path)] or spare[stem(xml.filename)]
@@ -156,6 +168,7 @@ def _listed(lines: list[str], top: str, paths: list[str], split: str) -> list[li
     by_key, firsts = labelled.grouped(paths, _key), [line.split()[0] for line in lines]
     for names, added in product((lines, firsts), (".jpg", "")):
         if any(keys := labelled.by_case([_key(top + name + added) for name in names], by_key)):
-            return [by_key[key] if key else [] for key in keys]
+            wanted = (f"{top}JPEGImages/{name}" for name in names)
+            return [_nearest(path, by_key[key]) if key else [] for path, key in zip(wanted, keys, strict=True)]
     by_stem = labelled.grouped((path for path in paths if not lookup.other_split([split], path.split("/"))), stem)
     return [by_stem[line] for line in lines]

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from functools import partial
+from os.path import realpath
 
 import numpy as np
 
@@ -31,9 +32,10 @@ def read(yolo: Yolo, places: Places) -> Labelled:
     if (given := places.find(yolo.data)) is None:
         raise MissingError(f"data {shown(yolo.data)!r} does not exist{places.hint(yolo.data)}")
     if from_yaml := isinstance(given, File) and extension(given.path) in YAML:
-        config = data_yaml.parse(given)
+        config = data_yaml.parse(given, yolo.split)
         folder = labelled.absolute(labelled.parent(yolo.data) or "")
-        home, stated = data_yaml.locations(config, folder, yolo.split, places, "")
+        zipped = None if given.local_path else re.match(r"(?i).*\.zip/", folder + "/")
+        home, stated = data_yaml.locations(config, folder, yolo.split, places, zipped[0] if zipped else "")
         home = _around(stated, home, config)
         found = walk(places.tree(home + "/", "data"), places)
     else:
@@ -60,6 +62,7 @@ def read(yolo: Yolo, places: Places) -> Labelled:
 
     if sum(overlapped(partial(fill, tracked=False), entries, found.tree.remote)):  # then a final 1 is an id too
         sum(overlapped(partial(fill, tracked=True), entries, found.tree.remote))
+    _flag_strays(entries, files, found.files, images.files)
     for entry in () if stated or yolo.split else entries:
         if posixpath.dirname(entry.path) not in folders and not re.match(_IMAGES, f"{home}/{entry.path}"):
             entry.problem = f"{home}/{entry.path} has no labels, nor has its folder; move it, or pass a data.yaml"
@@ -82,11 +85,11 @@ def _around(stated: list[str], root: str, config: Config) -> str:
 
 def _config_of(files: list[File], yolo: Yolo, places: Places) -> Config:
     """A split's folder may have it up to two above."""
-    config, location = data_yaml.among(files, bool(yolo.split)), yolo.data
+    config, location = data_yaml.among(files, yolo.split), yolo.data
     for _ in range(2):
         if not config and re.search(r"(?i)(^|/)(images|train|val|valid|test)/?$", location):
             location = labelled.parent(location) or ""
-            config = data_yaml.among(places.tree(location, "data").list("").files, False)
+            config = data_yaml.among(places.tree(location, "data").list("").files, None)
     return config or Config()
 
 
@@ -111,16 +114,26 @@ def _images(
 
 
 def _listed(file: File, tree: Tree, home: str, places: Places, cwd: bool) -> list[Entry]:
-    """A line with "./" counts from its list. Others count from the working folder or, if none is there, the list."""
+    """A line with "./" counts from its list. Others count from the working folder or the list, but not from both."""
     lines = [line.strip().replace("\\", "/") for line in labelled.text_of(file).splitlines() if line.strip()]
     folder = labelled.joined(home, posixpath.dirname(file.path))
-    # CVAT's lines start with "data/", as Darknet's do.
-    for base, start in [(".", "")] * (cwd and bool(file.local_path)) + [(folder, ""), (home, ""), (folder, "data/")]:
+
+    def under(base: str, start: str = "") -> list[list[File]]:
         names = [labelled.joined(folder if line[:2] == "./" else base, line.removeprefix(start)) for line in lines]
-        if any(found := lookup.as_named([name.removeprefix(home + "/") for name in names], tree, places)):
-            break
-    else:
-        found = labelled.moved([lookup.cleaned(line) * (line[:2] != "./") for line in lines], tree, places)
+        return lookup.as_named([name.removeprefix(home + "/") for name in names], tree, places)
+
+    # CVAT's lines start with "data/", as Darknet's do.
+    found = next(filter(any, map(under, (folder, home, folder), ("", "", "data/"))), [])
+    here = under(".") if cwd and file.local_path else []
+    if any(own and line[:2] != "./" and not lookup.is_outside(line) for line, own in zip(lines, here, strict=False)):
+        for ours, theirs in zip(here, found, strict=False):
+            if theirs and not (ours and (ours == theirs or realpath(ours[0].name) == realpath(theirs[0].name))):
+                raise SourceError(
+                    f"the lines of {file.name} could count from the working folder, or mean such as {theirs[0].name}; "
+                    "make them absolute, or start them with ./ to count from the list"
+                )
+        found = here
+    found = found or labelled.moved([lookup.cleaned(line) * (line[:2] != "./") for line in lines], tree, places)
     return [
         Entry(labelled.absolute(own[0].name).removeprefix(labelled.absolute(tree.name) + "/"), own[0])
         if len(own) == 1
@@ -130,21 +143,36 @@ def _listed(file: File, tree: Tree, home: str, places: Places, cwd: bool) -> lis
 
 
 def _label_files(images: list[str], files: list[File], home: str, places: Places) -> dict[str, File]:
-    """The images of one folder all go by the first rule that finds any of their labels."""
+    """The images of one folder go by the first rule that finds any of their labels, or have theirs beside them."""
     texts = {f"{home}/{file.path}": file for file in files if extension(file.path) == ".txt"}
     beside = [labelled.joined(home, posixpath.splitext(path)[0] + ".txt") for path in images]
     labels, folders = dict[str, File](), set(map(posixpath.dirname, images))
     lone = len(folders) == 1 and not lookup.splits_in([*folders]) and "" not in folders
     for rule in (*_LABELS, _BESIDE_FOLDER) if lone else _LABELS:
-        if (settled := set(map(posixpath.dirname, labels))) == folders:
+        if len(labels) == len(images):
             break
+        settled = set(map(posixpath.dirname, labels)) if rule[0] else ()
         wanted = [re.sub(*rule, path) for path in beside]
         for folder in set(map(posixpath.dirname, wanted)):  # the source may be the folder of images itself
             if not f"{folder}/".startswith(home + "/") and isinstance(tree := places.find(folder + "/"), Tree):
                 texts |= {f"{folder}/{file.path}": file for file in tree.list("").files}
         found = zip(images, labelled.by_case(wanted, texts), strict=True)
-        labels |= {path: texts[own] for path, own in found if own and posixpath.dirname(path) not in settled}
+        labels = {path: texts[own] for path, own in found if own and posixpath.dirname(path) not in settled} | labels
     return labels
+
+
+def _flag_strays(entries: list[Entry], labels: dict[str, File], files: list[File], images: list[File]) -> None:
+    """An image is not taken to be empty if a file that no other can claim looks like its labels."""
+    bare = {entry.path: entry for entry in entries if entry.image and entry.path not in labels}
+    used, place = {file.path for file in labels.values()}, labelled.place
+    texts = (file.path for file in files if extension(file.path) == ".txt" and file.path not in used)
+    spare = labelled.grouped((path for path in texts if "/" in path), labelled.stem)
+    others = (own.path for own in images if own.path not in bare and labelled.stem(own.path) in spare)
+    claimed = {(place(path), labelled.stem(path)) for path in others}
+    for path, entry in bare.items():
+        for own in spare[stem := labelled.stem(path)]:
+            if (place(own), stem) not in claimed and labelled.place_words(own) <= labelled.place_words(path):
+                entry.problem = f"{own} is not where the labels of {path} belong; move it there, or remove it"
 
 
 def _objects(file: File | None, config: Config, tracked: bool) -> Annotations:
