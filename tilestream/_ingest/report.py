@@ -50,9 +50,9 @@ def closing_report(
         lines.append(f"{name}: {sizes}, {images.dtype}, {codecs} tiles")
     if columns := [name for name in new.fields if new.fields[name].role is Role.COLUMN]:
         lines.append(f"columns: {', '.join(columns)}")
-    for name, stored_field in new.fields.items():
-        if stored_field.classes and stored_field.role is not Role.OBJECTS:
-            lines.append(f"{name}: {counted(len(stored_field.classes), 'class', 'classes')}")
+    named = [own.classes for role in (Role.COLUMN, Role.MASK) for own in new.fields.values() if own.role is role]
+    if classes := next(filter(None, named), new.classes):
+        lines.append(counted(len(classes), "class", "classes"))
     lines += [f"{counted(count, 'image')}: {note}" for note, count in notes.most_common()]
     lines += remarks
     if skipped:

@@ -133,11 +133,12 @@ class _Writer:
         )
         picture = partners.fitted(picture, record.partner or first, mask)
         old = (record.replaces or {}).get(target.name) if picture.info == NO_INFO else None
-        if old:  # what the values mean, which `prepare` needs; and then its place, if it has the same size
+        if old and not isinstance(item, File):  # an array cannot say what its values mean
             picture = replace(picture, info=old.info._replace(mpp=None, crs=None, transform=None))
         image = prepare(picture, options, mask)
         if old and partners.extent(picture, image)[1:3] == old[1:3]:
-            picture = replace(picture, info=old.info, scene=picture.scene or bool(old.info.transform))
+            info = picture.info._replace(mpp=old.info.mpp, crs=old.info.crs, transform=old.info.transform)
+            picture = replace(picture, info=info, scene=picture.scene or bool(info.transform))
         return picture, image
 
     def _write(
