@@ -64,10 +64,8 @@ def test_names_wait_for_masks_and_must_agree_between_stores(tmp_path):
     ds = store([noise(4, 4)], tmp_path / "late", classes=["ground", "road"])
     ds = store(ds, tmp_path / "copy").update({"masks": [noise(4, 4) % 2]}, progress=False)
     assert ds.masks.classes == ["ground", "road"]
-    both = ts.concat([ds, masked([noise(4, 4) % 2], tmp_path / "other", classes=["road", "ground"])])
-    for attempt in (both.masks.counts, lambda: store(both, tmp_path / "both")):
-        with pytest.raises(ValueError, match="the ids in 'masks' stand for"):
-            attempt()
+    with pytest.raises(ValueError, match="the ids in 'masks' stand for"):
+        ts.concat([ds, masked([noise(4, 4) % 2], tmp_path / "other", classes=["road", "ground"])])
 
 
 @pytest.mark.parametrize("limit", [1 << 16, 40, 3])
