@@ -7,7 +7,7 @@ import tilestream as ts
 
 PACKAGE = Path(ts.__file__).parent
 LAYERS = [
-    "errors", "_common", "_host", "_arrays", "_storage", "_format", "_sampling", "_read", "_dataset", "_stitch",
+    "errors", "_common", "_host", "_arrays", "_storage", "_schema", "_format", "_sampling", "_read", "_dataset", "_stitch",
     "_ingest", "_display", "_export", "_loader", "_api", "__init__", "_demo", "_cli", "__main__",
 ]  # fmt: skip
 ONLY_IN = {

@@ -14,6 +14,7 @@ from tilestream._dataset.fields import ImageField, MaskField, ObjectsField, Valu
 from tilestream._dataset.verify import verify
 from tilestream._dataset.view import View, concatenate
 from tilestream._sampling.aim import as_aim
+from tilestream._schema.box import as_windows
 from tilestream._stitch.stitch import Stitched
 from tilestream._storage import open_store
 
@@ -61,7 +62,7 @@ class Dataset:
     @property
     def box(self) -> np.ndarray:
         """(N, 4): each window's top, left, height and width in its image, as in a batch."""
-        return self._view.frames(self._view.catalog.first_field, np.arange(len(self)))
+        return as_windows(self._view.boxes(self._view.catalog.first_field, np.arange(len(self))))
 
     @property
     def skipped(self) -> list[Skipped]:

@@ -124,7 +124,7 @@ def read_all(ds, name):
     if name not in ds._view.catalog.images:
         return ds[name]
     positions = np.arange(len(ds))
-    images = ds._view.read(name, positions, ds._view.frames(name, positions))
+    images = ds._view.read(name, positions, ds._view.boxes(name, positions))
     return [image[..., 0] for image in images] if name == "masks" else images
 
 

@@ -13,28 +13,17 @@ import numpy as np
 from tilestream._arrays import groups
 from tilestream._dataset.columns import ColumnReader
 from tilestream._dataset.readings import Readings
-from tilestream._format import orientation
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.channels import common_channels, common_dtype
 from tilestream._format.column import Column
-from tilestream._format.manifest import (
-    HEIGHT,
-    ORIENTATION,
-    PART,
-    ROW,
-    WIDTH,
-    Categories,
-    Images,
-    Manifest,
-    Role,
-    StoredField,
-)
+from tilestream._format.manifest import Categories, Images, Manifest, Role, StoredField
 from tilestream._format.part import Part
 from tilestream._format.root import read_root
 from tilestream._format.table import TableReader
 from tilestream._read import downsampling
 from tilestream._read.field import Field
 from tilestream._read.pixel_cache import PixelCache
+from tilestream._schema.layout import from_column, upright_sizes
 from tilestream._storage import Store
 from tilestream._storage.cached import with_caches
 from tilestream.errors import CorruptError, MissingError
@@ -223,7 +212,7 @@ class Catalog:
         """Keep decoded images, if every store set memory aside for all of its own."""
         if all(member.memory_bytes for member in self.members):
             for name, images in self.images.items():
-                sizes = self.layout(name, np.arange(len(self)))[:, [HEIGHT, WIDTH]]
+                sizes = self.layout(name, np.arange(len(self)))["size"]
                 images.cache = PixelCache(sizes, images.channels, images.dtype)
 
     def column(self, field: str, name: str = "values") -> ColumnReader:
@@ -242,22 +231,23 @@ class Catalog:
     def layout(self, field: str, samples: np.ndarray) -> np.ndarray:
         """Rows of the field's layout, with parts numbered as `parts` lists them, and with how they are shown."""
         reader, parts, member = self.column(field, "layout"), self._part_numbers[field], self.member_of(samples)
-        layout = reader.read(samples).astype(np.int64)
-        entry = layout[:, PART] + parts.firsts[member]
-        inside = (layout[:, [ROW, HEIGHT, WIDTH]] <= parts.limits.take(entry, axis=0, mode="clip")).all(axis=1)
-        sound = (
-            inside & (entry < parts.firsts[member + 1]) & (layout[:, ORIENTATION] <= 8) & layout[:, HEIGHT:].all(axis=1)
+        layout = from_column(reader.read(samples))
+        entry, turn = layout["part"] + parts.firsts[member], layout["orientation"]
+        limits = parts.limits.take(entry, axis=0, mode="clip")
+        inside = (layout["row"] <= limits[:, 0]) & ((layout["size"] > 0) & (layout["size"] <= limits[:, 1:])).all(
+            axis=1
         )
+        sound = inside & (entry < parts.firsts[member + 1]) & (turn > 0) & (turn <= 8)
         if not sound.all():
             piece = reader.column.pieces[reader.column.locate(samples[~sound])[0][0]]
             where = self.stores[member[~sound][0]].describe(piece.values.path)
             raise CorruptError(f"{where} is corrupt: it places an image outside the limits of its part")
-        layout[:, PART] = parts.numbers[entry]
-        sizes = layout[:, HEIGHT : WIDTH + 1]
-        if not self.downsampled:
-            return downsampling.as_shown(layout, sizes, np.ones(len(layout)))
-        factors, rescaled = self.factors(samples), float(self.stored_scale(field) / self.scale(field))
-        return downsampling.as_shown(layout, self._shown_sizes(field, sizes, factors[:, None]), factors * rescaled)
+        layout["part"] = parts.numbers[entry]
+        if self.downsampled:
+            factors, rescaled = self.factors(samples), float(self.stored_scale(field) / self.scale(field))
+            layout["factor"] = factors * rescaled
+            layout["shown"] = self._shown_sizes(field, layout["size"], factors[:, None])
+        return layout
 
     def _shown_sizes(self, field: str, sizes: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
         """They follow from those of the first image field, so that the fields have whole scales."""
@@ -279,7 +269,7 @@ class Catalog:
     @cached_property
     def _common_divisor(self) -> int:
         """Of all sides in the first image field."""
-        return int(np.gcd.reduce(self.layout(self.first_field, np.arange(len(self)))[:, downsampling.SHOWN], axis=None))
+        return int(np.gcd.reduce(self.layout(self.first_field, np.arange(len(self)))["shown"], axis=None))
 
     def stored_scale(self, field: str) -> Fraction:
         return Fraction(*self._images(field)[0].scale)
@@ -290,7 +280,7 @@ class Catalog:
         for number, (member, images) in enumerate(zip(self.members, self._images(field), strict=True)):
             if isinstance(member.factors, np.ndarray):
                 layout = self.layout(field, np.arange(*self.starts[number : number + 2]))
-                sizes.append(orientation.turned(layout[:, downsampling.SHOWN], layout[:, ORIENTATION]))
+                sizes.append(upright_sizes(layout))
             else:
                 extremes = np.array([images.smallest, images.largest])
                 sizes.append(self._shown_sizes(field, extremes, member.factors))

@@ -73,7 +73,7 @@ class ImageField(Field):
 
     def _index(self, position: int, key: tuple[Any, ...]) -> Any:
         reader = self._view.catalog.images[self._name]
-        height, width = self._view.frames(self._name, np.array([position]))[0, 2:].tolist()
+        height, width = self._view.sizes(self._name, np.array([position]))[0].tolist()
 
         def read(corners: np.ndarray) -> list[np.ndarray]:
             windows = self._view.read(self._name, np.full(len(corners), position), corners)

@@ -11,7 +11,7 @@ from tilestream._dataset.pixels import Block, map_blocks
 from tilestream._dataset.view import View
 from tilestream._format import foreground, orientation
 from tilestream._format.foreground import BOX, PIXELS, POINT
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH, Role
+from tilestream._format.manifest import Role
 
 _SAMPLES_AT_ONCE = 128
 
@@ -63,8 +63,7 @@ class Foreground:
             if view.windows is None:
                 areas[rows] = _pixels(patches).sum()
             else:
-                corners = view.windows[rows, :2]
-                areas[rows], doubted[rows] = _areas_in(patches, np.hstack([corners, corners + view.windows[rows, 2:]]))
+                areas[rows], doubted[rows] = _areas_in(patches, view.windows[rows])
         rows, seen = np.flatnonzero(doubted), np.zeros(doubted.sum())
         for blocks, counts in map_blocks(view.select(rows), self._name, self._count_valid, "", progress=False):
             np.add.at(seen, blocks, counts)
@@ -122,8 +121,8 @@ class Foreground:
 
 def _upright(patches: np.ndarray, layout: np.ndarray) -> np.ndarray:
     patches = patches.astype(np.int64)
-    if layout[ORIENTATION] != 1:
-        frame = np.tile(layout[[HEIGHT, WIDTH]], (len(patches), 1)), np.full(len(patches), layout[ORIENTATION])
+    if layout["orientation"] != 1:
+        frame = np.tile(layout["size"], (len(patches), 1)), np.full(len(patches), layout["orientation"])
         points = orientation.to_upright(np.hstack([patches[:, POINT], patches[:, POINT] + 1]), *frame)
         patches[:, BOX], patches[:, POINT] = orientation.to_upright(patches[:, BOX], *frame), points[:, :2]
     return patches

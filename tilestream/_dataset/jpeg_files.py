@@ -5,7 +5,6 @@ import struct
 import numpy as np
 
 from tilestream._format.chunks import CHECKSUM_SIZE
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
 from tilestream._read.fetch import checked, fetch
 from tilestream._read.field import Field
 from tilestream._read.plan import WINDOW, locate
@@ -14,8 +13,8 @@ from tilestream._read.plan import WINDOW, locate
 def tiles_under(field: Field, layout: np.ndarray, box: tuple[int, int, int, int]) -> list[bytes]:
     """For a layout of one row, and a box of the stored image. They come row by row."""
     windows = np.zeros(1, WINDOW)
-    windows["level"], windows["row"] = field.first_level[layout[0, PART]], layout[0, ROW]
-    windows["image_size"], windows["decoded"] = layout[0, [HEIGHT, WIDTH]], box
+    windows["level"], windows["row"] = field.first_level[layout["part"][0]], layout["row"][0]
+    windows["image_size"], windows["decoded"] = layout["size"][0], box
     plan = locate(field, windows, margins=False)
     return list(checked(field, plan, fetch(field, plan)).each(CHECKSUM_SIZE))
 
@@ -24,7 +23,7 @@ def jpeg_file(field: Field, layout: np.ndarray) -> bytes:
     """For a layout of one row."""
     from tilestream._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
 
-    part, height, width, orientation = layout[0, [PART, HEIGHT, WIDTH, ORIENTATION]].tolist()
+    part, (height, width), orientation = (layout[name][0].tolist() for name in ("part", "size", "orientation"))
     data = cut.join(tiles_under(field, layout, (0, 0, height, width)), field.part(part).tile, height, width)
     if orientation == 1:
         return data

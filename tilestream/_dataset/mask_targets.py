@@ -12,9 +12,9 @@ from tilestream._dataset.pixels import Block, map_blocks
 from tilestream._dataset.view import View
 from tilestream._format import orientation
 from tilestream._format.class_index import UNLISTED, ClassIndex, cell_side, index_classes
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 from tilestream._read.plan import Windows
 from tilestream._read.read import read_now
+from tilestream._schema import box
 
 OWNER, ID, Y, X, PIXELS = range(5)
 """The entries of a *spot*: the place of its mask among some, one pixel of a class, and how many that stands for."""
@@ -73,7 +73,7 @@ class MaskTargets:
 
     def _to_stored(self, regions: np.ndarray, layout: np.ndarray) -> np.ndarray:
         boxes = np.hstack([-(-regions[:, :2] * self._up // self._down), regions[:, 2:] * self._up // self._down])
-        return orientation.to_stored(boxes, layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION])
+        return orientation.to_stored(boxes, layout["size"], layout["orientation"])
 
     def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
         """In each region (y0, x0, y1, x1), a pixel (y, x) of a class that it has, or -1.
@@ -81,7 +81,7 @@ class MaskTargets:
         `reach` is each crop's shorter side, and `random` has three numbers for each.
         """
         layout = self._catalog.layout(self._field, samples)
-        sizes, boxes = layout[:, [HEIGHT, WIDTH]], self._to_stored(regions, layout)
+        sizes, boxes = layout["size"], self._to_stored(regions, layout)
         # Each distinct region is looked at once.
         keys = np.column_stack([samples, boxes])
         _, first, place = np.unique(keys.view(f"V{keys[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
@@ -93,7 +93,7 @@ class MaskTargets:
         points, rows = picked[:, [Y, X]], np.flatnonzero(picked[:, Y] >= 0)
         wanted = Windows(samples[rows], _as_stored(layout[rows]), boxes[rows])
         points[rows] = self._within_cells(picked[rows], wanted, reach[rows] * self._up / self._down, random[rows, 2])
-        pixels = orientation.to_upright(np.hstack([points, points + 1]), sizes, layout[:, ORIENTATION])
+        pixels = orientation.to_upright(np.hstack([points, points + 1]), sizes, layout["orientation"])
         return np.where(points < 0, -1, pixels[:, :2] * self._down // self._up)
 
     def _stored_indexes(self, samples: np.ndarray) -> Iterator[tuple[slice, list[ClassIndex | None]]]:
@@ -113,7 +113,7 @@ class MaskTargets:
     def _spots_inside(
         self, stored: list[ClassIndex | None], samples: np.ndarray, layout: np.ndarray, boxes: np.ndarray
     ) -> np.ndarray:
-        whole = np.hstack([np.zeros((len(layout), 2), np.int64), layout[:, [HEIGHT, WIDTH]]])
+        whole = box.at(0, layout["size"])
         indexes = [own or self._index_now(samples[i], layout[i], whole[i]) for i, own in enumerate(stored)]
         for i in np.flatnonzero((boxes != whole).any(axis=1)).tolist():
             indexes[i] = _nearby(indexes[i], boxes[i].tolist(), cell_side(*whole[i, 2:].tolist()))
@@ -164,17 +164,19 @@ class MaskTargets:
         listed = np.bincount(spots[:, OWNER], spots[:, PIXELS], len(indexes))
         return spots, listed == np.bincount(owners[wanted], pixels[wanted], len(indexes))
 
-    def _index_now(self, sample: int, layout: np.ndarray, box: np.ndarray) -> ClassIndex:
-        """From the pixels of a box, which are read once for as long as the result stays cached."""
-        cache, key = self._catalog.class_indexes, f"{self._field}/{sample}/{box.tolist()}"
+    def _index_now(self, sample: int, layout: np.ndarray, region: np.ndarray) -> ClassIndex:
+        """From the pixels of a region, which are read once for as long as the result stays cached."""
+        cache, key = self._catalog.class_indexes, f"{self._field}/{sample}/{region.tolist()}"
         if (counts := cache.get(key)) is not None and (positions := cache.get(f"{key}/positions")) is not None:
             return ClassIndex(counts, positions)
-        (height, width), corner = (box[2:] - box[:2]).tolist(), np.array([*box[:2], 0], np.uint32)
+        (height, width), corner = (region[2:] - region[:2]).tolist(), np.array([*region[:2], 0], np.uint32)
         if min(height, width) <= 0:
             return UNLISTED
 
         def read(*corners: int) -> np.ndarray:
-            wanted = Windows(np.array([sample]), _as_stored(layout[None]), np.add([corners], np.tile(box[:2], 2)))
+            wanted = Windows(
+                np.array([sample]), _as_stored(np.array([layout])), np.add([corners], np.tile(region[:2], 2))
+            )
             return read_now(self._catalog.images[self._field], wanted)[0]
 
         counts, positions = index_classes(read, height, width)
@@ -195,10 +197,9 @@ class MaskTargets:
         for (row, index), at in zip(self._each_index(np.array(samples)), places, strict=True):
             if index:
                 spots, (complete,) = self._spots([index])
-                frames = view.frames(self._catalog.first_field, positions[at])
-                regions = np.hstack([frames[:, :2], frames[:, :2] + frames[:, 2:]])
-                boxes = self._to_stored(regions, np.broadcast_to(row, (len(regions), len(row))))
-                touched, held[at] = _cells_under(spots, row[[HEIGHT, WIDTH]], boxes)
+                regions = view.boxes(self._catalog.first_field, positions[at])
+                boxes = self._to_stored(regions, np.broadcast_to(row, len(regions)))
+                touched, held[at] = _cells_under(spots, row["size"], boxes)
                 undecided[at] = ~held[at] & (touched | ~complete)
         held[undecided] = self.shown_in(view.select(undecided))
         return held
@@ -248,12 +249,12 @@ def _nearby(index: ClassIndex, box: list[int], side: int) -> ClassIndex:
 def _as_stored(layout: np.ndarray) -> np.ndarray:
     """For reading without turning."""
     layout = layout.copy()
-    layout[:, ORIENTATION] = 1
+    layout["orientation"] = 1
     return layout
 
 
 def _cell_sides(layout: np.ndarray) -> np.ndarray:
-    return np.array([cell_side(*size) for size in layout[:, [HEIGHT, WIDTH]].tolist()], np.int64)
+    return np.array([cell_side(*size) for size in layout["size"].tolist()], np.int64)
 
 
 def _class_heads(spots: np.ndarray) -> np.ndarray:

@@ -59,8 +59,7 @@ class ObjectTargets:
 
     def held_by(self, view: View) -> np.ndarray:
         positions, held = np.arange(len(view)), np.zeros(len(view), bool)
-        samples, frames = view.samples(positions), view.frames(self._catalog.first_field, positions)
-        regions = np.hstack([frames[:, :2], frames[:, :2] + frames[:, 2:]])
+        samples, regions = view.samples(positions), view.boxes(self._catalog.first_field, positions)
         for found in self._near(samples, regions):
             held[found.rows[self._inside(samples, regions, found)[2]]] = True
         return held

@@ -157,8 +157,7 @@ def of_view(view: View, field: str, positions: np.ndarray) -> Found:
     """Whole images have them as they are stored, at the view's scale. Windows have them as crops do."""
     catalog, samples = view.catalog, view.samples(positions)
     if view.windows is not None:
-        frames = view.frames(catalog.first_field, positions)
-        return in_boxes(catalog, field, samples, Boxes.whole(frames[:, 2:]).moved(frames[:, :2]))
+        return in_boxes(catalog, field, samples, Boxes.of(view.boxes(catalog.first_field, positions)))
     stored = _column(catalog, field, VALUES, samples)
     rows, numbers, _ = expand(np.array(list(map(len, stored)), np.int64))
     every = Near(rows, numbers, np.concatenate([np.empty((0, 5), np.float32), *stored]))

@@ -10,7 +10,6 @@ import numpy as np
 from tilestream._arrays import expand, runs
 from tilestream._common import MB, progress_bar
 from tilestream._dataset.view import View
-from tilestream._format.manifest import PART
 from tilestream._format.part import FINEST_REDUCTION
 from tilestream._format.validity import Validity
 from tilestream._host import cores
@@ -27,13 +26,13 @@ class Block(NamedTuple):
     pixels: np.ndarray
     validity: Validity
     box: np.ndarray
-    """Where it lies in its position's frame."""
+    """Where it lies in its position's box."""
 
 
 def read_blocks(view: View, field: str, positions: np.ndarray, corners: np.ndarray) -> list[Block]:
-    """Boxes (y0, x0, y1, x1) that are relative to each position's frame."""
+    """Boxes that are relative to each position's own."""
     images = view.catalog.images[field]
-    levels = images.first_level[view.catalog.layout(field, view.samples(positions))[:, PART]]
+    levels = images.first_level[view.catalog.layout(field, view.samples(positions))["part"]]
     masked = (images.mask_levels[levels] >= 0).any()
     masks = read_masks(images, view.plan(field, positions, corners)) if masked else [None] * len(positions)
     return list(map(Block, view.read(field, positions, corners), map(images.validity, levels, masks), corners))
@@ -61,7 +60,7 @@ def map_blocks(
     ):
         for start in range(0, len(view), _POSITIONS_AT_ONCE):
             positions = np.arange(start, min(start + _POSITIONS_AT_ONCE, len(view)))
-            sizes = view.frames(field, positions)[:, 2:]
+            sizes = view.sizes(field, positions)
             grids = -(-sizes // side)
             own, number, _ = expand(grids.prod(axis=1))
             near = np.column_stack(np.divmod(number, grids[own, 1])) * side

@@ -10,6 +10,7 @@ from tilestream._arrays import groups
 from tilestream._dataset.view import View
 from tilestream._format.info import Info
 from tilestream._format.manifest import MAX_SIDE
+from tilestream._schema import box
 
 _MOST_ENLARGED = 0.9  # so that a slide of 0.504 can be read at 0.5, as those of 0.499 beside it are
 
@@ -23,7 +24,7 @@ def infos(view: View, field: str, positions: np.ndarray) -> list[Info]:
         found[row] = own._replace(mpp=own.mpp or beside.mpp, crs=own.crs or beside.crs)
         if beside.transform and not own.transform:
             found[row] = found[row]._replace(crs=beside.crs, transform=beside.transform)
-    corners = [[0, 0]] * len(found) if view.windows is None else view.frames(field, positions)[:, :2].tolist()
+    corners = [[0, 0]] * len(found) if view.windows is None else box.starts(view.boxes(field, positions)).tolist()
     factors = catalog.factors(samples) * float(catalog.stored_scale(field) / catalog.scale(field))
     rows = zip(found, factors.tolist(), corners, strict=True)
     channels = catalog.images[field].channels
@@ -98,17 +99,15 @@ def _shown_by(view: View, images: View) -> View:
     catalog, positions = images.catalog, np.arange(len(view))
     samples, step = view.samples(positions), math.lcm(*(catalog.scale(name).denominator for name in catalog.images))
     ratios = (view.catalog.factors(samples) / catalog.factors(samples))[:, None]
-    limits = images.frames(catalog.first_field, positions)[:, 2:]
-    ends = View(view.catalog, view.chosen).frames(catalog.first_field, positions)[:, 2:]
-    sizes = np.minimum(np.ceil((view.windows[:, 2:] * ratios / step).round(6)).clip(1) * step, limits)
-    corners = np.minimum(np.floor((view.windows[:, :2] * ratios / step).round(6)) * step, limits - sizes)
-    corners = np.where(view.windows[:, :2] + view.windows[:, 2:] == ends, limits - sizes, corners)
-    windows, tiling = np.hstack([corners, sizes]).astype(np.int64), view.tiling
-    if tiling:
+    limits, ends = (own.sizes(catalog.first_field) for own in (images, View(view.catalog, view.chosen)))
+    sizes = np.minimum(np.ceil((box.sizes(view.windows) * ratios / step).round(6)).clip(1) * step, limits)
+    starts = np.minimum(np.floor((box.starts(view.windows) * ratios / step).round(6)) * step, limits - sizes)
+    starts = np.where(box.ends(view.windows) == ends, limits - sizes, starts)
+    if tiling := view.tiling:
         whole = _shown_by(tiling.images, View(catalog, tiling.images.chosen))
-        frames = whole.frames(catalog.first_field, tiling.owners.astype(np.int64))
-        windows[:, 2:] = np.minimum(windows[:, 2:], frames[:, 2:])
-        windows[:, :2] = windows[:, :2].clip(frames[:, :2], frames[:, :2] + frames[:, 2:] - windows[:, 2:])
-        height, width = windows[:, 2:].max(axis=0, initial=1).tolist()
+        outer = whole.boxes(catalog.first_field, tiling.owners.astype(np.int64))
+        sizes = np.minimum(sizes, box.sizes(outer))
+        starts = starts.clip(box.starts(outer), box.ends(outer) - sizes)
+        height, width = sizes.max(axis=0, initial=1).astype(np.int64).tolist()
         tiling = tiling._replace(images=whole, size=(height, width))
-    return View(catalog, view.chosen, windows, tiling)
+    return View(catalog, view.chosen, box.at(starts, sizes).astype(np.int64), tiling)

@@ -12,6 +12,7 @@ from tilestream._dataset.view import Tiling, View
 from tilestream._format.manifest import MAX_SAMPLES
 from tilestream._sampling.aim import Aim
 from tilestream._sampling.boxes import as_size
+from tilestream._schema import box
 
 
 def windows(view: View, rows: Any) -> View:
@@ -20,20 +21,21 @@ def windows(view: View, rows: Any) -> View:
     if table.ndim != 2 or table.shape[1] != 5 or table.dtype.kind not in "iuf" or (table % 1 != 0).any():
         raise ValueError(f"windows takes rows of five integers (index, top, left, height, width), not {table.shape}")
     table = table.astype(np.int64)
-    positions, boxes = view.positions(table[:, 0]), table[:, 1:]
-    frames = view.frames(view.catalog.first_field, positions)
-    outside = ((boxes[:, :2] < 0) | (boxes[:, 2:] < 1) | (boxes[:, :2] + boxes[:, 2:] > frames[:, 2:])).any(axis=1)
-    if outside.any():
+    positions, starts, sizes = view.positions(table[:, 0]), table[:, 1:3], table[:, 3:]
+    images = view.boxes(view.catalog.first_field, positions)
+    if (outside := ((starts < 0) | (sizes < 1) | (starts + sizes > box.sizes(images))).any(axis=1)).any():
         row = outside.argmax()
+        window, (height, width) = tuple(table[row, 1:].tolist()), box.sizes(images[row])
         raise ValueError(
-            f"window {tuple(boxes[row].tolist())} in row {row} does not lie inside {view.describe(positions[row])}, "
-            f"which is {frames[row, 2]}x{frames[row, 3]}"
+            f"window {window} in row {row} does not lie inside {view.describe(positions[row])}, "
+            f"which is {height}x{width}"
         )
-    step = _checked_snap(view, boxes[:, 2:])
-    corners = (frames[:, :2] + boxes[:, :2]) // step * step
-    height, width = boxes[:, 2:].max(axis=0, initial=1).tolist()
+    step = _checked_snap(view, sizes)
+    height, width = sizes.max(axis=0, initial=1).tolist()
     tiling = Tiling(view, positions.astype(np.uint32), (height, width), every_image=False)
-    return View(view.catalog, view.samples(positions), np.hstack([corners, boxes[:, 2:]]), tiling)
+    return View(
+        view.catalog, view.samples(positions), box.at((box.starts(images) + starts) // step * step, sizes), tiling
+    )
 
 
 def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] | None, aim: Aim | None) -> View:
@@ -42,9 +44,9 @@ def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] 
     steps = window if stride is None else np.array(as_size("stride", stride))
     if (steps > window).any():
         raise ValueError(f"stride={stride} is larger than size={size}, so the windows would not cover every pixel")
-    frames = view.frames(view.catalog.first_field, np.arange(len(view)))
-    extents = np.minimum(frames[:, 2:], window)
-    spare, step = frames[:, 2:] - extents, _checked_snap(view, extents)
+    images = view.boxes(view.catalog.first_field, np.arange(len(view)))
+    extents = np.minimum(box.sizes(images), window)
+    spare, step = box.sizes(images) - extents, _checked_snap(view, extents)
     counts = -(-spare // steps) + 1
     if (total := counts.prod(axis=1).sum(dtype=float)) > MAX_SAMPLES:
         raise ValueError(
@@ -56,7 +58,8 @@ def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] 
     np.divmod(number, counts[owner, 1], out=(boxes[:, 0], boxes[:, 1]))
     for axis in range(2):  # one at a time, since a grid can have many millions of windows
         start = np.minimum(boxes[:, axis] * steps[axis], spare[owner, axis])  # the last moves in to end at the edge
-        boxes[:, axis], boxes[:, 2 + axis] = (frames[owner, axis] + start) // step * step, extents[owner, axis]
+        box.starts(boxes)[:, axis] = start = (images[owner, axis] + start) // step * step
+        box.ends(boxes)[:, axis] = start + extents[owner, axis]
     samples, owner = view.samples(owner), owner.astype(np.uint32)
     if targets:
         held = targets.held_by(View(view.catalog, samples, boxes))

@@ -72,7 +72,5 @@ def _covered(catalog: Catalog, samples: np.ndarray, regions: np.ndarray) -> np.n
 def _at_full_size(view: View) -> View:
     catalog, windows = view.catalog, view.windows
     if windows is not None and catalog.downsampled:
-        corners = np.hstack([windows[:, :2], windows[:, :2] + windows[:, 2:]])
-        windows = _covered(catalog, view.samples(np.arange(len(view))), corners)
-        windows[:, 2:] -= windows[:, :2]
+        windows = _covered(catalog, view.samples(np.arange(len(view))), windows)
     return View(catalog.full_size, view.chosen, windows)

@@ -14,7 +14,7 @@ from tilestream._dataset.upkeep import stretches
 from tilestream._dataset.view import View
 from tilestream._format import chunks, shard
 from tilestream._format.column import Column
-from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH, Manifest
+from tilestream._format.manifest import Manifest
 from tilestream._format.part import Part
 from tilestream._format.piece import Piece
 from tilestream._format.root import read_root
@@ -150,13 +150,13 @@ def same_json(found: bytes, expected: bytes) -> bool:
 def _check_images(catalog: Catalog, name: str, samples: np.ndarray, damage: _Damage, read_tiles: bool) -> None:
     layout = catalog.layout(name, samples)
     images = catalog.images[name]
-    for number, at in zip(*groups(layout[:, PART]), strict=True):
+    for number, at in zip(*groups(layout["part"]), strict=True):
         member, part = images.levels[images.first_level[number]]
         store = catalog.stores[member]
         for level in part.levels:
-            grid = level.tile_grid(layout[at][:, [HEIGHT, WIDTH]])
+            grid = level.tile_grid(layout["size"][at])
             owner, place, _ = expand(grid.prod(axis=1))
-            cells = np.array([layout[at, ROW][owner], *np.divmod(place, grid[owner, 1])])
+            cells = np.array([layout["row"][at][owner], *np.divmod(place, grid[owner, 1])])
             shape = (level.shard_rows, level.shard_tiles, level.shard_tiles)
             shards, inside = np.divmod(cells, np.array(shape)[:, None])
             entries, owners = np.ravel_multi_index(tuple(inside), shape), samples[at][owner]

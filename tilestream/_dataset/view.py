@@ -10,11 +10,11 @@ import numpy as np
 
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.readings import Passes
-from tilestream._format import orientation
-from tilestream._format.manifest import ORIENTATION, without_types
-from tilestream._read.downsampling import SHOWN
+from tilestream._format.manifest import without_types
 from tilestream._read.plan import ReadPlan, Windows, plan
 from tilestream._read.read import read_now
+from tilestream._schema import box
+from tilestream._schema.layout import upright_sizes
 
 _POSITIONS_IN_KEY = 1024
 
@@ -37,7 +37,7 @@ class View:
     chosen: range | np.ndarray
     """The sample at each position."""
     windows: np.ndarray | None = None
-    """If positions stand for windows: top, left, height and width in the first image field, upright."""
+    """If positions stand for windows: their boxes in the first image field, upright."""
     tiling: Tiling | None = None
 
     def __len__(self) -> int:
@@ -70,23 +70,24 @@ class View:
         tiling = self.tiling and self.tiling._replace(owners=self.tiling.owners[key], every_image=False)
         return View(self.catalog, chosen, None if self.windows is None else self.windows[key], tiling)
 
-    def frames(self, field: str, positions: np.ndarray, layout: np.ndarray | None = None) -> np.ndarray:
-        """What each position shows of a field: top, left, height and width in its upright image."""
+    def boxes(self, field: str, positions: np.ndarray, layout: np.ndarray | None = None) -> np.ndarray:
+        """What each position shows of a field's upright image."""
         if self.windows is not None:
             scale = self.catalog.scale(field)
             return self.windows[positions] * scale.numerator // scale.denominator
         if layout is None:
             layout = self.catalog.layout(field, self.samples(positions))
-        sizes = orientation.turned(layout[:, SHOWN], layout[:, ORIENTATION])
-        return np.hstack([np.zeros_like(sizes), sizes])
+        return box.at(0, upright_sizes(layout))
 
-    def sizes(self, field: str) -> np.ndarray:
-        return self.frames(field, np.arange(len(self)))[:, 2:]
+    def sizes(self, field: str, positions: np.ndarray | None = None) -> np.ndarray:
+        """By default at all positions."""
+        return box.sizes(self.boxes(field, np.arange(len(self)) if positions is None else positions))
 
     def size_range(self) -> tuple[np.ndarray, np.ndarray]:
         """Bounds on the (height, width) of the first image field, without reading the table."""
         if self.windows is not None and len(self):
-            return self.windows[:, 2:].min(axis=0), self.windows[:, 2:].max(axis=0)
+            sizes = box.sizes(self.windows)
+            return sizes.min(axis=0), sizes.max(axis=0)
         return self.catalog.size_range(self.catalog.first_field)
 
     @property
@@ -102,11 +103,11 @@ class View:
     def _wanted(self, field: str, positions: np.ndarray, corners: np.ndarray, sizes: np.ndarray | None) -> Windows:
         samples = self.samples(positions)
         if self.windows is not None:
-            corners = corners + np.tile(self.frames(field, positions)[:, :2], 2)
+            corners = box.moved(corners, box.starts(self.boxes(field, positions)))
         return Windows(samples, self.catalog.layout(field, samples), corners, sizes)
 
     def plan(self, field: str, positions: np.ndarray, corners: np.ndarray) -> ReadPlan:
-        """Plan boxes (y0, x0, y1, x1) that are relative to each position's frame."""
+        """Plan boxes that are relative to each position's own."""
         return plan(self.catalog.images[field], self._wanted(field, positions, corners, None))
 
     def read(
@@ -138,7 +139,7 @@ class View:
         ingests = [ingest for member in self.catalog.members for ingest in member.manifest.ingests]
         digest.update(repr([(without_types(s.fingerprint), s.count) for s in ingests]).encode())
         digest.update(repr(self.chosen).encode() if isinstance(self.chosen, range) else self.chosen.tobytes())
-        digest.update(b"" if self.windows is None else self.windows.tobytes())
+        digest.update(b"" if self.windows is None else box.as_windows(self.windows).tobytes())
         for member in self.catalog.members if self.catalog.downsampled else ():
             digest.update(np.asarray(member.factors, float).tobytes())
         return digest.hexdigest()
@@ -160,5 +161,5 @@ def concatenate(views: Sequence[View]) -> View:
         chosen.append(samples + shifts[view.catalog.member_of(samples)])
     windows = None
     if any(view.windows is not None for view in views):
-        windows = np.concatenate([view.frames(catalog.first_field, np.arange(len(view))) for view in views])
+        windows = np.concatenate([view.boxes(catalog.first_field, np.arange(len(view))) for view in views])
     return View(catalog, np.concatenate(chosen), windows)

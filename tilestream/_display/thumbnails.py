@@ -8,8 +8,8 @@ from tilestream._dataset.view import View
 from tilestream._display import boxes, colours
 from tilestream._display.picture import Panel
 from tilestream._format import nodata
-from tilestream._format.manifest import PART
 from tilestream._sampling.boxes import Boxes
+from tilestream._schema import box
 
 _MIDDLE_SIDE = 1024
 
@@ -28,9 +28,9 @@ def sample_panels(view: View, positions: np.ndarray, side: int, most_pixels: int
         return []
     first = view.catalog.first_field
     layout = view.catalog.layout(first, view.samples(positions))
-    sizes = view.frames(first, positions, layout)[:, 2:]
+    sizes = view.sizes(first, positions)
     no_overviews = np.array([not part.overviews for part in view.catalog.parts(first)])
-    costly = (sizes.prod(axis=1) > most_pixels) & no_overviews[layout[:, PART]]
+    costly = (sizes.prod(axis=1) > most_pixels) & no_overviews[layout["part"]]
     extents = np.where(costly[:, None], np.minimum(sizes, _MIDDLE_SIDE), sizes)
     corners = np.hstack([(sizes - extents) // 2, (sizes + extents) // 2])
     layers = read_layers(view, positions, corners, side)
@@ -55,7 +55,7 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
         images, found = view.catalog.images[field], view.read(field, positions, np.hstack([low, high]), sizes)
         if images.dtype == np.uint8:
             return found
-        parts = view.catalog.layout(field, view.samples(positions))[:, PART]
+        parts = view.catalog.layout(field, view.samples(positions))["part"]
         return [  # so that the gaps do not take up the range of greys
             pixels if missing is None else np.where(nodata.missing(pixels, missing), np.nan, pixels)
             for pixels, missing in zip(found, images.nodata_of(parts), strict=True)
@@ -75,7 +75,7 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
     name, under = next(iter(layers.items()))
     for field in view.catalog.objects:
         catalog, sizes = view.catalog, corners[:, 2:] - corners[:, :2]
-        shown = Boxes.whole(sizes).moved(view.frames(catalog.first_field, positions)[:, :2] + corners[:, :2])
+        shown = Boxes.whole(sizes).moved(box.starts(view.boxes(catalog.first_field, positions)) + corners[:, :2])
         found = objects.in_boxes(catalog, field, view.samples(positions), shown).each()
         layers[name if len(catalog.objects) == 1 else field] = [
             boxes.drawn(*own, catalog.classes[field]) for own in zip(under, found, sizes, strict=True)

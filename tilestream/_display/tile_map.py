@@ -10,8 +10,7 @@ from tilestream._dataset.view import View
 from tilestream._display.picture import Panel, Picture
 from tilestream._display.thumbnails import captions, read_layers
 from tilestream._format import orientation
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
-from tilestream._read.downsampling import factors_of
+from tilestream._schema.box import moved, sizes, starts
 
 _SIDE, _CROP_SIDE = 640, 224
 _CLOSEST_LINES = 4  # screen pixels; a denser grid would hide the image
@@ -21,16 +20,16 @@ _TILE_COLOUR, _BOX_COLOUR = (255, 214, 10), (255, 45, 85)
 def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
     field, positions = view.catalog.first_field, np.array([position])
     layout = view.catalog.layout(field, view.samples(positions))
-    frame = view.frames(field, positions, layout)[0]
-    corners = _checked(box, frame[2:], position)
+    window = view.boxes(field, positions, layout)[0]
+    corners = _checked(box, sizes(window), position)
 
     # A window's box is drawn on the whole image, since that is what has the grid.
-    whole, in_image = View(view.catalog, view.samples(positions)), corners + np.tile(frame[:2], 2)
-    size = whole.frames(field, np.array([0]), layout)[0, 2:]
+    whole, in_image = View(view.catalog, view.samples(positions)), moved(corners, starts(window))
+    size = whole.sizes(field)[0]
     image = _first_layer(whole, 0, np.array([0, 0, *size]), _SIDE)
-    planned, factor = view.plan(field, positions, corners[None]), factors_of(layout)[0]
+    planned, factor = view.plan(field, positions, corners[None]), layout["factor"][0]
     part = view.catalog.images[field].levels[planned.windows["level"][0]][1]
-    edges = grid_edges(layout[0, [HEIGHT, WIDTH]], int(layout[0, ORIENTATION]), part.tile * part.reduction)
+    edges = grid_edges(layout["size"][0], int(layout["orientation"][0]), part.tile * part.reduction)
     edges = [
         np.unique(np.append(np.rint(own[:-1] / factor).clip(0, end), end)).astype(int)
         for own, end in zip(edges, size, strict=True)

@@ -12,7 +12,7 @@ from tilestream._dataset.jpeg_files import jpeg_file
 from tilestream._dataset.view import View
 from tilestream._export import tiff, valid
 from tilestream._format.info import NO_INFO
-from tilestream._format.manifest import ORIENTATION, PART, Role
+from tilestream._format.manifest import Role
 from tilestream._ingest.decoding import gdal
 
 _WHOLE_BYTES = 128 * MB
@@ -22,9 +22,9 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
     """Returns the file's path inside `root`."""
     catalog, at = view.catalog, np.array([position])
     reader, layout = catalog.images[field], catalog.layout(field, view.samples(at))
-    part, (info,) = reader.part(layout[0, PART]), scale.infos(view, field, at)
+    part, (info,) = reader.part(layout["part"][0]), scale.infos(view, field, at)
     bands, coded = reader.role is Role.BANDS, part.codec == "jpeg" and view.as_stored
-    shape = (*view.frames(field, at, layout)[0, 2:].tolist(), reader.channels)
+    shape = (*view.sizes(field, at)[0].tolist(), reader.channels)
     if (placed := bool(info.transform or info.crs)) and not gdal.installed():
         raise ImportError(f"{view.describe(position)} is georeferenced, and a GeoTIFF needs rasterio: {gdal.INSTALL}")
 
@@ -45,7 +45,7 @@ def write(view: View, field: str, position: int, root: Path, stem: str) -> str:
         name, data = f"{stem}.png", bytes(imagecodecs.png_encode(read(0, 0, *shape[:2]), level=3))
     else:
         with create(name := f"{stem}.tif") as file:
-            if coded and part.independent and (mask is None or layout[0, ORIENTATION] == 1):
+            if coded and part.independent and (mask is None or layout["orientation"][0] == 1):
                 tiff.write_jpeg_tiles(file, reader, layout, info, mask)
             else:
                 tiff.write_pixels(file, read, shape, reader.dtype, bands, info, mask)

@@ -14,7 +14,6 @@ from tilestream._common import MB
 from tilestream._dataset.jpeg_files import tiles_under
 from tilestream._format.info import Info
 from tilestream._format.jpeg import markers
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
 from tilestream._ingest.decoding import exif, gdal
 from tilestream._ingest.decoding.tiff_info import GDAL_METADATA, GDAL_NODATA
 from tilestream._read.field import Field
@@ -83,7 +82,11 @@ def _write(file: BinaryIO, tiles: Any, valid: Read | None, size: tuple[int, int]
 
 def write_jpeg_tiles(file: BinaryIO, field: Field, layout: np.ndarray, info: Info, valid: Read | None) -> None:
     """A whole image of independent tiles, which go into the file as they are."""
-    part, (height, width, turn) = field.part(layout[0, PART]), layout[0, [HEIGHT, WIDTH, ORIENTATION]].tolist()
+    part, (height, width), turn = (
+        field.part(layout["part"][0]),
+        layout["size"][0].tolist(),
+        int(layout["orientation"][0]),
+    )
     rows = (tiles_under(field, layout, (y, 0, y + 1, width)) for y in range(0, height, part.tile))
     first = next(rows)
     found = list(markers.walk(first[0]))

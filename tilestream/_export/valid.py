@@ -6,7 +6,7 @@ from tilestream._dataset.pixels import map_blocks, read_blocks
 from tilestream._dataset.view import View
 from tilestream._export.tiff import Read
 from tilestream._format.info import Info
-from tilestream._format.manifest import PART
+from tilestream._schema import box
 
 
 def mask_for(view: View, field: str, position: int) -> Read | None:
@@ -25,7 +25,7 @@ def _valid(view: View, field: str, box: tuple[int, ...]) -> np.ndarray:
 
 def _has_mask(view: View, field: str) -> bool:
     images, layout = view.catalog.images[field], view.catalog.layout(field, np.asarray(view.chosen))
-    return bool(images.mask_levels[images.first_level[layout[0, PART]]] >= 0)
+    return bool(images.mask_levels[images.first_level[layout["part"][0]]] >= 0)
 
 
 def _takes_gaps(view: View, field: str) -> bool:
@@ -42,7 +42,7 @@ def _takes_gaps(view: View, field: str) -> bool:
 
 def _scene_under(view: View, field: str) -> Read:
     """Where the first field has any valid pixel under one of this field."""
-    catalog, corner = view.catalog, view.frames(field, np.zeros(1, np.int64))[0, :2].tolist()
+    catalog, corner = view.catalog, box.starts(view.boxes(field, np.zeros(1, np.int64)))[0].tolist()
     finer, coarser = catalog.scale(field).as_integer_ratio()
     scene = View(catalog.with_factors([member.factors * coarser for member in catalog.members]), view.chosen)
 

@@ -19,9 +19,6 @@ DTYPES = (
     "float16", "float32", "float64", "complex64", "complex128",
 )  # fmt: skip
 
-PART, ROW, HEIGHT, WIDTH, ORIENTATION = range(5)
-"""The entries of a row of an image field's `layout`. Height and width are the stored ones."""
-
 Categories = dict[str, int | str | None]
 """Class names in the order of their ids, each with the id that a COCO file gave it, if one did."""
 

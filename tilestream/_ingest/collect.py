@@ -191,10 +191,8 @@ class Collector:
             if name not in self._objects:
                 self._values.setdefault(name, []).extend(record.values[name] for record in kept)
         for name, collector in self._objects.items() if kept else ():
-            layout = receipt.fields[next(iter(self._images))].layout
-            for record, (*_, height, width, turn) in zip(kept, layout, strict=True):
-                size = (width, height) if turn > 4 else (height, width)
-                collector.add(record.values[name], Extent(record.name, *size, turn))
+            for record, extent in zip(kept, receipt.fields[next(iter(self._images))].extents, strict=True):
+                collector.add(record.values[name], Extent(record.name, *extent))
         if "paths" in self._columns and self._view is None:
             self._add_stamps(kept, receipt)
         self.count += len(kept)

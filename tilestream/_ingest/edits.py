@@ -6,11 +6,11 @@ import numpy as np
 
 from tilestream._arrays import expand
 from tilestream._dataset.columns import ColumnReader, Form
-from tilestream._format import orientation
 from tilestream._format.column import UNKNOWN, Column, Spans
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH, Images, StoredField, united_ids
+from tilestream._format.manifest import Images, StoredField, united_ids
 from tilestream._format.table import TableReader, rows_in_chunk
 from tilestream._ingest.table import TableWriter
+from tilestream._schema.layout import from_column, upright_sizes
 
 _MOST_LONG_RUNS = 2048  # keeps the manifest small, however scattered the changes are
 
@@ -76,9 +76,9 @@ def _rearranged(field: str, name: str, reader: ColumnReader, spans: Spans, write
 def _surveyed(images: Images, layouts: ColumnReader) -> Images:
     """With the parts and sizes that are left. The stored bytes follow the pixels, since only indexes could tell."""
     used, extremes, pixels = set(), [], 0
-    for layout in layouts.blocks():
-        sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]).astype(np.int64)
-        used.update(np.unique(layout[:, PART]).tolist())
+    for layout in map(from_column, layouts.blocks()):
+        sizes = upright_sizes(layout)
+        used.update(np.unique(layout["part"]).tolist())
         extremes += [sizes.min(axis=0), sizes.max(axis=0)]
         pixels += int(sizes.prod(axis=1).sum())
     return replace(

@@ -9,27 +9,17 @@ from typing import Any
 import numpy as np
 
 from tilestream._dataset.columns import Form
-from tilestream._format import orientation, zarr_metadata
+from tilestream._format import zarr_metadata
 from tilestream._format.channels import NAMES, common_channels, common_dtype
 from tilestream._format.foreground import NOTHING
 from tilestream._format.info import NO_INFO
-from tilestream._format.manifest import (
-    HEIGHT,
-    ORIENTATION,
-    PART,
-    ROW,
-    WIDTH,
-    Images,
-    Role,
-    StoredField,
-    folder_of,
-    united_ids,
-)
+from tilestream._format.manifest import Images, Role, StoredField, folder_of, united_ids
 from tilestream._format.part import Part
 from tilestream._format.piece import Encoded, flatten
 from tilestream._ingest.jobs import Target
 from tilestream._ingest.receipt import Kind, Written
 from tilestream._ingest.table import ColumnWriter, SparseColumnWriter, TableWriter
+from tilestream._schema.layout import from_column, to_column, upright_sizes
 from tilestream.errors import SourceError
 
 _IN_THE_STORE = "an image in the store"
@@ -71,9 +61,9 @@ class ImageCollector:
                 self._check(kind, name, other, other_name)
             self._kinds.setdefault(kind, name)
         numbers = np.array([self._parts.setdefault(part, len(self._parts)) for part in written.parts], np.uint32)
-        layout = np.array(written.layout, np.uint32).reshape(-1, 5)
+        layout = from_column(written.layout)
         self._check_whole(written, layout)
-        layout[:, PART] = numbers[layout[:, PART]]
+        layout["part"] = numbers[layout["part"]]
         self._layouts.append(layout)
         self._shards |= written.shards
         self._ids = united_ids([self._ids, written.ids])
@@ -88,8 +78,8 @@ class ImageCollector:
         """Every tile that a reader will look for lies in a shard that no other job has written."""
         needed = np.zeros(len(layout), np.int64)
         for number, part in enumerate(written.parts):
-            own = layout[:, PART] == number
-            needed[own] = sum(level.tile_grid(layout[own][:, [HEIGHT, WIDTH]]).prod(axis=1) for level in part.levels)
+            own = layout["part"] == number
+            needed[own] = sum(level.tile_grid(layout["size"][own]).prod(axis=1) for level in part.levels)
         if needed.tolist() != written.tile_counts or any(key in self._shards for key in written.shards):
             raise RuntimeError(
                 f"the shards of {self._name!r} do not hold every tile, so nothing was committed. "
@@ -126,14 +116,13 @@ class ImageCollector:
             raise SourceError(f"field {self._name!r} has {counts[0]} bands, so channels={self._chosen} cannot apply")
         parts = []
         for part, number in self._parts.items():
-            rows = layout[layout[:, PART] == number]
-            last, height, width = rows[:, [ROW, HEIGHT, WIDTH]].max(axis=0).tolist()
-            parts.append(part.with_shape(last + 1, height, width))
+            rows = layout[layout["part"] == number]
+            parts.append(part.with_shape(int(rows["row"].max()) + 1, *rows["size"].max(axis=0).tolist()))
             if part.channels != channels:
                 notes[f"{NAMES[part.channels]} read as {NAMES[channels]}"] += len(rows)
         folders = map(zarr_metadata.folder, {folder_of(part.path) for part in parts})
         self._table.write_objects(chain(folders, *(part.documents(self._name) for part in parts)))
-        sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]).astype(np.int64)
+        sizes = upright_sizes(layout)
         images = Images(
             tuple(parts),
             dtype.name,
@@ -146,7 +135,7 @@ class ImageCollector:
             int(sizes.prod(axis=1).sum()) * channels * dtype.itemsize,
             self._ids,
         )
-        columns = {"layout": self._table.write(self._name, "layout", Encoded("numbers", layout))}
+        columns = {"layout": self._table.write(self._name, "layout", Encoded("numbers", to_column(layout)))}
         writers: dict[str, Any] = {**self._index, "info": self._infos, "foreground": self._foregrounds}
         columns |= {key: column for key, writer in writers.items() if len(column := writer.finish())}
         role = Role.MASK if self._mask else Role.BANDS if any(bands) else Role.PICTURE

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._format.manifest import ORIENTATION, StoredField
+from tilestream._format.manifest import StoredField
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.objects import ObjectCollector
 from tilestream._ingest.records import Extent
@@ -44,19 +44,19 @@ class NewObjects:
             catalog = self._view.catalog
             samples = self._view.samples(np.arange(position, min(position + _AT_ONCE, len(self._view))))
             sizes = View(catalog.full_size, samples).sizes(catalog.first_field)
-            turns = catalog.layout(catalog.first_field, samples)[:, ORIENTATION]
+            turns = catalog.layout(catalog.first_field, samples)["orientation"]
             self._images = list(
                 map(list, zip(*sizes.T.tolist(), turns.tolist(), catalog.factors(samples), strict=True))
             )
         *extent, factor = self._images[position % _AT_ONCE]
         self._collector.add(value if self._full_size else value.scaled(factor), Extent(f"sample {position}", *extent))
 
-    def place(self, layout: Iterable[Sequence[int]]) -> None:
+    def place(self, extents: Iterable[Sequence[int]]) -> None:
         """On the next new images, whose sizes are known only once they are written."""
         if self._waiting is not None:
-            for *_, height, width, turn in layout:
-                (name, objects), size = self._waiting.popleft(), (width, height) if turn > 4 else (height, width)
-                self._collector.add(objects, Extent(name, *size, turn))
+            for height, width, turn in extents:
+                name, objects = self._waiting.popleft()
+                self._collector.add(objects, Extent(name, height, width, turn))
 
     def finish(self) -> StoredField:
         return self._collector.finish(self._table)

@@ -12,7 +12,6 @@ from tilestream._dataset.scale import infos
 from tilestream._dataset.view import View
 from tilestream._format import orientation
 from tilestream._format.info import NO_INFO, Info
-from tilestream._format.manifest import HEIGHT, ORIENTATION, WIDTH
 from tilestream._ingest.decoding import gdal
 from tilestream._ingest.enlarge import downsampled, repeated
 from tilestream._ingest.prepare import Prepared
@@ -29,9 +28,9 @@ def stored(view: View, positions: np.ndarray) -> list[Extent]:
     """The first image of each of these samples."""
     first, samples = view.catalog.first_field, view.samples(positions)
     layout = view.catalog.layout(first, samples)
-    sizes = orientation.turned(layout[:, [HEIGHT, WIDTH]], layout[:, ORIENTATION]).tolist()
+    sizes = orientation.turned(layout["size"], layout["orientation"]).tolist()
     places = _places(View(view.catalog.full_size, samples))
-    turns, shown = layout[:, ORIENTATION].tolist(), downsampled(view, positions)
+    turns, shown = layout["orientation"].tolist(), downsampled(view, positions)
     rows = zip(positions.tolist(), sizes, turns, shown, places, strict=True)
     divisor = view.catalog.full_size._common_divisor
     return [

@@ -11,6 +11,7 @@ from tilestream._format import chunks, parse
 from tilestream._format.class_index import ClassIndex
 from tilestream._format.info import Info
 from tilestream._format.part import Part
+from tilestream._schema.layout import from_column, upright_sizes
 
 
 class Kind(NamedTuple):
@@ -46,6 +47,12 @@ class Written:
     """These two are for each layout row."""
     contents: dict[str, str] = field(default_factory=dict)
     """By path, the SHA-1 of each file that was read whole and that the driver had not hashed."""
+
+    @property
+    def extents(self) -> list[list[int]]:
+        """Each image's upright height and width, and its orientation."""
+        layout = from_column(self.layout)
+        return np.column_stack([upright_sizes(layout), layout["orientation"]]).tolist()
 
     def as_json(self) -> dict[str, Any]:
         classes = [[array.ravel().tolist() for array in index] for index in self.classes]

@@ -12,7 +12,7 @@ from tilestream._common import counted, progress_bar
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
 from tilestream._format import chunks, shard
-from tilestream._format.manifest import PART, ROW, Role, StoredField
+from tilestream._format.manifest import Role, StoredField
 from tilestream._ingest import edits, views
 from tilestream._ingest.commit import Commit
 from tilestream._ingest.images import ImageCollector
@@ -43,8 +43,8 @@ def repack(catalog: Catalog, commit: Commit, options: Options, executor: Any, pr
 def _beside_unused_rows(catalog: Catalog, name: str) -> np.ndarray:
     """The samples whose full-size shard also holds an image that no sample has."""
     layout, found = catalog.layout(name, np.arange(len(catalog))), [np.empty(0, np.int64)]
-    for number, at in zip(*groups(layout[:, PART]), strict=True):
-        part, store, rows = catalog.images[name].part(number), catalog.stores[0], layout[at, ROW]
+    for number, at in zip(*groups(layout["part"]), strict=True):
+        part, store, rows = catalog.images[name].part(number), catalog.stores[0], layout["row"][at]
         shards, used = np.unique(np.unique(rows) // part.shard_rows, return_counts=True)
         shards, used = shards[used < part.shard_rows], used[used < part.shard_rows]
         held = []

@@ -17,9 +17,10 @@ from tilestream._dataset.columns import ColumnReader
 from tilestream._dataset.verify import same_json
 from tilestream._format import zarr_metadata
 from tilestream._format.column import Column
-from tilestream._format.manifest import HEIGHT, PART, ROW, WIDTH, Manifest, StoredField, folder_of
+from tilestream._format.manifest import Manifest, StoredField, folder_of
 from tilestream._format.piece import Piece
 from tilestream._format.table import TableReader
+from tilestream._schema.layout import from_column
 from tilestream._storage import Store
 from tilestream.errors import CorruptError, MissingError
 
@@ -60,12 +61,13 @@ def _chunk_keys(table: TableReader, columns: list[Column], paths: set[str]) -> s
 
 
 def _shard_keys(table: TableReader, stored: StoredField) -> Iterator[str]:
-    for layout in ColumnReader([(table, stored.columns["layout"])]).blocks() if stored.images else ():
-        for number in np.unique(layout[:, PART]).tolist():
-            part, own = stored.images and stored.images.parts[number], layout[layout[:, PART] == number]
+    for rows in ColumnReader([(table, stored.columns["layout"])]).blocks() if stored.images else ():
+        layout = from_column(rows)
+        for number in np.unique(layout["part"]).tolist():
+            part, own = stored.images and stored.images.parts[number], layout[layout["part"] == number]
             for level in part.levels if part else ():
-                grids = -(-level.tile_grid(own[:, [HEIGHT, WIDTH]]) // level.shard_tiles)
-                shards = np.column_stack([own[:, ROW] // level.shard_rows, grids])
+                grids = -(-level.tile_grid(own["size"]) // level.shard_tiles)
+                shards = np.column_stack([own["row"] // level.shard_rows, grids])
                 distinct = shards[np.append(True, (shards[1:] != shards[:-1]).any(axis=1))]
                 for row, down, across in distinct.tolist():
                     yield from (level.shard_key(row, y, x) for y in range(down) for x in range(across))

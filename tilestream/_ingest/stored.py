@@ -1,5 +1,6 @@
 """Images that lie in a store already. Their tiles are copied as they are, or else they are read like any picture."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,16 +15,16 @@ from tilestream._dataset.jpeg_files import jpeg_file, tiles_under
 from tilestream._format import chunks
 from tilestream._format.foreground import BOX, everything, may_have_gaps
 from tilestream._format.info import Info
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH, Role
+from tilestream._format.manifest import Role
 from tilestream._format.part import Part, design_part, size_class
 from tilestream._ingest.decoding import decode
 from tilestream._ingest.encode import Block
 from tilestream._ingest.records import JpegTiles, Picture, Raster, bounds, digest
-from tilestream._read.downsampling import factors_of
 from tilestream._read.fetch import checked, fetch
 from tilestream._read.field import Field
 from tilestream._read.plan import WINDOW, Windows, locate, plan
 from tilestream._read.read import read_masks, read_now
+from tilestream._schema.box import Box
 
 _BYTES_AT_ONCE = 16 * MB
 
@@ -32,9 +33,9 @@ class StoredImage(NamedTuple):
     catalog: Catalog
     field: str
     sample: int
-    layout: list[int]
-    frame: list[int]
-    """The top, left, height and width that are wanted, upright."""
+    layout: np.void
+    box: Box
+    """What is wanted of it, upright."""
     info: Info
     as_is: bool
     """Whether its tiles are copied."""
@@ -42,13 +43,13 @@ class StoredImage(NamedTuple):
     def open(self, name: str) -> Picture:
         """A whole JPEG comes as its file, and a slide's tiles as they are, so that they can be cut without loss."""
         field, layout = self.catalog.images[self.field], np.array([self.layout])
-        part, bands = field.part(self.layout[PART]), field.role is Role.BANDS
-        whole = self.frame[2] * self.frame[3] == self.layout[HEIGHT] * self.layout[WIDTH]
-        coded = part.codec == "jpeg" and whole and part.channels == field.channels and factors_of(layout)[0] == 1
+        part, bands = field.part(self.layout["part"]), field.role is Role.BANDS
+        whole = math.prod(self.box.size) == self.layout["size"].prod()
+        coded = part.codec == "jpeg" and whole and part.channels == field.channels and layout["factor"][0] == 1
         if coded and not part.independent:
             picture = decode(jpeg_file(field, layout), name=name)
         else:
-            tiles = _Tiles(field, layout) if coded and self.layout[ORIENTATION] == 1 else None
+            tiles = _Tiles(field, layout) if coded and self.layout["orientation"] == 1 else None
             picture = Picture(name, lambda: _Raster(self), bands=bands, tiles=tiles)
         info = self.info
         if self.field != self.catalog.first_field and not self._stated.transform:
@@ -62,23 +63,23 @@ class StoredImage(NamedTuple):
 
     def _valid(self, scene: bool) -> Callable[[], Raster] | None:
         field = self.catalog.images[self.field]
-        if field.mask_levels[field.first_level[self.layout[PART]]] >= 0:
+        if field.mask_levels[field.first_level[self.layout["part"]]] >= 0:
             return lambda: _Mask(self)
         # Format 2 kept only the foreground that a file's own mask gave.
         shown = self.info.nodata is not None or may_have_gaps(field.dtype, field.channels, field.role is Role.BANDS)
         if not scene or shown or (patches := stored_patches([self])[0]) is None or _is_everything(patches, self.layout):
             return None
-        return lambda: _Patches(self, patches, factors_of(np.array([self.layout]))[0])
+        return lambda: _Patches(self, patches, self.layout["factor"])
 
     def windows(self, window: tuple[slice, slice]) -> Windows:
-        """For a window of its frame."""
-        top, bottom, left, right = bounds(window, tuple(self.frame[2:]))
-        box = np.add([[top, left, bottom, right]], self.frame[:2] * 2)
+        """For a window of its box."""
+        top, bottom, left, right = bounds(window, self.box.size)
+        box = np.add([[top, left, bottom, right]], self.box[:2] * 2)
         return Windows(np.array([self.sample]), np.array([self.layout]), box)
 
 
-def _is_everything(patches: np.ndarray, layout: list[int]) -> bool:
-    return np.array_equal(patches, everything(layout[HEIGHT], layout[WIDTH]))
+def _is_everything(patches: np.ndarray, layout: np.void) -> bool:
+    return np.array_equal(patches, everything(*layout["size"].tolist()))
 
 
 def stored_patches(images: Sequence[StoredImage]) -> list[np.ndarray | None]:
@@ -90,7 +91,7 @@ def stored_patches(images: Sequence[StoredImage]) -> list[np.ndarray | None]:
 class _Tiles(JpegTiles):
     def __init__(self, field: Field, layout: np.ndarray) -> None:
         self._field, self._layout = field, layout
-        self.shape, self.side = (*layout[0, [HEIGHT, WIDTH]].tolist(), field.channels), field.part(layout[0, PART]).tile
+        self.shape, self.side = (*layout["size"][0].tolist(), field.channels), field.part(layout["part"][0]).tile
 
     def recut(self, window: tuple[slice, slice]) -> list[bytes]:
         top, bottom, left, right = bounds(window, self.shape)
@@ -103,9 +104,9 @@ class _Patches:
     dtype = np.dtype(bool)
 
     def __init__(self, image: StoredImage, patches: Any, factor: float) -> None:
-        boxes = patches[:, BOX] / factor - image.frame[:2] * 2
+        boxes = patches[:, BOX] / factor - image.box[:2] * 2
         self._boxes = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(np.int64)
-        self.shape = (*image.frame[2:], 1)
+        self.shape = (*image.box.size, 1)
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         top, bottom, left, right = bounds(window, self.shape)
@@ -122,7 +123,7 @@ class _Raster:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.image.frame[2:], self.image.catalog.images[self.image.field].channels)
+        return (*self.image.box.size, self.image.catalog.images[self.image.field].channels)
 
     @property
     def dtype(self) -> np.dtype:
@@ -136,7 +137,7 @@ class _Mask:
     dtype = np.dtype(np.uint8)
 
     def __init__(self, image: StoredImage) -> None:
-        self._image, self.shape = image, (*image.frame[2:], 1)
+        self._image, self.shape = image, (*image.box.size, 1)
 
     def __getitem__(self, window: tuple[slice, slice]) -> Any:
         field = self._image.catalog.images[self._image.field]
@@ -145,9 +146,9 @@ class _Mask:
 
 def part_for(image: StoredImage, prefix: str, rows: int) -> Part:
     """A part with the image's own tiles and overviews, in shards for a job of `rows`."""
-    source = image.catalog.images[image.field].part(image.layout[PART])
+    source = image.catalog.images[image.field].part(image.layout["part"])
     tiles = tuple((level.reduction, level.tile) for level in source.pyramid)
-    side = size_class(image.layout[HEIGHT], image.layout[WIDTH])
+    side = size_class(*image.layout["size"].tolist())
     return design_part(f"{prefix}-{digest(tiles)[:8]}", source.content, side, tiles, rows)
 
 
@@ -155,16 +156,16 @@ def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Itera
     """Every tile of some images of one field, shard by shard of their new parts, with each image's place."""
     field, layout = images[0].catalog.images[images[0].field], np.array([image.layout for image in images])
     levels = [level for part in parts for level in part.levels]
-    image, rung, _ = expand(field.level_counts[layout[:, PART]])
-    source_level = field.first_level[layout[image, PART]] + rung
-    sizes = -(-layout[image, HEIGHT : WIDTH + 1] // field.facts["reduction"][source_level, None])
+    image, rung, _ = expand(field.level_counts[layout["part"]])
+    source_level = field.first_level[layout["part"][image]] + rung
+    sizes = -(-layout["size"][image] // field.facts["reduction"][source_level, None])
     sides = np.array([level.shard_side for level in levels])[:, None]
     grids = -(-sizes // sides)
     own, number, _ = expand(grids.prod(axis=1))
     cells = np.column_stack(np.divmod(number, grids[own, 1]))
 
     windows = np.zeros(len(own), WINDOW)
-    windows["level"], windows["row"], windows["image_size"] = source_level[own], layout[image[own], ROW], sizes[own]
+    windows["level"], windows["row"], windows["image_size"] = source_level[own], layout["row"][image[own]], sizes[own]
     windows["decoded"] = np.hstack([cells * sides[own], np.minimum((cells + 1) * sides[own], sizes[own])])
     located = locate(field, windows, margins=False)
     weights = np.add.reduceat(located.tiles["end"] - located.tiles["start"], located.first_tile[:-1])

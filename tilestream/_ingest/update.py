@@ -114,7 +114,7 @@ class Update:
     def _write(self, commit: Commit) -> Iterator[tuple[str, StoredField]]:
         """Each field's new values, in the view's order. All are drawn in step, since they may share a source."""
         catalog = self._view.catalog
-        size = tuple(self._view.frames(catalog.first_field, np.zeros(1, np.int64))[0, 2:].tolist())
+        size = tuple(self._view.sizes(catalog.first_field, np.zeros(1, np.int64))[0].tolist())
         order = [name for name in dict.fromkeys([*catalog.images, *self._values]) if name in self._values]
         names = [n for n in order if (self._whole and self._values[n].are_images(size)) or n in catalog.images]
         self._objects = [name for name in order if name not in names and self._are_objects(name)]
@@ -137,7 +137,7 @@ class Update:
                         images[name].add(written)
                         self._stamps[name].extend(stamps.of_images(job.records, name, written.contents))
                     for boxes in (own for own in columns.values() if isinstance(own, NewObjects)):
-                        boxes.place(receipt.fields[names[0]].layout)
+                        boxes.place(receipt.fields[names[0]].extents)
                     self._notes.update(receipt.notes)
                     bar.update(len(job.records))
         for name, collector in images.items():

@@ -21,6 +21,7 @@ from tilestream._ingest.commit import Commit
 from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.stored import StoredImage
+from tilestream._schema import box
 from tilestream.errors import SourceError
 
 _AT_ONCE = 4096
@@ -82,16 +83,14 @@ def image_records(view: View, names: list[str], as_is: bool) -> Iterator[Record]
         records, samples = [Record(f"sample {p}", {}, {}, 0) for p in positions.tolist()], view.samples(positions)
         for name in names:
             field, layout = catalog.images[name], catalog.layout(name, samples)
-            frames = view.frames(name, positions, layout)
+            boxes = view.boxes(name, positions, layout)
             share = catalog.stored_bytes(name) / catalog.decoded_bytes(name) if as_is else 1
-            weights = frames[:, 2:].prod(axis=1) * field.channels * field.dtype.itemsize * share
+            weights = box.sizes(boxes).prod(axis=1) * field.channels * field.dtype.itemsize * share
             stated = map(Info.from_json, catalog.column(name, "info").read(samples))
             infos = stated if view.as_stored else scale.infos(view, name, positions)
-            rows = zip(
-                records, samples.tolist(), layout.tolist(), frames.tolist(), infos, weights.tolist(), strict=True
-            )
-            for record, sample, row, frame, info, weight in rows:
-                record.images[name] = StoredImage(catalog, name, sample, row, frame, info, as_is)
+            rows = zip(records, samples.tolist(), layout, boxes.tolist(), infos, weights.tolist(), strict=True)
+            for record, sample, own, wanted, info, weight in rows:
+                record.images[name] = StoredImage(catalog, name, sample, own, box.Box(*wanted), info, as_is)
                 record.weight += int(weight)
         yield from records
 

@@ -8,7 +8,7 @@ import numpy as np
 from tilestream._dataset.masks import listed_ids
 from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
 from tilestream._format.info import NO_INFO
-from tilestream._format.manifest import HEIGHT, ORIENTATION, ROW, Role, united_ids
+from tilestream._format.manifest import Role, united_ids
 from tilestream._format.part import Part, choose_tiling, design_part, size_class
 from tilestream._ingest import encode, partners, stored
 from tilestream._ingest.annotations import Annotations
@@ -21,6 +21,7 @@ from tilestream._ingest.receipt import Kind, Receipt, Written
 from tilestream._ingest.records import Extent, JpegTiles, NotRecut, Picture, Record
 from tilestream._ingest.shards import ShardWriter
 from tilestream._ingest.survey import Survey
+from tilestream._schema.layout import from_column
 from tilestream._storage.scope import current_scope
 from tilestream.errors import SourceError
 
@@ -61,7 +62,7 @@ class _Writer:
             kind = Kind(field.dtype.name, field.channels, field.role is Role.BANDS, str(scale))
             self.receipt.fields[name].ids = listed_ids(images[0].catalog, name)
             for place, (image, part) in enumerate(zip(images, parts, strict=True)):
-                where = (job.first_row + place, *image.layout[HEIGHT : ORIENTATION + 1])
+                where = (job.first_row + place, *image.layout["size"].tolist(), int(image.layout["orientation"]))
                 self._enter(name, part, where, kind, "the dataset")
             self.receipt.fields[name].infos = [image.info for image in images]
             self.receipt.fields[name].foregrounds = stored.stored_patches(images)
@@ -175,7 +176,7 @@ class _Writer:
             shards.flush()
             written = self.receipt.fields[name]
             written.shards = shards.sizes
-            written.tile_counts = [shards.tile_counts[entry[ROW]] for entry in written.layout]
+            written.tile_counts = [shards.tile_counts[row] for row in from_column(written.layout)["row"].tolist()]
 
 
 def _index(mask: Prepared) -> tuple[ClassIndex, list[int] | None]:

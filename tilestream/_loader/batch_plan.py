@@ -20,6 +20,7 @@ from tilestream._sampling import hashing
 from tilestream._sampling.aim import Aim
 from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw, RandomResizedCrop
+from tilestream._schema import box
 from tilestream._storage.scope import timed
 
 EXTRAS = ("index", "box", "padding", "seed")
@@ -145,15 +146,15 @@ class Planner:
         view, catalog, first = self.view, self.view.catalog, self.view.catalog.first_field
         samples = view.samples(items.indices)
         layouts = {name: catalog.layout(name, samples) for name in dict.fromkeys([first, *self.image_fields])}
-        frames = view.frames(first, items.indices, layouts[first])
+        shown = view.boxes(first, items.indices, layouts[first])
 
         def find(aim: Aim, rows: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
-            corner = frames[rows, :2]
+            corner = box.starts(shown[rows])
             found = self._targets[aim].choose(samples[rows], regions + np.tile(corner, 2), reach, random)
             return np.where(found < 0, -1, found - corner)
 
         draws = (Draw(hashing.mix(items.keys, n), items.indices, self._snap, find) for n in range(len(self.crops)))
-        drawn = [self._draw(chain, draw, frames, layouts[first]) for chain, draw in zip(self.crops, draws, strict=True)]
+        drawn = [self._draw(chain, draw, shown, layouts[first]) for chain, draw in zip(self.crops, draws, strict=True)]
         reads = []
         for name in self.image_fields:
             for number, boxes in enumerate(() if name in self.lazy else drawn):
@@ -167,14 +168,14 @@ class Planner:
         layouts, sizes = {name: layouts[name] for name in self.image_fields}, np.stack([b.sizes for b in drawn], axis=1)
         return BatchPlan(items, reported, values, reads, layouts, sizes, found)
 
-    def _draw(self, chain: Chain, draw: Draw, frames: np.ndarray, layout: np.ndarray) -> Boxes:
+    def _draw(self, chain: Chain, draw: Draw, shown: np.ndarray, layout: np.ndarray) -> Boxes:
         with timed("crop") if chain.custom else nullcontext():
-            boxes = chain._apply(Boxes.whole(frames[:, 2:]), draw).moved(frames[:, :2])
+            boxes = chain._apply(Boxes.whole(box.sizes(shown)), draw).moved(box.starts(shown))
         if len(chain.steps) == 1 and isinstance(chain.steps[0], RandomResizedCrop) and self._snap == 1:
             # A random box may give up a few pixels, and whole pixels are resized five times as fast.
             corners = on_reduced_pixels(boxes.corners, boxes.sizes, layout)
             if boxes.targets is not None:  # but not the one that it was aimed at
-                targets = boxes.targets + frames[:, :2]
+                targets = boxes.targets + box.starts(shown)
                 lost = (boxes.targets >= 0) & ((targets < corners[:, :2]) | (targets >= corners[:, 2:]))
                 corners = np.where(lost.any(axis=1, keepdims=True), boxes.corners, corners)
             boxes = replace(boxes, corners=corners, limits=corners, resized_limits=None)

@@ -89,7 +89,7 @@ class CropChecks:
         least, most = view.size_range()
         if chain.custom:
             indices = np.linspace(0, len(view) - 1, _PROBES).astype(np.int64)
-            sizes = view.frames(first, indices)[:, 2:]
+            sizes = view.sizes(first, indices)
         elif (least == most).all() or (view.whole and not chain.steps):
             indices, sizes = np.arange(2), np.array([least, most])
         else:

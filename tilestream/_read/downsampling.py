@@ -8,11 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestream._format import orientation
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, WIDTH
 from tilestream._read.field import Field
-
-SHOWN, FACTOR = slice(5, 7), 7
-"""What readers' layouts have after the stored entries: the downsampled height and width, and the factor's bits."""
 
 _TOLERANCE = 1.02
 """A picture's level may be this much coarser than is asked for, as scanners differ by so much at one magnification."""
@@ -22,15 +18,6 @@ def shown_sizes(sizes: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
     """Rounded up for a whole factor, as overviews are, and else to the nearest."""
     reduced = sizes / factors
     return np.where(np.mod(factors, 1) == 0, np.ceil(reduced), np.rint(reduced).clip(1)).astype(np.int64)
-
-
-def as_shown(layout: np.ndarray, sizes: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """A reader's layout, from a stored one."""
-    return np.column_stack([layout, sizes, factors.view(np.int64)])
-
-
-def factors_of(layout: np.ndarray) -> np.ndarray:
-    return layout[:, FACTOR].astype(np.int64).view(np.float64)
 
 
 class Levels(NamedTuple):
@@ -48,7 +35,7 @@ class Levels(NamedTuple):
 
 def choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray) -> Levels:
     """The nearest finer level for windows that can be reduced by a further `scale`. Arrays have a column or two."""
-    factors, reductions = factors_of(layout)[:, None], field.reductions[layout[:, PART]]
+    factors, reductions = layout["factor"][:, None], field.reductions[layout["part"]]
     wanted, tolerance = factors * scale, 1 if field.mask else _TOLERANCE
     usable = reductions <= wanted * tolerance
     if field.mask:  # the id that an overview holds must lie within the shown pixel
@@ -56,6 +43,6 @@ def choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray) -> Levels
     rung = np.maximum(usable.sum(axis=1) - 1, 0)
     reduction = reductions[np.arange(len(rung)), rung, None]
     unit = 1 << np.ceil(np.log2(np.maximum(reduction / (factors * tolerance), 1)) * (rung > 0)[:, None]).astype(int)
-    overhang = layout[:, SHOWN] * factors - layout[:, HEIGHT : WIDTH + 1]
-    origin = -overhang * orientation.flipped_axes(layout[:, ORIENTATION]) / reduction
+    overhang = layout["shown"] * factors - layout["size"]
+    origin = -overhang * orientation.flipped_axes(layout["orientation"]) / reduction
     return Levels(rung, unit, factors * unit / reduction, origin)

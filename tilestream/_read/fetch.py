@@ -8,7 +8,6 @@ import numpy as np
 
 from tilestream._arrays import runs
 from tilestream._format import chunks
-from tilestream._format.manifest import HEIGHT, WIDTH
 from tilestream._read.field import Field, Shard
 from tilestream._read.plan import ReadPlan, whole_images
 from tilestream._storage import read_from
@@ -117,8 +116,8 @@ def checked(field: Field, plan: ReadPlan, tiles: TileBytes) -> TileBytes:
 
 def fill_caches(field: Field, layout: np.ndarray, overviews: bool) -> None:
     """Bring whole images into the stores' caches, as far as those have room."""
-    layout = np.unique(layout, axis=0) if any(store.room() for store in field.stores) else layout[:0]
-    for some in runs(layout[:, HEIGHT] * layout[:, WIDTH], _PIXELS_FILLED_AT_ONCE):
+    layout = np.unique(layout) if any(store.room() for store in field.stores) else layout[:0]
+    for some in runs(layout["size"].prod(axis=1), _PIXELS_FILLED_AT_ONCE):
         ranges = merge([whole_images(field, layout[some], overviews)]).ranges
         for number, store in enumerate(field.stores):
             store.fill([wanted[1:] for wanted in ranges if wanted[0] == number])

@@ -1,7 +1,6 @@
 """From windows to a plan: the level that each is read from, and the tiles under it. It reads only shard indexes.
 
 Everything is computed for many windows at once, so that a small image costs no Python of its own.
-A *box* is (y0, x0, y1, x1), and a *size* is (height, width).
 """
 
 from collections.abc import Iterator
@@ -12,9 +11,8 @@ import numpy as np
 
 from tilestream._arrays import expand, gather, sorted_groups
 from tilestream._format import chunks, orientation, shard
-from tilestream._format.manifest import HEIGHT, ORIENTATION, PART, ROW, WIDTH
 from tilestream._format.part import FINEST_REDUCTION, Part
-from tilestream._read.downsampling import SHOWN, choose_levels, factors_of
+from tilestream._read.downsampling import choose_levels
 from tilestream._read.field import Field, Shard
 from tilestream._read.reduce import SHARP_REACH
 from tilestream._storage import read_from
@@ -88,10 +86,10 @@ class ReadPlan:
 
 
 def plan(field: Field, wanted: Windows) -> ReadPlan:
-    layout, turn, shown = wanted.layout, wanted.layout[:, ORIENTATION], wanted.layout[:, SHOWN]
+    layout, turn, shown = wanted.layout, wanted.layout["orientation"], wanted.layout["shown"]
     boxes = orientation.to_stored(wanted.boxes, shown, turn)
     windows = np.zeros(len(boxes), WINDOW)
-    windows["sample"], windows["row"], windows["orientation"] = wanted.samples, layout[:, ROW], turn
+    windows["sample"], windows["row"], windows["orientation"] = wanted.samples, layout["row"], turn
     extents = boxes[:, 2:] - boxes[:, :2]
     sizes = extents if wanted.sizes is None else orientation.turned(wanted.sizes, turn)
     scale = _coarsest_scale(extents, sizes, _MASK_OVERSAMPLING if field.mask else _OVERSAMPLING)
@@ -117,19 +115,19 @@ def plan(field: Field, wanted: Windows) -> ReadPlan:
 
 def _choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray, windows: np.ndarray) -> np.ndarray:
     """Fill in how windows that can be reduced by `scale` are read. Returns the shown pixels to one that is read."""
-    first = field.first_level[layout[:, PART]]
-    level = first + (field.reductions[layout[:, PART]] <= scale).sum(axis=1) - 1
+    first = field.first_level[layout["part"]]
+    level = first + (field.reductions[layout["part"]] <= scale).sum(axis=1) - 1
     reduction = field.facts["reduction"][level, None]
     shrink = np.minimum(scale // reduction, np.where(field.facts["shrinks"][level, None], _MOST_SHRINK, 1))
     unit = reduction * shrink
-    if len(rows := np.flatnonzero(factors_of(layout) != 1)):
+    if len(rows := np.flatnonzero(layout["factor"] != 1)):
         chosen = choose_levels(field, layout[rows], scale[rows])
         level[rows], shrink[rows], unit[rows] = first[rows] + chosen.rung, 1, chosen.unit
         windows["step"][rows], windows["origin"][rows] = chosen.step[:, 0], chosen.origin
         cutting = ((chosen.step % 1 != 0) | (chosen.origin % 1 != 0)).any(axis=1)
         windows["sharp"][rows] = cutting & (chosen.rung > 0) & (not field.mask)
     windows["level"], windows["shrink"] = level, shrink[:, 0]
-    windows["image_size"] = -(-layout[:, HEIGHT : WIDTH + 1] // field.facts["reduction"][level, None])
+    windows["image_size"] = -(-layout["size"] // field.facts["reduction"][level, None])
     return unit
 
 
@@ -158,10 +156,10 @@ def _use_cache(windows: np.ndarray, cached: np.ndarray, held: np.ndarray) -> Non
 
 def whole_images(field: Field, layout: np.ndarray, overviews: bool) -> ReadPlan:
     """Every tile of some images."""
-    image, rung, _ = expand(field.level_counts[layout[:, PART]] if overviews else np.ones(len(layout), np.int64))
+    image, rung, _ = expand(field.level_counts[layout["part"]] if overviews else np.ones(len(layout), np.int64))
     windows = np.zeros(len(image), WINDOW)
-    windows["level"], windows["row"] = field.first_level[layout[image, PART]] + rung, layout[image, ROW]
-    sizes = -(-layout[image, HEIGHT : WIDTH + 1] // field.facts["reduction"][windows["level"], None])
+    windows["level"], windows["row"] = field.first_level[layout["part"][image]] + rung, layout["row"][image]
+    sizes = -(-layout["size"][image] // field.facts["reduction"][windows["level"], None])
     windows["image_size"] = windows["decoded"][:, 2:] = sizes
     return locate(field, windows)
 
@@ -176,7 +174,7 @@ def on_reduced_pixels(boxes: np.ndarray, sizes: np.ndarray, layout: np.ndarray) 
     """Upright boxes, drawn in to whole pixels of the resolution that they will be read at to be resized to `sizes`."""
     step = _coarsest_scale(boxes[:, 2:] - boxes[:, :2], sizes, _OVERSAMPLING)
     step = np.where(sizes.min(axis=1, keepdims=True) < _SMALLEST_DRAWN_IN, 1, step)
-    origin = orientation.stored_origin(layout[:, SHOWN], layout[:, ORIENTATION])
+    origin = orientation.stored_origin(layout["shown"], layout["orientation"])
     low, high = boxes[:, :2] + (origin - boxes[:, :2]) % step, boxes[:, 2:] - (boxes[:, 2:] - origin) % step
     return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), boxes)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilestream._common import whole_number
 from tilestream._format.manifest import MAX_SIDE
+from tilestream._schema import box
 
 
 class DefaultFill(int):
@@ -53,9 +54,12 @@ class Boxes:
     """Right after an aimed crop: the delivered pixel (y, x) of the boxes before it that each has to hold, or -1."""
 
     @classmethod
+    def of(cls, boxes: np.ndarray) -> "Boxes":
+        return cls(corners := boxes.astype(float), box.sizes(boxes), corners)
+
+    @classmethod
     def whole(cls, sizes: np.ndarray) -> "Boxes":
-        corners = np.hstack([np.zeros_like(sizes), sizes]).astype(float)
-        return cls(corners, sizes, corners)
+        return cls.of(box.at(0, sizes))
 
     @property
     def pitch(self) -> np.ndarray:
@@ -126,8 +130,7 @@ class Boxes:
 
     def reported(self) -> np.ndarray:
         """Rows of (top, left, height, width) in whole pixels of the images."""
-        corners = np.rint(self._in_images(self.corners)).astype(np.int64)
-        return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+        return box.as_windows(np.rint(self._in_images(self.corners)).astype(np.int64))
 
     def _in_images(self, corners: np.ndarray) -> np.ndarray:
         for stage in reversed(self.stages[:-1]):

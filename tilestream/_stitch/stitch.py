@@ -13,6 +13,7 @@ from tilestream._dataset.view import View
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw
+from tilestream._schema import box
 from tilestream._stitch.blend import Band, Votes, id_dtype
 from tilestream._stitch.detections import Detections, merged
 from tilestream._stitch.extents import Extents, Misfit, Size, unknown_padding, whole_factor
@@ -102,9 +103,9 @@ class Stitched(Iterator[np.ndarray | Detections]):
         if not len(self._view):
             self._check_spent()
         for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
-            frame = self._images.frames(self._view.catalog.first_field, np.array([number]))[0]
-            size, positions = tuple(frame[2:].tolist()), np.arange(start, stop)
-            strips = self._strips(positions, frame, channels, dtype if votes else None, as_ids, origins)
+            image = self._images.boxes(self._view.catalog.first_field, np.array([number]))[0]
+            size, positions = tuple(box.sizes(image).tolist()), np.arange(start, stop)
+            strips = self._strips(positions, image, channels, dtype if votes else None, as_ids, origins)
             if as_ids:
                 yield Strips(size, dtype if votes else id_dtype(channels), strips)
             else:
@@ -117,13 +118,13 @@ class Stitched(Iterator[np.ndarray | Detections]):
             self._check_spent()
         field = self._view.catalog.first_field
         for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
-            positions, frame = np.arange(start, stop), self._images.frames(field, np.array([number]))[0]
-            frames = self._view.frames(field, positions)
-            cropped = (_cropped(crop, positions, frames[:, 2:]).moved(frames[:, :2] - frame[:2]) for crop in crops)
+            positions, image = np.arange(start, stop), self._images.boxes(field, np.array([number]))[0]
+            inside = box.moved(self._view.boxes(field, positions), -box.starts(image))
+            cropped = (_cropped(crop, positions, box.sizes(inside)).moved(box.starts(inside)) for crop in crops)
             (visible, origins, pitches), *others = (boxes.mapping() for boxes in cropped)
             for _, own_origins, own_pitches in others:
                 for row in np.flatnonzero(((own_origins != origins) | (own_pitches != pitches)).any(axis=1)):
-                    raise unknown_padding(tuple(frames[row, 2:]), start + row, _SEVERAL)
+                    raise unknown_padding(tuple(box.sizes(inside[row])), start + row, _SEVERAL)
             windows, found = visible[:, [1, 0, 3, 2]], []
             for position, window, origin, pitch in zip(positions.tolist(), windows, origins, pitches, strict=True):
                 own = self._next_output(position, None)
@@ -134,7 +135,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
                 boxes = boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
                 kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)  # the others lie in padding
                 found.append({key: values[kept] for key, values in (own | {"boxes": boxes}).items()})
-            yield merged(found, windows, pitches[:, ::-1], frame[:1:-1], like)
+            yield merged(found, windows, pitches[:, ::-1], box.sizes(image)[::-1], like)
 
     def _readings(self, earlier: Reading | None) -> list[Reading]:
         """The passes that the outputs may come from, the latest first. It is surely one that has just started."""
@@ -155,7 +156,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
     def _is_fixed(self, crop: Chain) -> bool:
         some = np.arange(0, len(self._view), len(self._view) // _WINDOWS_PROBED + 1)
         try:
-            _cropped(crop, some, self._view.frames(self._view.catalog.first_field, some)[:, 2:])
+            _cropped(crop, some, self._view.sizes(self._view.catalog.first_field, some))
         except ValueError:
             return False
         return True
@@ -172,7 +173,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
         extents = Extents(full := self._full_size(), doubt)
         channels = len(ahead[0]) if ahead[0].ndim == 3 else 1
         reach = min(len(view), _BYTES_AHEAD // (ahead[0].itemsize * channels * full[0] * full[1]) + 1)
-        sizes = view.frames(view.catalog.first_field, np.arange(reach))[:, 2:]
+        sizes = view.sizes(view.catalog.first_field, np.arange(reach))
         for position in np.flatnonzero((sizes == full).all(axis=1))[:1].tolist():
             ahead += islice(self._outputs, max(position + 1 - len(ahead), 0))
             extents.learn(ahead[min(position, len(ahead) - 1)].shape[-2:])
@@ -181,19 +182,20 @@ class Stitched(Iterator[np.ndarray | Detections]):
     def _strips(
         self,
         positions: np.ndarray,
-        frame: np.ndarray,
+        image: np.ndarray,
         channels: int,
         voted: np.dtype | None,
         as_ids: bool,
         origins: list[Origin],
     ) -> Iterator[np.ndarray]:
         """`voted` is the dtype of outputs that vote."""
-        windows = self._view.frames(self._view.catalog.first_field, positions) - [*frame[:2], 0, 0]
+        windows = box.moved(self._view.boxes(self._view.catalog.first_field, positions), -box.starts(image))
+        image_height, image_width = box.sizes(image).tolist()
         finished = np.minimum.accumulate(windows[::-1, 0])[::-1]  # the rows that no later window reaches
-        shape = channels, int((windows[:, 0] + windows[:, 2] - finished).max(initial=1)), int(frame[3])
+        shape = channels, int((box.ends(windows)[:, 0] - finished).max(initial=1)), image_width
         band = Band(*shape) if voted is None else Votes(*shape, voted)
-        taken = np.stack([np.hstack(_seen(own.crop, positions, windows[:, 2:])) for own in origins], axis=1)
-        table = np.column_stack([positions, finished, windows]).tolist()
+        taken = np.stack([np.hstack(_seen(own.crop, positions, box.sizes(windows))) for own in origins], axis=1)
+        table = np.column_stack([positions, finished, box.starts(windows), box.sizes(windows)]).tolist()
         for (position, above, top, left, height, width), own in zip(table, taken, strict=True):
             output = self._next_output(position, channels)
             if voted is not None and not np.can_cast(output.dtype, voted):
@@ -206,7 +208,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
             rows, columns = slice(max(-y, 0), min(height - y, seen[0])), slice(max(-x, 0), min(width - x, seen[1]))
             yield from band.finish(above, as_ids)
             band.add(resized(output, size, rows, columns), top + max(y, 0), left + max(x, 0))
-        yield from band.finish(int(frame[2]), as_ids)
+        yield from band.finish(image_height, as_ids)
 
     def _next_output(self, position: int, channels: int | None) -> Any:
         """Detections have no `channels`."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._format.manifest import HEIGHT, WIDTH
 from tilestream._loader.batch import allocate
 from tilestream._loader.batch_plan import BatchPlan
 from tilestream._loader.failures import DAMAGE, blaming
@@ -23,6 +22,7 @@ from tilestream._read.fetch import fetch
 from tilestream._read.plan import ReadPlan, Windows, plan, whole_images
 from tilestream._read.read import read_into
 from tilestream._read.resize import UNFILTERED, aliasing
+from tilestream._schema import box
 from tilestream._storage.scope import current_scope, timed
 
 _MOST_PIXELS_INDEXED = 1 << 26
@@ -39,12 +39,13 @@ class LazyImages:
     ) -> None:
         self._view, self._indices, self._present, self._cautions = view, planned.items.indices, present, cautions
         self._field, self._layout = view.catalog.images[name], planned.layouts[name]
-        self._samples, self._frames = view.samples(self._indices), view.frames(name, self._indices, self._layout)
+        self._samples, boxes = view.samples(self._indices), view.boxes(name, self._indices, self._layout)
+        self._starts, self._sizes = box.starts(boxes), box.sizes(boxes)
         self._planar = False
         self._indexed: set[bool] = set()
 
     def image(self, row: int) -> Any:
-        field, (height, width) = self._field, self._frames[row, 2:].tolist()
+        field, (height, width) = self._field, self._sizes[row].tolist()
         kind = Overviews.NEAREST if field.mask else Overviews.FILTERED if field.dtype.kind in "iuf" else Overviews.NONE
         source = Source(self, row, (height, width), kind)
         probe = self._present(np.zeros((*PROBE, field.channels), field.dtype))
@@ -85,7 +86,7 @@ class LazyImages:
 
     def _plan(self, leaves: Sequence[Leaf], sizes: np.ndarray | None = None) -> ReadPlan:
         rows = [leaf.source.row for leaf in leaves]
-        corners = np.tile(self._frames[rows, :2], 2)
+        corners = np.tile(self._starts[rows], 2)
         windows = Windows(self._samples[rows], self._layout[rows], corners + [leaf.region.box for leaf in leaves])
         if sizes is not None:
             bounds = corners + [leaf.region.bounds for leaf in leaves]
@@ -96,20 +97,20 @@ class LazyImages:
         """Code that waits for one sample's pixels will do so for the next, so all their indexes are fetched at once."""
         if overviews not in self._indexed and any(store.remote for store in self._field.stores):
             self._indexed.add(overviews)
-            layout = self._layout[self._layout[:, HEIGHT] * self._layout[:, WIDTH] <= _MOST_PIXELS_INDEXED]
+            layout = self._layout[self._layout["size"].prod(axis=1) <= _MOST_PIXELS_INDEXED]
             with suppress(*DAMAGE):  # the sample that needs a damaged one will say so
                 whole_images(self._field, layout, overviews)
 
     def _account(self, leaves: Sequence[Leaf], planned: ReadPlan) -> None:
         """Count the shares of their images that the reads took, and warn of a large one."""
-        boxes, frames = planned.windows["box"], self._frames[[leaf.source.row for leaf in leaves], 2:]
+        boxes, sizes = planned.windows["box"], self._sizes[[leaf.source.row for leaf in leaves]]
         pixels = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
-        shares = pixels / frames.prod(axis=1)
+        shares = pixels / sizes.prod(axis=1)
         current_scope().add(lazy_reads=len(leaves), lazy_share=shares.sum())
         for place in np.flatnonzero((pixels >= LARGE) & (shares >= 0.5)).tolist():
             cause = leaves[place].cause
             if cause and not (self._field.mask and cause.step is not None):  # a mask is resized as it must be
-                self._cautions.whole_read(cause, *frames[place].tolist())
+                self._cautions.whole_read(cause, *sizes[place].tolist())
 
     def aliases(self, leaf: Leaf, least_psnr: float) -> bool:
         """Judged from a few patches at full size, and from more if those leave a doubt."""
