@@ -31,7 +31,7 @@ def import_from(folder: Path) -> None:
 
 def compile_kernel() -> None:
     """Have this version's kernel in the cache, so that no compiler shares the cores with a measurement."""
-    importlib.import_module("tilestream._format.jpeg.kernel.loading").load()
+    importlib.import_module("tilestream._codecs.jpeg.kernel.loading").load()
 
 
 def beside(baseline: Path, function: str, *values: Any, rounds: int) -> list[list[str]]:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.proxy import Proxy
 from tests.support.s3_server import S3Server, isolate_from_aws, options_for
-from tilestream._format.jpeg.kernel import loading
+from tilestream._codecs.jpeg.kernel import loading
 
 isolate_from_aws()
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", NO_GCE_CHECK="true")

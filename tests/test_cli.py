@@ -91,7 +91,7 @@ def test_ctrl_c(run, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tilestream._ingest.collect.Collector.add", interrupted)
+    monkeypatch.setattr("tilestream._ingest.write.collect.Collector.add", interrupted)
     assert "again to resume" in run("ingest photos store", code=130).err
 
 

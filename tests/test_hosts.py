@@ -47,7 +47,7 @@ def test_a_mount_whose_locks_fail_with_errno_524(tmp_path, monkeypatch):
 
 
 def test_without_a_folder_for_numbas_cache():
-    code = "import tilestream._format.jpeg.entropy_decode, tilestream._format.jpeg.entropy_encode"
+    code = "import tilestream._codecs.jpeg.entropy_decode, tilestream._codecs.jpeg.entropy_encode"
     assert run(code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator").stderr == ""
 
 

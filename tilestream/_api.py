@@ -147,8 +147,8 @@ class Dataset:
             codec: For new images, as in `ingest`. So are `tile`, `overviews` and `executor`.
             progress: Whether to show a progress bar and print a closing report.
         """
+        from tilestream._ingest.changes.update import Update
         from tilestream._ingest.options import Options
-        from tilestream._ingest.update import Update
 
         options = Options.check(codec, tile, overviews, None, classes)
         report = Update(self._view, values, options, executor, progress).run()
@@ -266,7 +266,7 @@ class Dataset:
         """
         from tilestream._loader.epoch import Schedule
         from tilestream._loader.loader import Loader
-        from tilestream._loader.transforms.samples import SampleBuilder
+        from tilestream._transforms.samples import SampleBuilder
 
         for name in unknown:
             ours = f"; tilestream has {_OTHER_LOADERS_NAMES[name]}" if name in _OTHER_LOADERS_NAMES else ""
@@ -292,7 +292,7 @@ class Dataset:
     ) -> "TorchDataset":
         """A map-style dataset for a stock `DataLoader`, with torch's own randomness. Arguments as for `pytorch`."""
         from tilestream._loader.torch_dataset import TorchDataset
-        from tilestream._loader.transforms.samples import SampleBuilder
+        from tilestream._transforms.samples import SampleBuilder
 
         return TorchDataset(SampleBuilder(self._view, crop, fields, transform, image_type))
 

@@ -4,10 +4,10 @@ import pytest
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that a few samples cross the borders of shards, chunks and pieces."""
-    monkeypatch.setattr("tilestream._ingest.jobs._MOST_ROWS", 4)
+    monkeypatch.setattr("tilestream._ingest.write.jobs._MOST_ROWS", 4)
     monkeypatch.setattr("tilestream._format.table._CHUNK_BYTES", 96)
-    monkeypatch.setattr("tilestream._ingest.worker._UNLISTED_PIXELS", 200)
-    monkeypatch.setattr("tilestream._ingest.table._PIECE_BYTES", 700)
+    monkeypatch.setattr("tilestream._ingest.write.worker._UNLISTED_PIXELS", 200)
+    monkeypatch.setattr("tilestream._ingest.write.table._PIECE_BYTES", 700)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests.changes.support import items, label_names, mask, needed, objects, upd
 from tests.ingest.support import Inline, reopen
 from tests.support.pictures import noise, same, store
 from tilestream._format.piece import flatten
-from tilestream._ingest import commit, jobs
+from tilestream._ingest.write import commit, jobs
 from tilestream._storage import open_store
 from tilestream.errors import ConflictError, MissingError
 

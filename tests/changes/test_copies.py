@@ -10,7 +10,7 @@ import tilestream as ts
 from tests.changes.support import items, label_names, objects, shards, update
 from tests.ingest.support import Inline, Stop, assert_images, assert_same_dataset, assert_same_value, stopping_at
 from tests.support.pictures import jpeg, noise, photo, same, store
-from tilestream._ingest import worker
+from tilestream._ingest.write import worker
 from tilestream.errors import ConflictError, CorruptError, SourceError
 
 

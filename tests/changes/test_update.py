@@ -110,7 +110,7 @@ def test_numbered_classes_can_be_named(url, tmp_path):
 
 @pytest.mark.parametrize("last", [[], np.ones((3, 4), "f4")])
 def test_a_ragged_field_stays_so_across_pieces(last, url, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.table._PIECE_BYTES", 250)
+    monkeypatch.setattr("tilestream._ingest.write.table._PIECE_BYTES", 250)
     ds = update(store(numbered(3), url), {"boxes": [np.ones((1, 4), "f4"), np.ones((2, 4), "f4"), last]})
     assert_same_value(ds.boxes[2], np.ones((len(last), 4), "f4"))
     with pytest.raises(SourceError, match="float32 arrays"):
@@ -246,7 +246,7 @@ def test_what_is_refused_is_named_and_changes_nothing(ds, url):
 
 
 def test_generators_are_drawn_in_step_and_let_go_of(url, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.table._PIECE_BYTES", 4000)
+    monkeypatch.setattr("tilestream._ingest.write.table._PIECE_BYTES", 4000)
     ds, held, most, buffer = store(numbered(200, 2), url), [], 0, np.zeros(100)
 
     def hold(value):

@@ -5,8 +5,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from tilestream._ingest.decoding import decode
-from tilestream._ingest.decoding.files import File, Root
+from tilestream._ingest.readers import decode
+from tilestream._ingest.readers.files import File, Root
 
 
 def noise(*shape, dtype="uint8"):

@@ -13,9 +13,9 @@ from PIL import Image
 
 from tests.decoding.support import noise, opened
 from tests.rasters.support import scene
-from tilestream._format import nodata
-from tilestream._ingest.decoding import decode
+from tilestream._ingest.readers import decode
 from tilestream._ingest.sources.places import Places
+from tilestream._schema import nodata
 from tilestream.errors import SourceError
 
 WORLD, TRANSFORM = "2\n0\n0\n-2\n101\n199\n", (2, 0, 100, 0, -2, 200)

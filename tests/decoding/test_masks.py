@@ -150,7 +150,7 @@ def test_single_values_are_a_palette_s_indices_unless_they_may_be_its_greys():
     ],
 )
 def test_the_gaps_in_floats_get_an_id_that_no_class_has(values, stated, colours, ids, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.decoding.tiff_raster.WHOLE_TILED", 0)
+    monkeypatch.setattr("tilestream._ingest.readers.tiff.raster.WHOLE_TILED", 0)
     tags = [(42113, "s", 0, stated, True)] if stated else []
     data = tiff(np.array([values], "f4").repeat(16, 1), tile=(16, 16), extratags=tags)
     picture = opened(data, mask=True, colours=colours)

@@ -17,8 +17,8 @@ TILED = {"tile": (32, 32)}
 @pytest.fixture(autouse=True, params=["whole", "by window"])
 def reading(request, monkeypatch):
     if request.param == "by window":
-        monkeypatch.setattr("tilestream._ingest.decoding.tiff_raster.WHOLE_TILED", 0)
-        monkeypatch.setattr("tilestream._ingest.decoding.tiff_raster.WHOLE_STRIPED", 0)
+        monkeypatch.setattr("tilestream._ingest.readers.tiff.raster.WHOLE_TILED", 0)
+        monkeypatch.setattr("tilestream._ingest.readers.tiff.raster.WHOLE_STRIPED", 0)
 
 
 def written(*pages, **options):

@@ -10,8 +10,9 @@ import tifffile
 import zarr
 
 from tests.decoding.support import assert_same, noise, opened, read, tiff
-from tilestream._ingest.decoding import dispatch, tiff_raster
-from tilestream._ingest.decoding.arrays import detached
+from tilestream._ingest.readers import dispatch
+from tilestream._ingest.readers.arrays import detached
+from tilestream._ingest.readers.tiff import raster as tiff_raster
 from tilestream.errors import SourceError
 
 
@@ -104,7 +105,7 @@ def test_zarr_windows(tmp_path):
 
 MEASURE = """
 import sys, numpy, psutil
-from tilestream._ingest.decoding import decode
+from tilestream._ingest.readers import decode
 from tilestream._ingest.sources import open_source
 source = [numpy.load(sys.argv[1], mmap_mode="r")] if sys.argv[1].endswith("npy") else sys.argv[1]
 before = peak = psutil.Process().memory_info().rss

@@ -4,7 +4,7 @@ from PIL import Image
 
 from tests.display.support import Page, noise, pixels, store
 from tilestream._display.tile_map import grid_edges
-from tilestream._format import orientation
+from tilestream._schema import orientation
 
 
 def test_choosing_samples(tmp_path):

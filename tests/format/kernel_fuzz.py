@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.pictures import jpeg, noise, photo, reference
-from tilestream._format import orientation
-from tilestream._format.jpeg import cut, splice
-from tilestream._format.jpeg.kernel.call import WINDOW, Kernel
+from tilestream._codecs.jpeg import cut, splice
+from tilestream._codecs.jpeg.kernel.call import WINDOW, Kernel
+from tilestream._schema import orientation
 
 LAYOUTS = ["planes", "interleaved", "with alpha", "spaced"]
 GUARD = 77

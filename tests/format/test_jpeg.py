@@ -10,7 +10,7 @@ from PIL import Image
 
 import tilestream as ts
 from tests.support.pictures import jpeg, noise, photo, reference, store
-from tilestream._format.jpeg import cut, parse, splice
+from tilestream._codecs.jpeg import cut, parse, splice
 
 
 def window_of(pieces, shape, tile, window):

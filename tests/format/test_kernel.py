@@ -14,11 +14,11 @@ import tilestream as ts
 from tests.format import kernel_fuzz
 from tests.support.compiled import BUILDS, checked_kernel
 from tests.support.pictures import jpeg, noise, photo, reference, same, store
+from tilestream._codecs.jpeg.kernel import call, loading
 from tilestream._format import chunks
-from tilestream._format.jpeg.kernel import call, loading
-from tilestream._format.validity import ALL_VALID
 from tilestream._read import decode
 from tilestream._read.reduce import between
+from tilestream._schema.validity import ALL_VALID
 
 ROOT = Path(__file__).parents[2]
 
@@ -108,7 +108,7 @@ def test_a_tile_that_is_damaged_behind_its_checksum_raises(tmp_path):
 
 READER = """
 import sys, time, tilestream as ts
-from tilestream._format.jpeg.kernel import loading
+from tilestream._codecs.jpeg.kernel import loading
 loading._COMPILER = sys.argv[2]
 ds = ts.open(sys.argv[1])
 before = ds.images[0]
@@ -126,7 +126,7 @@ def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
     code = loading._obtain(loading._cache_path())
     (tmp_path / "kernel.o").write_bytes(code)
     compiler = loading._COMPILER.replace("build()", f"open({str(tmp_path / 'kernel.o')!r}, 'rb').read()")
-    compiler = compiler.replace("from tilestream._format.jpeg.kernel.build import build", "")
+    compiler = compiler.replace("from tilestream._codecs.jpeg.kernel.build import build", "")
     cached = tmp_path / "cache/tilestream" / loading._cache_path().name
     if cache == "unwritable":
         (tmp_path / "cache").touch()

@@ -11,7 +11,7 @@ from PIL import Image, ImageFile
 
 from tests.decoding.support import encoded, opened, read
 from tests.support.pictures import jpeg, photo, reference, store
-from tilestream._format.jpeg import cut, parse
+from tilestream._codecs.jpeg import cut, parse
 from tilestream.errors import SourceError
 
 SOF0, DHT, EOI, SOS, DQT = (bytes([0xFF, code]) for code in (0xC0, 0xC4, 0xD9, 0xDA, 0xDB))

@@ -12,7 +12,8 @@ import tilestream as ts
 from tests.ingest.support import Inline, Stop, assert_images, assert_no_garbage, ingest, noise, stopping_at
 from tests.support.pictures import jpeg, photo, psnr, reference
 from tilestream._format.part import Content, choose_tiling, design_part, size_class
-from tilestream._ingest import encode, worker
+from tilestream._ingest.write import worker
+from tilestream._ingest.write.tiles import encode
 from tilestream.errors import MissingError, StorageError
 
 # Dtype, channels and the longest side. Shards of many bands are only 512 or 1,024 pixels wide.
@@ -47,7 +48,7 @@ def random_sample(rng, size, dtype, channels, masks):
 def test_random_sets_read_back_whole(seed, tmp_path, monkeypatch, request):
     rng = np.random.default_rng(seed)
     dtype, channels, longest = KINDS[seed % len(KINDS)]
-    monkeypatch.setattr("tilestream._ingest.jobs._MOST_ROWS", int(rng.choice([2, 4, 4096])))
+    monkeypatch.setattr("tilestream._ingest.write.jobs._MOST_ROWS", int(rng.choice([2, 4, 4096])))
     monkeypatch.setattr("tilestream._format.table._CHUNK_BYTES", int(rng.choice([48, 1 << 16])))
     options = {
         "tile": [None, 16, 48, 256][rng.integers(3 if channels > 4 else 4)],

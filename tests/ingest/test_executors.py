@@ -54,7 +54,7 @@ class Fatal:
 
 def test_dask_workers_write_to_s3_what_a_local_run_writes(cluster, photos, s3, store, monkeypatch):
     local = ingest(photos, store)
-    monkeypatch.setattr("tilestream._ingest.worker._Writer", None)  # the driver encodes nothing
+    monkeypatch.setattr("tilestream._ingest.write.worker._Writer", None)  # the driver encodes nothing
     remote = ingest(photos, s3, executor=cluster)
     assert_same_dataset(remote, local)
     assert remote._view.identity == local._view.identity

@@ -8,7 +8,7 @@ import pytest
 
 import tilestream as ts
 from tests.ingest.support import Inline, arrays, assert_images, assert_no_garbage, folder_of, ingest, reopen
-from tilestream._ingest import commit as commits
+from tilestream._ingest.write import commit as commits
 from tilestream.errors import AccessError, ConflictError, CorruptError, MissingError, StorageError
 
 pytestmark = pytest.mark.usefixtures("small_jobs", "no_backoff")
@@ -119,7 +119,7 @@ def test_a_folder_that_cannot_be_listed_gives_no_smaller_dataset(tmp_path, store
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return scandir(path)
 
-    monkeypatch.setattr("tilestream._ingest.decoding.faults.PAUSES", (0, 0))
+    monkeypatch.setattr("tilestream._ingest.readers.faults.PAUSES", (0, 0))
     monkeypatch.setattr(os, "scandir", failing)
     with pytest.raises(StorageError, match="in/b"):
         ingest(tmp_path / "in", store, on_error="skip")

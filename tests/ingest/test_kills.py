@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from tests.ingest.support import Inline, arrays, assert_images, assert_no_garbage, folder_of, ingest, reopen
-from tilestream._ingest import jobs
+from tilestream._ingest.write import jobs
 from tilestream._storage import open_store
 from tilestream.errors import MissingError
 

@@ -153,7 +153,7 @@ def test_tiles_that_were_deleted_by_hand_are_written_again(store):
 
 
 def test_an_iterable_is_drawn_only_a_few_jobs_ahead(store, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.executors.cores", lambda: 2)
+    monkeypatch.setattr("tilestream._ingest.write.executors.cores", lambda: 2)
     copies, most = [], 0
 
     def small(array):

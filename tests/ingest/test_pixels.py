@@ -109,7 +109,7 @@ def test_any_dtype_and_band_count(dtype, channels, store):
 
 
 def test_sizes_that_swing_widely(store, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.jobs.MB", 1000)
+    monkeypatch.setattr("tilestream._ingest.write.jobs.MB", 1000)
     sides = [3] * 70 + [300, 5, 400, 400, 400, 7] + [30] * 50 + [200]
     images = [noise(i, side, side + 1, 3) for i, side in enumerate(sides)]
     assert_images(ingest(iter(images), store).images, images)

@@ -68,8 +68,8 @@ def test_a_file_that_is_edited_during_the_ingest_stops_it(how, on_error, tmp_pat
     if how == "by its time":
         monkeypatch.setattr("tilestream._ingest.sources.fingerprint.CONTENT_BYTES", 0)
     if how == "read by window":
-        monkeypatch.setattr("tilestream._ingest.decoding.dispatch._READ_AT_ONCE", 0)
-        monkeypatch.setattr("tilestream._ingest.decoding.files._BLOCK", 64)
+        monkeypatch.setattr("tilestream._ingest.readers.dispatch._READ_AT_ONCE", 0)
+        monkeypatch.setattr("tilestream._ingest.readers.files._BLOCK", 64)
     path = save(tmp_path / "in/0.tif", noise(0, 20, 24, 3))
     os.utime(path, (1, 1))
     with pytest.raises(ConflictError, match=r"0\.tif changed during the ingest"):

@@ -160,7 +160,7 @@ def test_a_grid_reads_no_mask_where_the_index_decides(tmp_path):
 
 
 def test_a_store_of_the_first_release_aims_as_a_new_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.worker._UNLISTED_PIXELS", 0)
+    monkeypatch.setattr("tilestream._ingest.write.worker._UNLISTED_PIXELS", 0)
     old = ts.open(shutil.copytree(STORE, tmp_path / "old"))
     crop, options = ts.RandomCrop(4, on="masks", classes=[3]), {"crops_per_image": 9, "fields": ["masks"]}
     before = epoch(old[:2], crop, **options)

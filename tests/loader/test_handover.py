@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 
 import tilestream as ts
 from tilestream._loader.budget import Budget
-from tilestream._loader.transforms import channel
+from tilestream._transforms import channel
 
 MB = 1 << 20
 

@@ -44,7 +44,7 @@ def marked_by(kind, valid, folder):
 @pytest.mark.parametrize("most", [8192, 40])
 def test_valid_data_is_found_to_the_pixel(kind, most, tmp_path, monkeypatch):
     monkeypatch.setattr(foreground, "_MOST_PATCHES", most)
-    monkeypatch.setattr("tilestream._ingest.encode._BLOCK_PIXELS", 50_000)
+    monkeypatch.setattr("tilestream._ingest.write.tiles.encode._BLOCK_PIXELS", 50_000)
     valid = islands()
     ds = store(marked_by(kind, valid, tmp_path), tmp_path / "store", **({} if kind == "mask" else {"tile": 48}))
     assert shares(valid, crops(ds, 1)).all() and shares(valid, boxes := crops(ds, 50, 2000)).all()

@@ -13,9 +13,9 @@ from PIL import Image
 import tilestream as ts
 from tests.rasters.support import CODINGS, aperio, by_gdal, by_openslide, coded_tiff, folder_size, jpeg_tiff, tile_jpeg
 from tests.support.pictures import hwc, jpeg, photo, psnr, same, store, under
-from tilestream._format.jpeg import parse
-from tilestream._format.jpeg.tile import EOI
-from tilestream._ingest import encode
+from tilestream._codecs.jpeg import parse
+from tilestream._codecs.jpeg.tile import EOI
+from tilestream._ingest.write.tiles import encode
 from tilestream._read import decode
 from tilestream.errors import SourceError
 
@@ -124,7 +124,7 @@ def test_a_late_tile_that_cannot_be_recut_makes_the_image_zstd(tmp_path, small_b
             raise parse.Unsupported
         return original(data)
 
-    monkeypatch.setattr("tilestream._format.jpeg.independent.parse", picky)
+    monkeypatch.setattr("tilestream._codecs.jpeg.independent.parse", picky)
     path = coded_tiff(tmp_path / "a.tif", PIXELS, 128, lambda n, piece: jpeg(piece, comment="odd one" * (n == 50)))
     ds = ts.ingest(path, tmp_path / "store")
     assert np.array_equal(ds.images[0], tifffile.imread(path)) and "cannot be re-cut" in capsys.readouterr().out
@@ -142,7 +142,7 @@ def test_options_that_need_pixels_are_followed(options, remark, tmp_path, capsys
 def test_from_a_zip_and_from_s3_to_s3(tmp_path, s3, monkeypatch):
     import fsspec
 
-    monkeypatch.setattr("tilestream._ingest.decoding.dispatch._READ_AT_ONCE", 0)
+    monkeypatch.setattr("tilestream._ingest.readers.dispatch._READ_AT_ONCE", 0)
     path = jpeg_tiff(tmp_path / "a.svs", PIXELS, 240, "rgb", **aperio(0.25))
     with zipfile.ZipFile(zipped := io.BytesIO(), "w") as archive:
         archive.write(path, "a.svs")
@@ -182,7 +182,7 @@ def test_one_file_uses_several_threads_and_gives_the_same_store(tmp_path, small_
     monkeypatch.setattr(encode, "_decoded", lambda *given: names.add(threading.get_ident()) or decoded(*given))
     batches = []
     for count in (1, 3):
-        monkeypatch.setattr("tilestream._ingest.parallel.cores", lambda count=count: count)
+        monkeypatch.setattr("tilestream._ingest.write.tiles.parallel.cores", lambda count=count: count)
         names.clear()
         batches.append(list(store(path, tmp_path / str(count)).pytorch(crop=[200, ts.Resize(60)])))
         assert len(names) == count

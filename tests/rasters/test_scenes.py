@@ -78,7 +78,7 @@ def test_world_files(image, world, tmp_path):
     ("name", "driver"), [("a.img", "HFA"), ("a.bsq", "ENVI"), ("a.dat", "ENVI"), ("a.bil", "EHdr"), ("a.vrt", "VRT")]
 )
 def test_what_only_gdal_reads(name, driver, tmp_path, monkeypatch):
-    monkeypatch.setattr("tilestream._ingest.encode._BLOCK_PIXELS", 1)
+    monkeypatch.setattr("tilestream._ingest.write.tiles.encode._BLOCK_PIXELS", 1)
     (tmp_path / "in").mkdir()
     source, path = scene(tmp_path / "a.tif", noise(300, 400, 4, dtype="int16"), nodata=7), tmp_path / "in" / name
     rasterio.shutil.copy(source, path, driver=driver)

@@ -3,7 +3,7 @@ import zipfile
 
 from PIL import Image
 
-from tilestream._ingest.decoding import decode
+from tilestream._ingest.readers import decode
 from tilestream._ingest.sources import open_source
 
 

@@ -11,7 +11,7 @@ import zarr
 import tilestream as ts
 from tests.decoding.support import assert_same, encoded, noise, read
 from tests.sources.support import records
-from tilestream._ingest.decoding import dispatch
+from tilestream._ingest.readers import dispatch
 from tilestream._ingest.sources import items
 from tilestream.errors import SourceError
 

@@ -12,7 +12,7 @@ import pytest
 import tifffile
 
 from tests.sources.support import levels, paths, pixels, png, records, values, write, zipped
-from tilestream._ingest.decoding import dispatch, faults
+from tilestream._ingest.readers import dispatch, faults
 from tilestream._ingest.sources import fingerprint, open_source
 from tilestream.errors import MissingError, SourceError, StorageError
 

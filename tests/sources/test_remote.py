@@ -9,7 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.sources.support import levels, paths, pixels, png, records, values, write, zipped
-from tilestream._ingest.decoding import faults
+from tilestream._ingest.readers import faults
 from tilestream._ingest.sources import Manifest, open_source
 from tilestream.errors import AccessError, MissingError, SourceError, StorageError
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tilestream._storage import open_store
-from tilestream._storage.blocks import BLOCK
-from tilestream._storage.cached import with_caches
+from tilestream._storage.caches.blocks import BLOCK
+from tilestream._storage.caches.cached import with_caches
 from tilestream._storage.scope import Scope
 from tilestream.errors import AccessError, CorruptError, MissingError
 

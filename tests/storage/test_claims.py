@@ -50,8 +50,8 @@ fsspec.register_implementation("stepping", Stepping, clobber=True)
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path, no_backoff):
-    monkeypatch.setattr("tilestream._ingest.jobs._MOST_ROWS", 1)
-    monkeypatch.setattr("tilestream._ingest.table._WRITES_AT_ONCE", 1)
+    monkeypatch.setattr("tilestream._ingest.write.jobs._MOST_ROWS", 1)
+    monkeypatch.setattr("tilestream._ingest.write.table._WRITES_AT_ONCE", 1)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(claims, "_PAUSE", 0.01)
     monkeypatch.setattr(Stepping, "step", str)

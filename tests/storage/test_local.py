@@ -32,7 +32,9 @@ def test_paths_become_absolute_at_once(tmp_path, monkeypatch):
 
 
 def test_importing_is_light():
-    code = "import sys, tilestream._storage.cached; assert not {'s3fs', 'aiohttp', 'botocore'} & set(sys.modules)"
+    code = (
+        "import sys, tilestream._storage.caches.cached; assert not {'s3fs', 'aiohttp', 'botocore'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -11,7 +11,7 @@ PRELUDE = """
 import gc, json, multiprocessing, os, pickle, psutil, resource, sys, threading, warnings
 from concurrent.futures import ThreadPoolExecutor
 from tilestream._storage import open_store
-from tilestream._storage.cached import with_caches
+from tilestream._storage.caches.cached import with_caches
 from tilestream._storage.scope import Scope
 
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")

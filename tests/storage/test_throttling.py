@@ -87,7 +87,7 @@ def test_time_spent_throttled_leaves_the_retries_for_other_faults(s3, filled, da
 @pytest.mark.parametrize("fault", [{"fault": 429}, {"fault": 400, "code": "ThrottlingException"}])
 def test_a_source_that_throttles_is_outlasted_with_one_warning(s3, tmp_path, monkeypatch, no_backoff, fault):
     monkeypatch.setattr("tilestream._storage.throttle.SILENT_SECONDS", 0)
-    monkeypatch.setattr("tilestream._ingest.decoding.faults._Patience._warned_at", -1e9)
+    monkeypatch.setattr("tilestream._ingest.readers.faults._Patience._warned_at", -1e9)
     options = s3.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}  # only to be quick
     open_store(s3.url, options).write("a.jpg", file := jpeg(photo(16, 16)))
     s3.proxy.fail(**fault, method="GET", match="a.jpg", times=30)

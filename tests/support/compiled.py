@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
-from tilestream._format.jpeg.kernel import loading
+from tilestream._codecs.jpeg.kernel import loading
 
 BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
 
@@ -17,7 +17,7 @@ def checked_kernel(build):
     """The path of a kernel that stops at a stray access. Its name changes with the source, as the kernel's does."""
     path = loading._cache_path().with_suffix(f".checked-{build}.o")
     if not path.exists():
-        command = [sys.executable, "-m", "tilestream._format.jpeg.kernel.build", "checked", build]
+        command = [sys.executable, "-m", "tilestream._codecs.jpeg.kernel.build", "checked", build]
         code = subprocess.check_output(command, cwd=Path(__file__).parents[2])
         path.parent.mkdir(parents=True, exist_ok=True)
         (staged := path.with_suffix(f".{os.getpid()}")).write_bytes(code)
@@ -26,7 +26,7 @@ def checked_kernel(build):
 
 
 if __name__ == "__main__":
-    from tilestream._format.jpeg import cut
+    from tilestream._codecs.jpeg import cut
 
     loading.load()
     cut.cut(simplejpeg.encode_jpeg(np.zeros((32, 32, 3), np.uint8)), 16)

@@ -14,7 +14,6 @@ from tilestream._arrays import groups
 from tilestream._dataset.columns import ColumnReader
 from tilestream._dataset.readings import Readings
 from tilestream._format.bounded_cache import BoundedCache
-from tilestream._format.channels import common_channels, common_dtype
 from tilestream._format.column import Column
 from tilestream._format.manifest import Categories, Images, Manifest, Role, StoredField
 from tilestream._format.part import Part
@@ -23,9 +22,10 @@ from tilestream._format.table import TableReader
 from tilestream._read import downsampling
 from tilestream._read.field import Field
 from tilestream._read.pixel_cache import PixelCache
+from tilestream._schema.channels import common_channels, common_dtype
 from tilestream._schema.layout import from_column, upright_sizes
 from tilestream._storage import Store
-from tilestream._storage.cached import with_caches
+from tilestream._storage.caches.cached import with_caches
 from tilestream.errors import CorruptError, MissingError
 
 _CLASS_INDEX_BYTES = 64 << 20

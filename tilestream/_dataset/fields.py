@@ -11,7 +11,7 @@ from tilestream._dataset import comparing, masks, objects, pixels, scale
 from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.slicing import as_slice, index_image
 from tilestream._dataset.view import View
-from tilestream._format import nodata
+from tilestream._schema import nodata
 
 _VALUES_AT_ONCE = 4096
 

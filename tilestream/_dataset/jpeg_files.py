@@ -21,7 +21,7 @@ def tiles_under(field: Field, layout: np.ndarray, box: tuple[int, int, int, int]
 
 def jpeg_file(field: Field, layout: np.ndarray) -> bytes:
     """For a layout of one row."""
-    from tilestream._format.jpeg import cut  # numba takes a while to import, and only JPEGs need it
+    from tilestream._codecs.jpeg import cut  # numba takes a while to import, and only JPEGs need it
 
     part, (height, width), orientation = (layout[name][0].tolist() for name in ("part", "size", "orientation"))
     data = cut.join(tiles_under(field, layout, (0, 0, height, width)), field.part(part).tile, height, width)

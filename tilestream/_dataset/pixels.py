@@ -11,9 +11,9 @@ from tilestream._arrays import expand, runs
 from tilestream._common import MB, progress_bar
 from tilestream._dataset.view import View
 from tilestream._format.part import FINEST_REDUCTION
-from tilestream._format.validity import Validity
 from tilestream._host import cores
 from tilestream._read.read import read_masks
+from tilestream._schema.validity import Validity
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from tilestream._arrays import groups
 from tilestream._dataset.view import View
-from tilestream._format.info import Info
 from tilestream._format.manifest import MAX_SIDE
 from tilestream._schema import box
+from tilestream._schema.info import Info
 
 _MOST_ENLARGED = 0.9  # so that a slide of 0.504 can be read at 0.5, as those of 0.499 beside it are
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._arrays import expand
-from tilestream._dataset.targets import targets_on
+from tilestream._dataset.aiming.targets import targets_on
 from tilestream._dataset.view import Tiling, View
 from tilestream._format.manifest import MAX_SAMPLES
 from tilestream._sampling.aim import Aim

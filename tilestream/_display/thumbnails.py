@@ -7,9 +7,8 @@ from tilestream._dataset import objects
 from tilestream._dataset.view import View
 from tilestream._display import boxes, colours
 from tilestream._display.picture import Panel
-from tilestream._format import nodata
 from tilestream._sampling.boxes import Boxes
-from tilestream._schema import box
+from tilestream._schema import box, nodata
 
 _MIDDLE_SIDE = 1024
 

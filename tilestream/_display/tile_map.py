@@ -9,7 +9,7 @@ from tilestream._common import counted, format_bytes, whole_number
 from tilestream._dataset.view import View
 from tilestream._display.picture import Panel, Picture
 from tilestream._display.thumbnails import captions, read_layers
-from tilestream._format import orientation
+from tilestream._schema import orientation
 from tilestream._schema.box import moved, sizes, starts
 
 _SIDE, _CROP_SIDE = 640, 224

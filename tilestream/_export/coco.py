@@ -12,8 +12,8 @@ from tilestream._dataset import objects
 from tilestream._dataset.view import View
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import starts_with_background
-from tilestream._ingest.objects import kept_ids
-from tilestream._ingest.sources.coco import AS_LISTED, RENAMED
+from tilestream._ingest.sources.annotations.coco import AS_LISTED, RENAMED
+from tilestream._ingest.write.objects import kept_ids
 
 
 def write(view: View, field: str, files: list[str], path: Path) -> None:

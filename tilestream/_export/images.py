@@ -11,9 +11,9 @@ from tilestream._dataset import scale
 from tilestream._dataset.jpeg_files import jpeg_file
 from tilestream._dataset.view import View
 from tilestream._export import tiff, valid
-from tilestream._format.info import NO_INFO
 from tilestream._format.manifest import Role
-from tilestream._ingest.decoding import gdal
+from tilestream._ingest.readers import gdal
+from tilestream._schema.info import NO_INFO
 
 _WHOLE_BYTES = 128 * MB
 

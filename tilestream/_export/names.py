@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tilestream._ingest.decoding.formats import named_as_image
+from tilestream._ingest.readers.formats import named_as_image
 
 _LONGEST_NAME = 120  # bytes; with _DEEPEST, a path stays within macOS's 1024
 _DEEPEST = 6

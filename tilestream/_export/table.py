@@ -11,9 +11,9 @@ import numpy as np
 
 from tilestream._dataset.frames import named_values
 from tilestream._dataset.view import View
-from tilestream._ingest.columns import encode_values, plain
-from tilestream._ingest.sources import delimited
-from tilestream._ingest.sources.exported import SUFFIX, Types, to_cell
+from tilestream._ingest.sources.tables import delimited
+from tilestream._ingest.sources.tables.exported import SUFFIX, Types, to_cell
+from tilestream._ingest.write.columns import encode_values, plain
 from tilestream.errors import SourceError
 
 _FORMULA_STARTS = ("=", "+", "-", "@")

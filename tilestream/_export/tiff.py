@@ -10,13 +10,13 @@ from xml.sax.saxutils import escape
 import numpy as np
 import tifffile
 
+from tilestream._codecs.jpeg import markers
 from tilestream._common import MB
 from tilestream._dataset.jpeg_files import tiles_under
-from tilestream._format.info import Info
-from tilestream._format.jpeg import markers
-from tilestream._ingest.decoding import exif, gdal
-from tilestream._ingest.decoding.tiff_info import GDAL_METADATA, GDAL_NODATA
+from tilestream._ingest.readers import exif, gdal
+from tilestream._ingest.readers.tiff.info import GDAL_METADATA, GDAL_NODATA
 from tilestream._read.field import Field
+from tilestream._schema.info import Info
 
 _STRETCH_BYTES = 16 * MB
 _BYTES_BEHIND_A_MASK = 64  # for each pixel, of the image that is read to find it

@@ -5,8 +5,8 @@ import numpy as np
 from tilestream._dataset.pixels import map_blocks, read_blocks
 from tilestream._dataset.view import View
 from tilestream._export.tiff import Read
-from tilestream._format.info import Info
 from tilestream._schema import box
+from tilestream._schema.info import Info
 
 
 def mask_for(view: View, field: str, position: int) -> Read | None:

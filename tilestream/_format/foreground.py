@@ -6,7 +6,7 @@ It is kept as *patches*, rows of uint32. A patch is a box that is all foreground
 import numpy as np
 
 from tilestream._common import ceil_div
-from tilestream._format.validity import has_alpha
+from tilestream._schema.validity import has_alpha
 
 BOX, PIXELS, POINT = slice(0, 4), 4, slice(5, 7)
 """A patch's (y0, x0, y1, x1), the foreground pixels in it or 0 for all, and the (y, x) of one of them."""

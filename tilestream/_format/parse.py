@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._format import nodata, zarr_metadata
+from tilestream._format import zarr_metadata
 from tilestream._format.column import UNKNOWN, Column, Run
 from tilestream._format.manifest import (
     DTYPES,
@@ -23,6 +23,7 @@ from tilestream._format.manifest import (
 from tilestream._format.part import MAX_TILE, MIN_TILE, Part
 from tilestream._format.piece import DENSE_KINDS, RAGGED_KINDS, Piece
 from tilestream._format.table import TableArray
+from tilestream._schema import nodata
 
 MAX_CHUNK_BYTES = 1 << 30
 MAX_INDEX_ENTRIES = 1 << 16

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilestream._codecs.jpeg.splice import MARGIN
 from tilestream._format import zarr_metadata
 from tilestream._format.chunks import CHECKSUM_SIZE
-from tilestream._format.jpeg.splice import MARGIN
 
 MIN_TILE, MAX_TILE = 16, 1024
 

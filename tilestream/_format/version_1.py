@@ -5,10 +5,10 @@ from itertools import accumulate
 from typing import Any
 
 from tilestream._format import parse
-from tilestream._format.channels import common_channels, common_dtype
 from tilestream._format.column import Column
 from tilestream._format.manifest import MAX_SAMPLES, Manifest, Role, StoredField, is_mask
 from tilestream._format.piece import CLASS_KINDS
+from tilestream._schema.channels import common_channels, common_dtype
 
 
 def manifest(content: dict[str, Any]) -> Manifest:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._format import orientation
+from tilestream._schema import orientation
 from tilestream.errors import SourceError
 
 FORMATS = ("xyxy", "xywh", "cxcywh")

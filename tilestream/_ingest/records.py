@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._format.info import NO_INFO, Info
 from tilestream._format.manifest import Categories, Manifest
+from tilestream._schema.info import NO_INFO, Info
 
 
 def digest(*things: object) -> str:

@@ -13,21 +13,22 @@ from tilestream._dataset.view import View
 from tilestream._format.column import Column
 from tilestream._format.manifest import MAX_SAMPLES, Ingested, Manifest, without_types
 from tilestream._format.piece import flatten
-from tilestream._ingest import dropped, edits, new_files, views
-from tilestream._ingest.collect import Collector
-from tilestream._ingest.commit import Commit
-from tilestream._ingest.executors import check_executor
-from tilestream._ingest.images import MixedLevels
-from tilestream._ingest.jobs import Job, Task
-from tilestream._ingest.journal import Journal, check_destination
+from tilestream._ingest.changes import dropped, new_files, views
+from tilestream._ingest.changes.repack import repack
 from tilestream._ingest.options import Options
-from tilestream._ingest.receipt import Receipt
 from tilestream._ingest.records import Source, digest
-from tilestream._ingest.repack import repack
 from tilestream._ingest.report import closing_report, growth
-from tilestream._ingest.runner import run_jobs
-from tilestream._ingest.space import sweep
 from tilestream._ingest.walk import Walk
+from tilestream._ingest.write import edits
+from tilestream._ingest.write.collect import Collector
+from tilestream._ingest.write.commit import Commit
+from tilestream._ingest.write.executors import check_executor
+from tilestream._ingest.write.images import MixedLevels
+from tilestream._ingest.write.jobs import Job, Task
+from tilestream._ingest.write.journal import Journal, check_destination
+from tilestream._ingest.write.receipt import Receipt
+from tilestream._ingest.write.runner import run_jobs
+from tilestream._ingest.write.space import sweep
 from tilestream._storage import Store
 from tilestream.errors import ConflictError, CorruptError, SourceError
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilestream._format.manifest import is_mask
-from tilestream._ingest.jobs import Job, divide
 from tilestream._ingest.options import Options
 from tilestream._ingest.records import Record, Source, describe_types, digest
+from tilestream._ingest.write.jobs import Job, divide
 
 
 class Walk:

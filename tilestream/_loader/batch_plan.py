@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilestream._dataset.aiming.targets import targets_on
 from tilestream._dataset.objects import Found, in_boxes
 from tilestream._dataset.subsets import snap
-from tilestream._dataset.targets import targets_on
 from tilestream._dataset.view import View
 from tilestream._loader.crop_checks import CropChecks
 from tilestream._loader.epoch import Items
-from tilestream._loader.transforms.adapters import as_crop
 from tilestream._read.plan import ReadPlan, Windows, on_reduced_pixels, plan
 from tilestream._sampling import hashing
 from tilestream._sampling.aim import Aim
@@ -22,6 +21,7 @@ from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw, RandomResizedCrop
 from tilestream._schema import box
 from tilestream._storage.scope import timed
+from tilestream._transforms.adapters import as_crop
 
 EXTRAS = ("index", "box", "padding", "seed")
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tilestream._loader.transforms import left_behind, objects, seeding
-from tilestream._loader.transforms.collate import map_tensors
-from tilestream._loader.transforms.transform import Transform
+from tilestream._transforms import left_behind, objects, seeding
+from tilestream._transforms.collate import map_tensors
+from tilestream._transforms.transform import Transform
 
 
 def check_device(device: Any) -> torch.device | None:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from tilestream._common import whole_number
+from tilestream._dataset.aiming.targets import foreground_areas
 from tilestream._dataset.splits import strata
-from tilestream._dataset.targets import foreground_areas
 from tilestream._dataset.view import View
 from tilestream._loader import trainers
-from tilestream._loader.transforms import seeding
 from tilestream._sampling import hashing, order, weighted
 from tilestream._sampling.aim import FOREGROUND
+from tilestream._transforms import seeding
 
 
 @dataclass(frozen=True)

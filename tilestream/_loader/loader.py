@@ -14,13 +14,13 @@ from tilestream._loader.device import check_device, mover_for, transform_batch
 from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
 from tilestream._loader.stats import Stats
-from tilestream._loader.transforms.left_behind import plain_warning
-from tilestream._loader.transforms.samples import SampleBuilder
-from tilestream._loader.transforms.transform import Transform
-from tilestream._loader.transforms.watch import Watcher
-from tilestream._loader.transforms.workers import WorkerPool
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.scope import Scope
+from tilestream._transforms.left_behind import plain_warning
+from tilestream._transforms.samples import SampleBuilder
+from tilestream._transforms.transform import Transform
+from tilestream._transforms.watch import Watcher
+from tilestream._transforms.workers import WorkerPool
 
 _LARGE_SAMPLE = 3 << 20  # decoded bytes from which an uncropped image is worth a remark
 _MOST_WORKERS = 16

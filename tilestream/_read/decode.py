@@ -10,12 +10,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilestream._arrays import expand, groups, runs
-from tilestream._format import chunks, orientation
-from tilestream._format.jpeg.kernel import call, loading
-from tilestream._format.jpeg.splice import Splicer
+from tilestream._codecs.jpeg.kernel import call, loading
+from tilestream._codecs.jpeg.splice import Splicer
+from tilestream._format import chunks
 from tilestream._read.fetch import TileBytes, checked
 from tilestream._read.field import Field
 from tilestream._read.plan import ReadPlan
+from tilestream._schema import orientation
 from tilestream.errors import CorruptError
 
 Out = np.ndarray | list[np.ndarray]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._format import orientation
 from tilestream._read.field import Field
+from tilestream._schema import orientation
 
 _TOLERANCE = 1.02
 """A picture's level may be this much coarser than is asked for, as scanners differ by so much at one magnification."""

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._format import nodata
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.manifest import Role
-from tilestream._format.nodata import NoData
 from tilestream._format.part import Part
-from tilestream._format.validity import Validity, has_alpha
 from tilestream._read.pixel_cache import PixelCache
+from tilestream._schema import nodata
+from tilestream._schema.nodata import NoData
+from tilestream._schema.validity import Validity, has_alpha
 from tilestream._storage import Store
 
 _INDEX_CACHE_BYTES = 64 << 20

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestream._arrays import expand, gather, sorted_groups
-from tilestream._format import chunks, orientation, shard
+from tilestream._format import chunks, shard
 from tilestream._format.part import FINEST_REDUCTION, Part
 from tilestream._read.downsampling import choose_levels
 from tilestream._read.field import Field, Shard
 from tilestream._read.reduce import SHARP_REACH
+from tilestream._schema import orientation
 from tilestream._storage import read_from
 from tilestream._storage.scope import current_scope
 from tilestream.errors import CorruptError

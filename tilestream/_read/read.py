@@ -5,8 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from tilestream._arrays import runs
-from tilestream._format import orientation
-from tilestream._format.validity import OF_MASKS, Validity
 from tilestream._read.decode import Out, copy_pixels, decode_into
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._read.field import Field
@@ -15,6 +13,8 @@ from tilestream._read.plan import ReadPlan, Windows, locate
 from tilestream._read.plan import plan as plan_windows
 from tilestream._read.reduce import between
 from tilestream._read.resize import Resampler, resample, resample_valid
+from tilestream._schema import orientation
+from tilestream._schema.validity import OF_MASKS, Validity
 from tilestream._storage.scope import timed
 
 _PIXELS_AT_ONCE = 1 << 20  # that wait to be resized

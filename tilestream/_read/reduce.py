@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tilestream._format.jpeg.kernel import loading
-from tilestream._format.jpeg.kernel.call import MEANS_RUN
-from tilestream._format.validity import ALL_VALID, Validity
+from tilestream._codecs.jpeg.kernel import loading
+from tilestream._codecs.jpeg.kernel.call import MEANS_RUN
 from tilestream._read.resize import cast
+from tilestream._schema.validity import ALL_VALID, Validity
 
 SHARP_REACH = 5
 """Sharp means take so many pixels past each side of their areas."""

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
-from tilestream._format import nodata
 from tilestream._format.part import FINEST_REDUCTION
-from tilestream._format.validity import Validity
+from tilestream._schema import nodata
+from tilestream._schema.validity import Validity
 
 UNFILTERED = "bilinear without antialiasing"
 _FAINT = 1e-3  # a share that 8-bit alpha cannot show

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._format import orientation
+from tilestream._schema import orientation
 
 LAYOUT = np.dtype([
     ("part", np.int64),

@@ -6,8 +6,8 @@ from typing import Any
 
 from tilestream._format.manifest import StoredField
 from tilestream._ingest.records import Source
-from tilestream._ingest.roles import Roles
-from tilestream._ingest.sources.manifest import Manifest
+from tilestream._ingest.schema.roles import Roles
+from tilestream._ingest.sources.tables.manifest import Manifest
 
 __all__ = ["Manifest", "open_source"]
 

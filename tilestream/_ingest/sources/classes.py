@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from tilestream._format.manifest import Manifest
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.readers.files import File
 from tilestream.errors import SourceError
 
 _SPLIT = re.compile(r"(^|[\W_])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)([\W_\d]|set|$)", re.IGNORECASE)

@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._ingest.decoding.formats import extension
+from tilestream._ingest.readers.formats import extension
 from tilestream._ingest.records import Source
-from tilestream._ingest.roles import Roles, unmarked
-from tilestream._ingest.sources import coco, folders, iterables, manifest_source, matched, tables, voc, yolo
-from tilestream._ingest.sources.annotated import Annotated, Coco, Yolo
+from tilestream._ingest.schema.roles import Roles, unmarked
+from tilestream._ingest.sources import folders, iterables, matched
+from tilestream._ingest.sources.annotations import coco, voc, yolo
+from tilestream._ingest.sources.annotations.annotated import Annotated, Coco, Yolo
+from tilestream._ingest.sources.annotations.labelled import Labelled
 from tilestream._ingest.sources.items import is_path
-from tilestream._ingest.sources.labelled import Labelled
-from tilestream._ingest.sources.manifest import Manifest
 from tilestream._ingest.sources.places import Places
+from tilestream._ingest.sources.tables import manifest_source
+from tilestream._ingest.sources.tables import table as tables
+from tilestream._ingest.sources.tables.manifest import Manifest
 
 
 def annotations_of(source: Annotated, places: Places) -> Labelled:

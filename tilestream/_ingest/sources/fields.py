@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from tilestream._ingest.decoding import axes, formats
-from tilestream._ingest.roles import Mask, Roles, unmarked
-from tilestream._ingest.sources.annotated import Objects
+from tilestream._ingest.readers import axes, formats
+from tilestream._ingest.schema.roles import Mask, Roles, unmarked
+from tilestream._ingest.sources.annotations.annotated import Objects
 from tilestream._ingest.sources.items import channels_first, is_array, is_encoded, is_path, is_tensor
 from tilestream.errors import SourceError
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tilestream._ingest import sidecars
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.readers.files import File
 from tilestream._ingest.records import Record, Source, describe_types, digest
+from tilestream._ingest.sources import sidecars
 from tilestream._ingest.sources.threads import overlapped
 from tilestream.errors import SourceError
 

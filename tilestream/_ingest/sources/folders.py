@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilestream._ingest.decoding import formats
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.readers import formats
+from tilestream._ingest.readers.files import File
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.sources.classes import ClassFolders
 from tilestream._ingest.sources.fingerprint import file_source

@@ -13,12 +13,12 @@ from PIL import Image
 
 from tilestream._format.manifest import MAX_CHANNELS
 from tilestream._ingest.annotations import Annotations
-from tilestream._ingest.decoding import axes, exif, pillow
-from tilestream._ingest.decoding.arrays import TurnedTensor, detached, from_array
-from tilestream._ingest.decoding.faults import decoding
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.readers import axes, exif, pillow
+from tilestream._ingest.readers.arrays import TurnedTensor, detached, from_array
+from tilestream._ingest.readers.faults import decoding
+from tilestream._ingest.readers.files import File
 from tilestream._ingest.records import Picture
-from tilestream._ingest.sources.annotated import Objects
+from tilestream._ingest.sources.annotations.annotated import Objects
 from tilestream._ingest.sources.fingerprint import version
 from tilestream._ingest.sources.folders import not_a_file
 from tilestream._ingest.sources.places import Places

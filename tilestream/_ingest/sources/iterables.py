@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tilestream._ingest import sidecars
-from tilestream._ingest.decoding.arrays import Row, detached
+from tilestream._ingest.readers.arrays import Row, detached
 from tilestream._ingest.records import Record, Source
-from tilestream._ingest.roles import Mask, Roles, unmarked
-from tilestream._ingest.sources import datasets, fields, items
+from tilestream._ingest.schema.roles import Mask, Roles, unmarked
+from tilestream._ingest.sources import datasets, fields, items, sidecars
 from tilestream._ingest.sources.places import Places
 from tilestream.errors import SourceError
 

@@ -7,8 +7,8 @@ import unicodedata
 from collections import defaultdict
 from typing import Any
 
-from tilestream._ingest.decoding.files import File
-from tilestream._ingest.decoding.formats import named_as_array, named_as_image
+from tilestream._ingest.readers.files import File
+from tilestream._ingest.readers.formats import named_as_array, named_as_image
 from tilestream._ingest.sources.places import Places, is_file_url, is_web, protocol, shown
 from tilestream._ingest.sources.search import Found, images_in, walk
 from tilestream._ingest.sources.threads import overlapped

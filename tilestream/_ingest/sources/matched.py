@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilestream._ingest.decoding.files import File, Root
-from tilestream._ingest.decoding.formats import extension, named_as_array
+from tilestream._ingest.readers.files import File, Root
+from tilestream._ingest.readers.formats import extension, named_as_array
 from tilestream._ingest.records import Record, Source
-from tilestream._ingest.roles import Mask, Roles, unmarked
+from tilestream._ingest.schema.roles import Mask, Roles, unmarked
 from tilestream._ingest.sources.classes import ClassFolders
 from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path

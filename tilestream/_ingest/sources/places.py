@@ -6,9 +6,9 @@ import stat
 from typing import Any
 from urllib.parse import unquote
 
-from tilestream._ingest.decoding.faults import retried
-from tilestream._ingest.decoding.files import File, Root, with_sidecars
-from tilestream._ingest.decoding.formats import sidecars
+from tilestream._ingest.readers.faults import retried
+from tilestream._ingest.readers.files import File, Root, with_sidecars
+from tilestream._ingest.readers.formats import sidecars
 from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipIndex, ZipTree, described
 from tilestream._storage.systems import file_system
 from tilestream.errors import MissingError, SourceError

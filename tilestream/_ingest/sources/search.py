@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tilestream._common import counted
-from tilestream._ingest.decoding import formats, slides
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.readers import formats, slides
+from tilestream._ingest.readers.files import File
 from tilestream._ingest.sources.places import Places, is_file_url, shown, unescaped
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree

@@ -7,9 +7,9 @@ import numpy as np
 
 from tilestream._dataset.view import View
 from tilestream._ingest.annotations import Annotations
-from tilestream._ingest.enlarge import downsampled, enlarged
 from tilestream._ingest.records import Picture, same
 from tilestream._ingest.spool import scratch
+from tilestream._ingest.write.tiles.enlarge import downsampled, enlarged
 from tilestream._stitch.stitch import Stitched
 from tilestream.errors import SourceError
 

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from tilestream._ingest.decoding.faults import retried
-from tilestream._ingest.decoding.files import File, Member, Root, stamp_of, with_sidecars
+from tilestream._ingest.readers.faults import retried
+from tilestream._ingest.readers.files import File, Member, Root, stamp_of, with_sidecars
 from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError, StorageError
 

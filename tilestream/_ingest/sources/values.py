@@ -13,13 +13,14 @@ from tilestream._dataset.masks import common_names
 from tilestream._dataset.view import View
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
-from tilestream._ingest.decoding.files import File
+from tilestream._ingest.readers.files import File
 from tilestream._ingest.records import Picture
-from tilestream._ingest.roles import Mask, Roles, unmarked
-from tilestream._ingest.sources import fields, items, iterables, matched, paired, strips
-from tilestream._ingest.sources.annotated import Annotated, Objects
-from tilestream._ingest.sources.manifest import Manifest
+from tilestream._ingest.schema.roles import Mask, Roles, unmarked
+from tilestream._ingest.sources import fields, items, iterables, matched, strips
+from tilestream._ingest.sources.annotations import paired
+from tilestream._ingest.sources.annotations.annotated import Annotated, Objects
 from tilestream._ingest.sources.places import Places
+from tilestream._ingest.sources.tables.manifest import Manifest
 from tilestream._stitch.stitch import Stitched
 from tilestream.errors import SourceError
 

@@ -1,0 +1,1 @@
+"""From a tile's bytes to its pixels."""

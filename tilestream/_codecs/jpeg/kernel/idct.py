@@ -1,0 +1,79 @@
+"""The inverse DCT (T.81, A.3.3) in libjpeg's "accurate integer" arithmetic, for several blocks at once.
+
+That is Loeffler, Ligtenberg and Moschytz's factorisation with 13-bit constants, down the columns and then along the
+rows. Only the end of each pass rounds, so a pass is a product with an integer matrix, which is how it is done here.
+"""
+
+import numpy as np
+
+from tilestream._codecs.jpeg.kernel.machine import GROUP, I16, I32, I64, LANES, Memory, Value, instructions
+from tilestream._codecs.jpeg.kernel.scratch import STRIDE
+
+_CONSTANT_BITS, _EXTRA_BITS = 13, 2
+_LIMIT = 1 << 14
+"""Between the passes. From here on libjpeg's own 16-bit sums overflow, each processor's in its own way."""
+
+
+def _matrix() -> np.ndarray:
+    """The factor of each of the 8 inputs in the first 4 outputs. The other 4 mirror those, with odd inputs negated."""
+    x, cosine = np.eye(8, dtype=np.int64), np.cos(np.arange(8) * np.pi / 16)
+
+    def fixed(*terms: int) -> int:
+        """The sum of cos(n pi / 16), negated for a negative n, scaled as the transform is."""
+        return round(sum(np.sign(n) * cosine[abs(n)] for n in terms) * 2**0.5 * 2**_CONSTANT_BITS)
+
+    rotation = (x[2] + x[6]) * fixed(6)
+    outer, inner = rotation + x[2] * fixed(2, -6), rotation - x[6] * fixed(2, 6)
+    total, difference = (x[0] + x[4]) << _CONSTANT_BITS, (x[0] - x[4]) << _CONSTANT_BITS
+    even = [total + outer, difference + inner, difference - inner, total - outer]
+    shared = (x[1] + x[3] + x[5] + x[7]) * fixed(3)
+    p, q = (x[7] + x[1]) * fixed(7, -3), (x[5] + x[3]) * fixed(-1, -3)
+    r, s = shared + (x[7] + x[3]) * fixed(-3, -5), shared + (x[5] + x[1]) * fixed(5, -3)
+    odd = [
+        x[1] * fixed(1, 3, -5, -7) + p + s,
+        x[3] * fixed(1, 3, 5, -7) + q + r,
+        x[5] * fixed(1, 3, -5, 7) + q + s,
+        x[7] * fixed(-1, 3, 5, -7) + p + r,
+    ]
+    return np.array(even) + np.array(odd)
+
+
+_MATRIX = _matrix().tolist()
+
+
+def _pass(x: list[Value], shift: int, offset: int) -> list[Value]:
+    """Transform the 8 values that each lane has in `x`."""
+    halves = []
+    for x04, x26, x13, x57 in zip(*(x[a].zipped(x[b]) for a, b in ((0, 4), (2, 6), (1, 3), (5, 7))), strict=True):
+        level = [x04.dot(row[0], row[4]) + ((1 << shift - 1) + (offset << shift)) for row in _MATRIX[:2]]
+        turn = [x26.dot(row[2], row[6]) for row in _MATRIX[:2]]
+        even = [level[0] + turn[0], level[1] + turn[1], level[1] - turn[1], level[0] - turn[0]]
+        odd = [x13.dot(row[1], row[3]) + x57.dot(row[5], row[7]) for row in _MATRIX]
+        halves.append([even[i] + odd[i] for i in range(4)] + [even[i] - odd[i] for i in reversed(range(4))])
+    return [(low >> shift).packed(high >> shift) for low, high in zip(*halves, strict=True)]
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    for item, apart in ((I16, 1), (I32, 2), (I64, 4)):
+        rows = [row.viewed(item) for row in rows]
+        rows = [half for y in range(8) if not y & apart for half in rows[y].zipped(rows[y + apart])]
+    return [row.viewed(I16) for row in rows]
+
+
+@instructions
+def inverse_dct(
+    coefficients: Memory, at: Value, quantisation: Memory, table: Value, samples: Memory, to: Value, pitch: Value
+) -> Value:
+    """GROUP blocks that lie side by side, to samples `pitch` apart. Not 0 if the result might differ from libjpeg's."""
+    steps = [quantisation.load(I16, table * 64 + 8 * y, 8).picked([*range(8)] * GROUP) for y in range(8)]
+    rows = [coefficients.load(I16, at + y * STRIDE, LANES) * steps[y] for y in range(8)]
+    rows = _pass(rows, _CONSTANT_BITS - _EXTRA_BITS, 0)
+    outside = rows[0] + _LIMIT
+    for row in rows[1:]:
+        outside |= row + _LIMIT
+    rows = _transposed(_pass(_transposed(rows), _CONSTANT_BITS + _EXTRA_BITS + 3, 128))
+    for y, row in enumerate(rows):
+        row = row.clipped(0, 255)
+        for block in range(GROUP):
+            samples.store(to + pitch * block + y * STRIDE, row.picked(range(8 * block, 8 * block + 8)))
+    return outside.where("<", 0)

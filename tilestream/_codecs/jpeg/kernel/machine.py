@@ -1,0 +1,243 @@
+"""What the kernel is written in: memory, bit operations and vectors, as LLVM instructions that numba can call.
+
+Every number is a 64-bit integer. A *buffer* is an address and a size in bytes, and is indexed in items.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tilestream._codecs.jpeg.kernel.call import host
+
+CHECKED = "checked" in sys.argv
+_FEATURES = "" if "portable" in sys.argv else host()[1]
+_X86 = "avx512" if "+avx512bw" in _FEATURES and "narrow" not in sys.argv else "avx2" if "+avx2" in _FEATURES else None
+
+GROUP = {"avx512": 4, "avx2": 2, None: 1}[_X86]
+"""The 128-bit pieces of a register. Each holds a row of one block."""
+LANES = 8 * GROUP
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+Buffer = tuple[int, int]
+
+_OPTIONS: Any = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+compiled: Any = njit(**_OPTIONS)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A number or a vector. Its operators emit instructions, so the same code serves every instruction set."""
+
+    builder: ir.IRBuilder
+    llvm: Any
+
+    def _emit(self, instruction: str, other: "Value | int") -> "Value":
+        return self._new(getattr(self.builder, instruction)(self.llvm, self._operand(other)))
+
+    def _new(self, llvm: Any) -> "Value":
+        return Value(self.builder, llvm)
+
+    def _operand(self, other: "Value | int") -> Any:
+        if isinstance(other, Value):
+            return other.llvm
+        return self.llvm.type([other] * len(self) if isinstance(self.llvm.type, ir.VectorType) else other)
+
+    def __len__(self) -> int:
+        return self.llvm.type.count
+
+    def __add__(self, other: "Value | int") -> "Value":
+        return self._emit("add", other)
+
+    def __sub__(self, other: "Value | int") -> "Value":
+        return self._emit("sub", other)
+
+    def __mul__(self, other: "Value | int") -> "Value":
+        return self._emit("mul", other)
+
+    def __or__(self, other: "Value | int") -> "Value":
+        return self._emit("or_", other)
+
+    def __rshift__(self, other: "Value | int") -> "Value":
+        return self._emit("ashr", other)
+
+    def unsigned_shift(self, other: "Value | int") -> "Value":
+        return self._emit("lshr", other)
+
+    def byte_swapped(self) -> "Value":
+        return self._new(self.builder.bswap(self.llvm))
+
+    def trailing_zeros(self) -> "Value":
+        return self._new(self.builder.cttz(self.llvm, cgutils.true_bit))
+
+    def where(self, comparison: str, other: int) -> "Value":
+        """A number with a bit for each lane in which a signed comparison holds."""
+        holds = self.builder.icmp_signed(comparison, self.llvm, self._operand(other))
+        return self._new(self.builder.zext(self.builder.bitcast(holds, ir.IntType(len(self))), I64))
+
+    def clipped(self, low: int, high: int) -> "Value":
+        result = self.llvm
+        for comparison, limit in (("<", self._operand(low)), (">", self._operand(high))):
+            result = self.builder.select(self.builder.icmp_signed(comparison, result, limit), limit, result)
+        return self._new(result)
+
+    def resized(self, item: ir.IntType) -> "Value":
+        """Each lane sign-extended, or cut short."""
+        cast = self.builder.sext if item.width > self.llvm.type.element.width else self.builder.trunc
+        return self._new(cast(self.llvm, ir.VectorType(item, len(self))))
+
+    def widened(self, item: ir.IntType) -> "Value":
+        """Each lane zero-extended."""
+        return self._new(self.builder.zext(self.llvm, ir.VectorType(item, len(self))))
+
+    def viewed(self, item: ir.IntType) -> "Value":
+        """The same bits in lanes of another width."""
+        count = len(self) * self.llvm.type.element.width // item.width
+        return self._new(self.builder.bitcast(self.llvm, ir.VectorType(item, count)))
+
+    def spread(self, item: ir.IntType, lanes: int) -> "Value":
+        """A number in every lane."""
+        one = self.builder.bitcast(self.builder.trunc(self.llvm, item), ir.VectorType(item, 1))
+        return self._new(one).picked([0] * lanes)
+
+    def picked(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+        """Some lanes. Those of `other` are numbered after its own."""
+        numbers = ir.VectorType(I32, len(lanes))(list(lanes))
+        return self._new(self.builder.shuffle_vector(self.llvm, (self if other is None else other).llvm, numbers))
+
+    def joined(self, other: "Value") -> "Value":
+        return self.picked(range(2 * len(self)), other)
+
+    def zipped(self, other: "Value") -> tuple["Value", "Value"]:
+        """The two vectors' lanes in turn, within each 128-bit piece: from its low half, and from its high half."""
+        count, piece = len(self), 128 // self.llvm.type.element.width
+        low = [start + i + side for start in range(0, count, piece) for i in range(piece // 2) for side in (0, count)]
+        return self.picked(low, other), self.picked([lane + piece // 2 for lane in low], other)
+
+    def dot(self, first: int, second: int) -> "Value":
+        """Each pair of 16-bit lanes times a pair of factors, summed in 32 bits."""
+        factors = self._new(self.llvm.type([first, second] * (len(self) // 2)))
+        if _X86:
+            name = {"avx512": "avx512.pmaddw.d.512", "avx2": "avx2.pmadd.wd"}[_X86]
+            return self._x86(name, factors, ir.VectorType(I32, len(self) // 2))
+        products = self.resized(I32) * factors.resized(I32)
+        return products.picked(range(0, len(self), 2)) + products.picked(range(1, len(self), 2))
+
+    def packed(self, high: "Value") -> "Value":
+        """32-bit lanes saturated to 16 bits, in the order that they had before `zipped`."""
+        if _X86:
+            name = {"avx512": "avx512.packssdw.512", "avx2": "avx2.packssdw"}[_X86]
+            return self._x86(name, high, ir.VectorType(I16, 2 * len(self)))
+        return self.joined(high).clipped(-(1 << 15), (1 << 15) - 1).resized(I16)
+
+    def _x86(self, name: str, other: "Value", result: ir.Type) -> "Value":
+        signature = ir.FunctionType(result, [self.llvm.type] * 2)
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.x86.{name}")
+        return self._new(self.builder.call(function, [self.llvm, other.llvm]))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A buffer, as `instructions` see it."""
+
+    address: Value
+    size: Value
+
+    def load(self, item: ir.IntType, index: Value, lanes: int) -> Value:
+        return Value(index.builder, index.builder.load(self._pointer(item, index, lanes), align=1))
+
+    def store(self, index: Value, vector: Value) -> None:
+        index.builder.store(vector.llvm, self._pointer(vector.llvm.type.element, index, len(vector)), align=1)
+
+    def _pointer(self, item: ir.IntType, index: Value, lanes: int) -> Any:
+        builder, width = index.builder, item.width // 8
+        if CHECKED:
+            before = builder.icmp_signed("<", index.llvm, I64(0))
+            after = builder.icmp_signed(">", ((index + lanes) * width).llvm, self.size.llvm)
+            with builder.if_then(builder.or_(before, after), likely=False):
+                trap = cgutils.get_or_insert_function(builder.module, ir.FunctionType(ir.VoidType(), []), "llvm.trap")
+                builder.call(trap, [])
+        start = builder.inttoptr(self.address.llvm, item.as_pointer())
+        return builder.bitcast(builder.gep(start, [index.llvm]), ir.VectorType(item, lanes).as_pointer())
+
+
+def instructions(emit: Callable[..., Value | None]) -> Any:
+    """Lets compiled code call a function of `Memory` and `Value`s, with buffers and numbers. It returns a number."""
+    parameters = inspect.signature(emit).parameters.values()
+    kinds = [types.UniTuple(types.int64, 2) if p.annotation is Memory else types.int64 for p in parameters]
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        def wrap(llvm: Any) -> Memory | Value:
+            if llvm.type == I64:
+                return Value(builder, llvm)
+            return Memory(*(Value(builder, item) for item in cgutils.unpack_tuple(builder, llvm)))
+
+        result = emit(*map(wrap, arguments))
+        return I64(0) if result is None else result.llvm
+
+    def typed(*_: Any) -> Any:
+        return types.int64(*kinds), generate
+
+    typed.__name__ = emit.__name__
+    names = ["context", *(p.name for p in parameters)]
+    plain = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    typed.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
+    return intrinsic(typed)
+
+
+def _loader(item: ir.IntType) -> Any:
+    def load(buffer: Memory, index: Value) -> Value:
+        builder = index.builder
+        return Value(builder, builder.zext(builder.bitcast(buffer.load(item, index, 1).llvm, item), I64))
+
+    return instructions(load)
+
+
+def _storer(item: ir.IntType) -> Any:
+    def store(buffer: Memory, index: Value, number: Value) -> None:
+        buffer.store(index, number.spread(item, 1))
+
+    return instructions(store)
+
+
+load8, load16, load32, load64 = map(_loader, (I8, I16, I32, I64))
+"""Unsigned."""
+store8, store16, store32, store64 = map(_storer, (I8, I16, I32, I64))
+
+
+@instructions
+def load_bits(buffer: Memory, byte: Value) -> Value:
+    """Eight bytes as a big-endian number."""
+    return Value(byte.builder, byte.builder.bitcast(buffer.load(I8, byte, 8).llvm, I64)).byte_swapped()
+
+
+@instructions
+def top_bits(word: Value, count: Value) -> Value:
+    """From 1 to 64 of them."""
+    return word.unsigned_shift(count * -1 + 64)
+
+
+@instructions
+def trailing_zeros(word: Value) -> Value:
+    """Of a word that is not 0."""
+    return word.trailing_zeros()
+
+
+@instructions
+def rarely(condition: Value) -> Value:
+    """A condition, with the hint to move the code that it guards out of the way."""
+    expect = condition.builder.module.declare_intrinsic("llvm.expect", [I64], ir.FunctionType(I64, [I64, I64]))
+    return Value(condition.builder, condition.builder.call(expect, [condition.llvm, I64(0)]))
+
+
+@compiled
+def region(buffer: Buffer, extent: tuple[int, int]) -> Buffer:
+    """The buffer for a start and a size inside another."""
+    return buffer[0] + extent[0], extent[1]

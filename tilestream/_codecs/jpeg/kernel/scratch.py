@@ -1,0 +1,45 @@
+"""The kernel's working memory. It is not cleared between windows.
+
+A window is decoded in *strips* of up to STRIP columns, and a strip in *bands* of BAND rows.
+"""
+
+from tilestream._codecs.jpeg.kernel.call import SCRATCH_BYTES
+
+STRIP, BAND = 512, 32
+WIDEST_SEGMENT = 128
+SMALLEST_TILE = 16
+
+STRIDE = STRIP + 2 * WIDEST_SEGMENT + 96
+"""Items in a row of coefficients or samples: a strip in whole segments, and room for a last vector."""
+FAST_BITS = 11
+"""A code and its value are looked up at once if they take no more bits than this."""
+TABLE_SIZE = (1 << FAST_BITS) + 16
+"""With room for the last vector that fills it."""
+MOST_BLOCKS = 48
+"""In a segment."""
+OVERRUN = MOST_BLOCKS * 64 * 4 + 64
+"""The bytes that a damaged segment can make the decoder read: no coefficient takes over 31 bits."""
+STAGED_ROWS = 17
+
+_used = 0
+
+
+def _reserve(size: int) -> tuple[int, int]:
+    global _used
+    start, _used = _used, _used + size + -size % 64
+    assert _used + 64 <= SCRATCH_BYTES
+    return start, size
+
+
+FAST_CODES = _reserve(4 * 5 * TABLE_SIZE)
+POSITION, NEXT_PLACE, NEXT_TABLE = (_reserve(4 * 128 * (MOST_BLOCKS + 2)) for _ in range(3))
+LONG_CODES = _reserve(4 * ((1 + 4 * 256) << 16 - FAST_BITS))
+INVALID = _reserve(8)
+QUANTISATION = _reserve(2 * 4 * 64)
+QUEUE = _reserve(8 * 4 * (BAND // 8) * (STRIDE // 8))
+CURSORS = _reserve(8 * (STRIP // SMALLEST_TILE + 3))
+COEFFICIENTS = _reserve(2 * (BAND // 8) * (4 * 8 + 2) * STRIDE)
+SAMPLES = _reserve(2 * 3 * 32 * STRIDE)
+CHROMA = _reserve(2 * 2 * STRIDE)
+STAGED = _reserve(4 * STAGED_ROWS * STRIDE)
+BITS = _reserve((256 << 10) + OVERRUN)

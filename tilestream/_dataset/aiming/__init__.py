@@ -1,0 +1,1 @@
+"""What `on=` aims crops and grids at."""

@@ -1,0 +1,65 @@
+"""What `on="objects"` aims at: for a crop an object's centre, and for a grid any part of it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tilestream._dataset import objects
+from tilestream._dataset.aiming.mask_targets import OWNER, Y, pick
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.comparing import class_ids
+from tilestream._dataset.view import View
+
+
+class ObjectTargets:
+    """In the catalog's own pixels, also if it is downsampled."""
+
+    def __init__(self, catalog: Catalog, field: str, classes: Sequence[int | str] | None) -> None:
+        self._catalog, self._field, names = catalog, field, catalog.classes[field]
+        self._wanted = np.full(len(names), classes is None)
+        for own in classes or ():
+            if not isinstance(own, str) and not 0 <= own < len(names):
+                raise ValueError(f"field {field!r} has no class {own}; its ids are 0 to {len(names) - 1}")
+            self._wanted[class_ids(names, field, [own])[0] if isinstance(own, str) else own] = True
+
+    def _inside(self, samples: np.ndarray, regions: np.ndarray, found: objects.Near) -> tuple[np.ndarray, ...]:
+        """Each one's class, its box (y0, x0, y1, x1), and whether it is wanted and has some area in its region."""
+        ids = self._catalog.shared_ids(self._field, found.values[:, 4].astype(np.int64), samples[found.rows])
+        boxes = found.values.T[[1, 0, 3, 2]] / self._catalog.factors(samples)[found.rows]  # by column, for speed
+        own = regions.T.take(found.rows, axis=1)
+        inside = np.minimum(boxes[2:], own[2:]) > np.maximum(boxes[:2], own[:2])
+        return ids, boxes.T, self._wanted[ids] & inside[0] & inside[1]
+
+    def _near(self, samples: np.ndarray, regions: np.ndarray) -> Iterator[objects.Near]:
+        return objects.near(self._catalog, self._field, samples, regions * self._catalog.factors(samples)[:, None])
+
+    def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+        """Each class that a region has comes equally often. Of an object that it cuts, the part's centre counts."""
+        _, first, place = np.unique(np.column_stack([samples, regions]), return_index=True, return_inverse=True, axis=0)
+        samples, regions, place, points = samples[first], regions[first], place.ravel(), np.full((len(samples), 2), -1)
+        for found in self._near(samples, regions):
+            ids, boxes, held = self._inside(samples, regions, found)
+            order = np.flatnonzero(held)
+            keys = found.rows[order] * len(self._wanted) + ids[order]
+            order = order[keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")]  # a radix sort
+            if len(order):
+                # A spot's Y stands for its object here, so that only the chosen ones need a centre.
+                spots = np.column_stack([found.rows[order], ids[order], order, order, np.ones_like(order)])
+                rows = np.flatnonzero((place >= spots[0, OWNER]) & (place <= spots[-1, OWNER]))
+                chosen = pick(spots, place[rows], random[rows])[:, Y]
+                rows, box = rows[chosen >= 0], boxes[chosen[chosen >= 0]]
+                own = regions[place[rows]]
+                centres, inside = (
+                    (box[:, :2] + box[:, 2:]) / 2,
+                    box.clip(np.tile(own[:, :2], 2), np.tile(own[:, 2:], 2)),
+                )
+                cut = (centres < own[:, :2]) | (centres >= own[:, 2:])
+                points[rows] = np.where(cut, (inside[:, :2] + inside[:, 2:]) / 2, centres)
+        return points
+
+    def held_by(self, view: View) -> np.ndarray:
+        positions, held = np.arange(len(view)), np.zeros(len(view), bool)
+        samples, regions = view.samples(positions), view.boxes(self._catalog.first_field, positions)
+        for found in self._near(samples, regions):
+            held[found.rows[self._inside(samples, regions, found)[2]]] = True
+        return held

@@ -1,0 +1,1 @@
+"""Changing a store that exists: updates, new files, drops and copies."""

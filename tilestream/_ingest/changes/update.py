@@ -1,0 +1,326 @@
+"""One call of `Dataset.update`: new values for some samples, and fields that are added, replaced or dropped."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from tilestream._common import counted, progress_bar, warn
+from tilestream._dataset.view import View
+from tilestream._format.column import Spans
+from tilestream._format.manifest import Manifest, Role, StoredField
+from tilestream._format.piece import Encoded
+from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.changes import renaming, stamps
+from tilestream._ingest.changes.new_objects import NewObjects
+from tilestream._ingest.changes.new_values import NewLabels, NewValues
+from tilestream._ingest.changes.stamps import REVISED, SOURCE
+from tilestream._ingest.options import Naming, Options
+from tilestream._ingest.records import Extent, Record
+from tilestream._ingest.schema import classes as schema
+from tilestream._ingest.schema.class_labels import Classes
+from tilestream._ingest.schema.classes import LabelSchema, MaskSchema
+from tilestream._ingest.schema.column_types import ColumnTypes
+from tilestream._ingest.schema.roles import Roles
+from tilestream._ingest.schema.unmarked_masks import UnmarkedMasks
+from tilestream._ingest.sources import items, sidecars
+from tilestream._ingest.sources.places import Places
+from tilestream._ingest.sources.values import Values
+from tilestream._ingest.write import edits
+from tilestream._ingest.write.commit import Commit
+from tilestream._ingest.write.executors import check_executor
+from tilestream._ingest.write.images import ImageCollector
+from tilestream._ingest.write.jobs import Target, Task, divide
+from tilestream._ingest.write.objects import ObjectCollector
+from tilestream._ingest.write.runner import run_jobs
+from tilestream._ingest.write.tiles import partners
+from tilestream._schema.info import NO_INFO, Info
+from tilestream.errors import SourceError
+
+_AT_ONCE = 4096
+
+Collector = NewValues | NewLabels | NewObjects
+
+
+class Update:
+    def __init__(self, view: View, given: Any, options: Options, executor: Any, progress: bool) -> None:
+        check_executor(executor)
+        if not hasattr(given, "items") or not all(isinstance(name, str) and name for name, _ in given.items()):
+            raise TypeError(f"update takes a dict from field names to their values, not {given!r:.80}")
+        self._view, self._options, self._executor, self._progress = view, options, executor, progress
+        self._samples = _distinct_samples(view)
+        (member,) = view.catalog.members
+        self._old, self._store = member.manifest, member.origin
+        self._whole = len(view) == self._old.count
+        keys = [name for name, _ in given.items()]
+        names = [Roles(self._old.fields).name(key, keys) if key == "mask" else key for key in keys]
+        given = dict(zip(names, (values for _, values in given.items()), strict=True))
+        self._dropped = [name for name, values in given.items() if values is None]
+        self._check_names(names)
+        self._places = Places(member.storage_options, self._store.url)
+        # A field that is replaced may become a mask, or images.
+        self._roles = Roles({n: own for n, own in self._old.fields.items() if not self._whole or own.role is Role.MASK})
+        self._by_field = schema.named_fields(options, [*self._old.fields, *given])
+        self._values = {
+            name: Values(name, own, view, self._places, self._roles, self._are_labels(name))
+            for name, own in given.items()
+            if own is not None
+        }
+        self._notes: Counter[str] = Counter()
+        self._objects: list[str] = []
+        self._staying: set[str] = set()
+        """The fields that hold the samples to their sizes."""
+        self._naming: dict[str, Naming] = defaultdict(Naming)
+        self._stamps: dict[str, array[int]] = defaultdict(lambda: array("I"))
+
+    def _check_names(self, names: list[str]) -> None:
+        for name in names:
+            known, drop = name in self._old.fields, name in self._dropped
+            if drop and not known:
+                raise KeyError(f"there is no field {name!r} to drop; the dataset has {list(self._old.fields)}")
+            if (drop or not known) and not self._whole:
+                raise ValueError(
+                    f"{'dropping' if drop else 'adding'} the field {name!r} changes all {self._old.count:,} samples, "
+                    f"but this view has {len(self._view):,}; call update on the whole dataset. "
+                    f"Its fields are {list(self._old.fields)}"
+                )
+
+    def run(self) -> str:
+        """Commit the change, and return the report."""
+        commit = Commit(self._store)
+        commit.require(self._old)
+        if self._options.has_classes and not (self._values or self._dropped):
+            named = renaming.renamed(self._old, self._by_field or renaming.plain(self._old, self._options), self._whole)
+            with commit.writing():
+                commit.finish(self._changed(named))
+            return f"Named the classes of {', '.join(named)} in {self._store.url}"
+        if not len(self._view) or not (self._values or self._dropped):
+            for values in self._values.values():
+                values.check_spent()
+            return f"There was nothing to update in {self._store.url}."
+        with commit.writing():
+            others = {name: own for name, own in self._by_field.items() if name not in self._values}
+            new = renaming.renamed(self._old, others, self._whole)
+            manifest = self._changed(new | {name: self._placed(name, own, commit) for name, own in self._write(commit)})
+            before, after = self._old.fields.get("labels"), manifest.fields.get("labels")
+            if before and after and before.classes and not after.classes:
+                warn("the new labels are no class ids, so they are stored as plain values: 'labels' has no classes now")
+            commit.check_unchanged()
+            commit.finish(manifest)
+        return self._report(manifest)
+
+    def _write(self, commit: Commit) -> Iterator[tuple[str, StoredField]]:
+        """Each field's new values, in the view's order. All are drawn in step, since they may share a source."""
+        catalog = self._view.catalog
+        size = tuple(self._view.sizes(catalog.first_field, np.zeros(1, np.int64))[0].tolist())
+        order = [name for name in dict.fromkeys([*catalog.images, *self._values]) if name in self._values]
+        names = [n for n in order if (self._whole and self._values[n].are_images(size)) or n in catalog.images]
+        self._objects = [name for name in order if name not in names and self._are_objects(name)]
+        self._check_options(names)
+        self._staying = {*self._old.images, *catalog.objects} - {*names, *self._objects, *self._dropped}
+        if catalog.first_field not in names:  # the boxes are for the stored images, so those must keep their size
+            self._staying.update(self._objects)
+        masks = {name: self._mask_schema(name) for name in names if self._roles.is_mask(name)}
+        images = {name: self._image_collector(name, masks.get(name), commit) for name in names}
+        columns = {name: self._column_collector(name, commit) for name in order if name not in images}
+        targets, folder = [collector.target for collector in images.values()], commit.own_folder("tiles")
+        with progress_bar("update", len(self._view), self._progress, "sample") as bar:
+            jobs = divide(self._records(names, columns, bar), None)
+            receipts = run_jobs(
+                jobs, lambda job: Task(job, self._store, folder, targets, self._options), self._store, self._executor
+            )
+            with closing(receipts):
+                for job, receipt in receipts:
+                    for name, written in receipt.fields.items():
+                        images[name].add(written)
+                        self._stamps[name].extend(stamps.of_images(job.records, name, written.contents))
+                    for boxes in (own for own in columns.values() if isinstance(own, NewObjects)):
+                        boxes.place(receipt.fields[names[0]].extents)
+                    self._notes.update(receipt.notes)
+                    bar.update(len(job.records))
+        for name, collector in images.items():
+            new = collector.finish(self._notes)
+            if name in masks:
+                new = replace(new, classes=masks[name].names, colours=masks[name].as_stored)
+            yield name, new
+        yield from ((name, collector.finish()) for name, collector in columns.items())
+
+    def _are_objects(self, name: str) -> bool:
+        """A field that has objects also takes dicts, such as it gives."""
+        first, known = self._values[name].peek(), name in self._view.catalog.objects
+        if isinstance(first, Annotations) and not (known or self._whole):
+            raise SourceError(f"field {name!r} does not hold objects; replace it by updating all samples at once")
+        return isinstance(first, Annotations) or (known and (not self._whole or isinstance(first, Mapping)))
+
+    def _are_labels(self, name: str) -> bool:
+        old = self._old.fields.get(name)
+        if old and (old.has_class_labels or not self._whole):
+            return old.has_class_labels
+        return name == "labels" or name in self._by_field
+
+    def _check_options(self, images: list[str]) -> None:
+        options = replace(self._options, by_field={n: own for n, own in self._by_field.items() if n in self._values})
+        if not images and not options.keeps_tiles:
+            raise ValueError("codec, tile and overviews are for images, but this update has none")
+        labels = [name for name in self._values if name not in (*images, *self._objects) and self._are_labels(name)]
+        classed = schema.Classed(labels, list(filter(self._roles.is_mask, images)), self._objects)
+        self._naming |= schema.namings(options, self._values, classed, Manifest() if self._whole else self._old)
+        if options.classes and not any(own.names for own in self._naming.values()):
+            raise ValueError("classes= is for 'labels' or masks or objects, but this update has neither")
+        if not images and all(name in self._dropped for name in self._old.images):
+            raise ValueError(f"a dataset needs an image field, so {list(self._old.images)} cannot all be dropped")
+
+    def _mask_schema(self, name: str) -> MaskSchema:
+        """All that `classes=` gives for a whole field is new. A new field, such as predictions, is named as others."""
+        values, naming, old = self._values[name], self._naming[name], self._roles.stored.get(name)
+        if self._whole:
+            masks = [stored.classes for stored in self._old.fields.values() if stored.role is Role.MASK]
+            like = () if values.classes else next(iter(masks), self._old.classes)
+            names = () if naming.names else old.classes if old else like
+            old = StoredField(Role.MASK, {}, names, colours=old.colours if old and not naming.colours else ())
+        settled = MaskSchema.of(name, old, naming, values.classes or (), values.own_ids)
+        return settled.for_arrays() if values.are_planes() and not (naming.colours or values.own_ids) else settled
+
+    def _image_collector(self, name: str, mask: MaskSchema | None, commit: Commit) -> ImageCollector:
+        old = self._old.fields.get(name)
+        target = Target(name, None, mask is not None, colours=mask and mask.mapping)
+        if not self._whole:
+            return ImageCollector(target, commit.writer, old, settled=True)
+        chosen = old.images.channels if old and old.images and old.images.channels_chosen else None
+        return ImageCollector(target._replace(channels=chosen), commit.writer, None)
+
+    def _column_collector(self, name: str, commit: Commit) -> Collector:
+        if name in self._objects:
+            return self._object_collector(name, commit)
+        old, form = self._old.fields.get(name), None if self._whole else self._view.catalog.column(name).form
+        if not self._are_labels(name):
+            any_type = old and form and form.kind in ("json", "mixed")
+            return NewValues(
+                name, commit.writer, form, ColumnTypes(name, old, commit.reader) if old and any_type else None
+            )
+        naming = self._naming[name]
+        known = () if self._whole and any(naming) else (old and old.classes) or self._old.classes
+        settled = LabelSchema.of(name, known, naming, types=("numbers",))
+        return NewLabels(name, commit.writer, form, Classes(name, settled))
+
+    def _object_collector(self, name: str, commit: Commit) -> NewObjects:
+        """A new field of class ids, such as predictions, gets the names of the first objects."""
+        catalog, values, fixed = self._view.catalog, self._values[name], self._naming[name].names
+        by_id = getattr(values.peek(), "names", None) is None and not values.classes
+        like = name if name in catalog.objects else next(iter(catalog.objects), None) if by_id else None
+        known, declared = {} if like is None else catalog.categories(like), values.classes or {}
+        if self._whole and any(own is not None for own in declared.values()):  # all its objects have the new COCO ids
+            known = dict.fromkeys(known)
+        elif self._whole and fixed:
+            declared = known
+        collector = ObjectCollector(name, {} if self._whole and fixed else known, fixed, declared, by_id=True)
+        return NewObjects(name, self._view, commit.writer, collector, values.full_size, not self._staying)
+
+    def _records(self, images: list[str], columns: dict[str, Collector], bar: Any) -> Iterator[Record]:
+        """Draws every field's values. Those of columns go straight to their collectors."""
+        new = (name for name in images if name not in self._old.images and not self._roles.named_as_images(name))
+        unmarked = UnmarkedMasks(new)
+        for start in range(0, len(self._view), _AT_ONCE):
+            positions = np.arange(start, min(start + _AT_ONCE, len(self._view)))
+            old = {name: self._replaced(name, positions) for name in images if name in self._old.images}
+            for position, partner in zip(positions.tolist(), self._partners(images, positions), strict=True):
+                for name, collector in columns.items():
+                    collector.add(items.hold_value(self._values[name].draw()), position)
+                record = Record(f"sample {position}", {}, {}, 0, partner=partner)
+                for name in images:
+                    values, shown = self._values[name], f"{name!r} of {record.name}"
+                    record.images[name], weight, _ = items.hold_image(values.draw(), shown, self._places, values.reused)
+                    record.weight += weight
+                if images:
+                    unmarked.check(record)
+                    record.sidecars = sidecars.digests(record.images)
+                    record.replaces = {name: own for name, found in old.items() if (own := found[position - start])}
+                    yield record
+            bar.update(0 if images else len(positions))
+        for values in self._values.values():
+            values.check_spent()
+
+    def _replaced(self, name: str, positions: np.ndarray) -> list[Extent | None]:
+        """A field that is replaced whole may hold other values now, so it keeps only its scale and place."""
+        view = View(self._view.catalog.full_size, self._view.samples(positions))
+        stored = map(Info.from_json, view.catalog.column(name, "info").read(np.asarray(view.chosen)))
+        infos = (Info(own.mpp, own.crs, own.transform) if self._whole else own for own in stored)
+        rows = zip(view.sizes(name).tolist(), infos, strict=True)
+        return [None if info == NO_INFO else Extent(name, height, width, info=info) for (height, width), info in rows]
+
+    def _partners(self, images: list[str], positions: np.ndarray) -> list[Extent | None]:
+        """The sizes that new images have to match, if any stored one stays beside them."""
+        return [*partners.stored(self._view, positions)] if images and self._staying else [None] * len(positions)
+
+    def _placed(self, name: str, new: StoredField, commit: Commit) -> StoredField:
+        """The field with the new values at their samples."""
+        old, found = self._old.fields.get(name), np.array(self._stamps[name], np.uint32).reshape(len(self._view), -1)
+        # For `append_new`, the files that it was ingested from still stand, and so do the new ones.
+        kept = {SOURCE: old.columns[SOURCE]} if old and old.images and SOURCE in old.columns and found.any() else {}
+        if found.any() and "paths" in self._old.fields:
+            key = REVISED if kept else SOURCE
+            new = replace(new, columns=new.columns | {key: commit.writer.write(name, key, Encoded("numbers", found))})
+        if self._whole:
+            spans = Spans.of(self._samples.argsort())
+            new = new if len(spans.starts) == 1 else edits.selected(name, new, spans, commit.reader, commit.writer)
+        else:
+            both, spans = edits.joined(self._old.fields[name], new), edits.replacing(self._samples, self._old.count)
+            new = edits.selected(name, both, spans, commit.reader, commit.writer)
+            if old and new.has_class_labels and new.classes == old.classes:
+                new = replace(new, types=old.types)
+        return replace(new, columns=new.columns | kept)
+
+    def _changed(self, new: dict[str, StoredField]) -> Manifest:
+        fields = {name: stored for name, stored in (self._old.fields | new).items() if name not in self._dropped}
+        fields = dict(sorted(fields.items(), key=lambda item: item[1].images is None))
+        first, boxed = next(iter(fields.items())), [name for name, own in fields.items() if own.role is Role.OBJECTS]
+        if boxed and first[1].images and first[1].images.scale != (1, 1):
+            raise SourceError(
+                f"the boxes in {boxed[0]!r} would not fit {first[0]!r}, which has another size; drop them first"
+            )
+        ingests = tuple(replace(ingest, change=ingest.change or "updated") for ingest in self._old.ingests)
+        spare = () if any(stored.classes for stored in new.values()) else self._old.classes
+        return replace(self._old, fields=_rescaled(fields), ingests=ingests, classes=spare)
+
+    def _report(self, manifest: Manifest) -> str:
+        lines = [f"Updated {counted(len(self._view), 'sample')} in {self._store.url}"]
+        for name in self._values:
+            old, new = self._old.fields.get(name), manifest.fields[name]
+            kind = (
+                "images" if new.images else "objects" if name in self._objects else new.columns["values"].pieces[0].kind
+            )
+            what = "new values" if not self._whole else f"{'replaced' if old else 'added'}, as {kind}"
+            added = [own for own in new.classes if own not in old.classes] if old else []
+            lines.append(f"{name}: {what}" + (f", with the new classes {added!r:.200}" if added else ""))
+        lines += [f"{name}: dropped" for name in self._dropped]
+        lines += [f"{counted(count, 'image')}: {note}" for note, count in self._notes.most_common()]
+        return "\n  ".join(lines).encode(errors="backslashreplace").decode()
+
+
+def _distinct_samples(view: View) -> np.ndarray:
+    if view.windows is not None:
+        raise ValueError("a view of windows cannot be updated, since values belong to whole images; update its dataset")
+    if len(view.catalog.members) > 1:
+        raise ValueError("this dataset joins several stores, and an update changes one; update each by itself")
+    samples = view.samples(np.arange(len(view)))
+    ordered = np.sort(samples)
+    if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise ValueError(f"this view has sample {twice[0]} twice, so it is unclear which value counts; choose it once")
+    return samples
+
+
+def _rescaled(fields: dict[str, StoredField]) -> dict[str, StoredField]:
+    """Scales refer to the first image field, which may be another one now, or have another size."""
+    images = {name: stored.images for name, stored in fields.items() if stored.images}
+    first, result = next(iter(images)), dict(fields)
+    for name, own in images.items():
+        scale = Fraction(*own.scale) / Fraction(*images[first].scale)
+        if 1 not in scale.as_integer_ratio():
+            raise SourceError(f"{name!r} would be {scale} times the size of {first!r}, which is no whole factor")
+        result[name] = replace(fields[name], images=replace(own, scale=scale.as_integer_ratio()))
+    return result

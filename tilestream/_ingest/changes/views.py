@@ -1,0 +1,154 @@
+"""A dataset as the source of an ingest: a copy into another store, or the samples that its own store is to keep."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tilestream._common import counted
+from tilestream._dataset import scale
+from tilestream._dataset.fields import ObjectsField
+from tilestream._dataset.frames import are_numbers, named_values
+from tilestream._dataset.masks import common_names
+from tilestream._dataset.view import View
+from tilestream._format.column import Spans
+from tilestream._format.manifest import Ingested, Manifest, Role, StoredField
+from tilestream._format.piece import CLASS_KINDS
+from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.changes import dropped
+from tilestream._ingest.options import Naming, Options
+from tilestream._ingest.records import Record, Source, digest
+from tilestream._ingest.schema import classes as schema
+from tilestream._ingest.write import edits
+from tilestream._ingest.write.commit import Commit
+from tilestream._ingest.write.tiles.stored import StoredImage
+from tilestream._schema import box
+from tilestream._schema.info import Info
+from tilestream.errors import SourceError
+
+_AT_ONCE = 4096
+
+
+def as_source(view: View, options: Options, base: Manifest) -> Source:
+    """Its records hold images and class labels. The collector copies the other columns."""
+    catalog = view.catalog.uncached()
+    for name in base.fields.keys() & catalog.fields:
+        if (wanted := _holds(base.fields[name])) != (own := _holds(catalog.stored(name)[0])):
+            raise SourceError(f"{name!r} holds {wanted} in the store, but {own} in the dataset; update one of them")
+    view = replace(view, catalog=catalog)
+    chosen = {name: images.channels for name, images in base.images.items() if images.channels_chosen}
+    converted = any(chosen.get(name, field.channels) != field.channels for name, field in catalog.images.items())
+    labels = [name for name in catalog.fields if catalog.kind(name) in CLASS_KINDS]
+    masks = {name: common_names(name, catalog.stored(name)) for name, own in catalog.images.items() if own.mask}
+    given = schema.namings(options, catalog.fields, schema.Classed(labels, masks, catalog.objects), base)
+    mapped = any(
+        schema.MaskSchema.of(name, base.fields.get(name), given.get(name, Naming()), names, own_ids=True).mapping
+        for name, names in masks.items()
+    )
+    as_is = view.as_stored and options.keeps_tiles and not converted and not mapped
+    # Labels that have no names but their ids take those in `classes=`.
+    numbered = [name for name in labels if catalog.kind(name) == "class" and are_numbers(catalog.classes[name])]
+    to_be_named = [name for name in numbered if name in given and "0" not in (given[name].names or "0")]
+    # Arrays have random names and never change, so the manifests stand for the content.
+    fingerprint = digest(view.identity, [member.manifest.fields for member in catalog.members])
+
+    def records() -> Iterator[Record]:
+        named = {name: named_values(view, name, np.arange(len(view))) for name in labels}
+        named |= {name: list(map(int, named[name])) for name in to_be_named}
+        each = {name: iter(ObjectsField(view, name)) for name in catalog.objects}
+        for position, record in enumerate(image_records(view, list(catalog.images), as_is)):
+            record.values |= {
+                name: Annotations.read_from(next(own), catalog.classes[name]) for name, own in each.items()
+            }
+            record.values |= {name: own[position] for name, own in named.items()}
+            record.digest = f"{fingerprint}{position}".encode()
+            yield record
+
+    weight = sum(catalog.stored_bytes(n) if as_is else catalog.decoded_bytes(n) for n in catalog.images)
+    declared = {name: catalog.categories(name) for name in (*catalog.objects, *masks, *labels)}
+    declared |= {name: {} for name in to_be_named}
+    classes = list(declared["labels"]) if "labels" in labels and declared["labels"] else None
+    source = Source(records(), fingerprint, len(view), weight * len(view) // len(catalog), classes, view=view)
+    return replace(source, field_classes=declared, masks=set(masks), from_store=True)
+
+
+def _holds(stored: StoredField) -> str:
+    if stored.role is Role.COLUMN:
+        return "class labels" if stored.has_class_labels else "plain values"
+    return {Role.MASK: "masks", Role.OBJECTS: "objects"}.get(stored.role, "images")
+
+
+def image_records(view: View, names: list[str], as_is: bool) -> Iterator[Record]:
+    catalog = view.catalog
+    for start in range(0, len(view), _AT_ONCE):
+        positions = np.arange(start, min(start + _AT_ONCE, len(view)))
+        records, samples = [Record(f"sample {p}", {}, {}, 0) for p in positions.tolist()], view.samples(positions)
+        for name in names:
+            field, layout = catalog.images[name], catalog.layout(name, samples)
+            boxes = view.boxes(name, positions, layout)
+            share = catalog.stored_bytes(name) / catalog.decoded_bytes(name) if as_is else 1
+            weights = box.sizes(boxes).prod(axis=1) * field.channels * field.dtype.itemsize * share
+            stated = map(Info.from_json, catalog.column(name, "info").read(samples))
+            infos = stated if view.as_stored else scale.infos(view, name, positions)
+            rows = zip(records, samples.tolist(), layout, boxes.tolist(), infos, weights.tolist(), strict=True)
+            for record, sample, own, wanted, info, weight in rows:
+                record.images[name] = StoredImage(catalog, name, sample, own, box.Box(*wanted), info, as_is)
+                record.weight += int(weight)
+        yield from records
+
+
+def check_own(view: View, commit: Commit) -> bool:
+    """Whether the view reads the store that is to be overwritten, in which case it must be up to date."""
+    own = [member for member in view.catalog.members if member.origin.is_at(commit.store)]
+    # One URL can name several servers, and then only shared folders show that this is the same store.
+    own = [
+        m
+        for m in own
+        if not m.origin.remote or m.manifest.folders & {*commit.current.folders, *commit.current.retired.folders}
+    ]
+    for member in own:
+        commit.require(member.manifest)
+    return bool(own)
+
+
+def can_stay(view: View, options: Options, commit: Commit) -> bool:
+    """Whether the store has every tile and value already."""
+    inside = all(commit.is_based_on(member.manifest) for member in view.catalog.members)
+    return inside and view.as_stored and options.keeps_tiles and not options.has_classes
+
+
+def keep_in_place(view: View, commit: Commit) -> str:
+    current = commit.current
+    samples = view.samples(np.arange(len(view))) % current.count  # `concat` may hold the store more than once
+    spans = Spans.of(samples)
+    with commit.writing():
+        if len(spans.starts) == 1 and len(samples) == current.count:
+            commit.finish(current)
+            return f"{commit.store.url} keeps all its {counted(current.count, 'sample')}."
+        fields = {
+            name: edits.selected(name, stored, spans, commit.reader, commit.writer)
+            for name, stored in current.fields.items()
+        }
+        kept = np.unique(samples)
+        # The new record has no source, but tells saved loader states that these are other samples.
+        ingests = (*_thinned(current, kept), Ingested(digest(view.identity), "overwrite", len(samples), "updated"))
+        gone = current.dropped + dropped.written(dropped.left_out(view), commit.writer)
+        commit.finish(replace(current, fields=fields, ingests=ingests, dropped=gone))
+    return (
+        f"{commit.store.url} now has {counted(len(samples), 'sample')}: {current.count - len(kept):,} dropped, "
+        "and no tile written. Shards that no sample uses are deleted at the next change."
+    )
+
+
+def _thinned(manifest: Manifest, kept: np.ndarray) -> Iterator[Ingested]:
+    """The ingests that may still have samples here. Which samples those are is not known from now on."""
+    survivors = np.diff(kept.searchsorted(np.cumsum([0, *(ingest.count for ingest in manifest.ingests)])))
+    # Records of no samples are those of the next record that has some.
+    owner = len(manifest.ingests) - 1
+    thinned = []
+    for number, ingest in reversed(list(enumerate(manifest.ingests))):
+        owner = number if ingest.count else owner
+        if survivors[owner]:
+            whole = survivors[owner] == manifest.ingests[owner].count and ingest.change != "dropped"
+            thinned.append(replace(ingest, count=0, change="updated" if whole else "dropped"))
+    return reversed(thinned)

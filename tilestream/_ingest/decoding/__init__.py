@@ -1,5 +1,0 @@
-"""From a file, array or PIL image to the pixels that are to be stored."""
-
-from tilestream._ingest.decoding.dispatch import decode
-
-__all__ = ["decode"]

@@ -1,0 +1,1 @@
+"""TIFF files: plain ones, stacks, scenes and slides."""

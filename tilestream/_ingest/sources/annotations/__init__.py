@@ -1,0 +1,1 @@
+"""Sources that have objects: COCO, VOC, YOLO and tables of boxes."""

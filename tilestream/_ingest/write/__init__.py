@@ -1,0 +1,1 @@
+"""From records to a commit: jobs write shards, and the driver writes the table."""

@@ -1,0 +1,99 @@
+"""Making a stored field from others: one after another, or some of their samples. No tile is read or written."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilestream._arrays import expand
+from tilestream._dataset.columns import ColumnReader, Form
+from tilestream._format.column import UNKNOWN, Column, Spans
+from tilestream._format.manifest import Images, StoredField, united_ids
+from tilestream._format.table import TableReader, rows_in_chunk
+from tilestream._ingest.write.table import TableWriter
+from tilestream._schema.layout import from_column, upright_sizes
+
+_MOST_LONG_RUNS = 2048  # keeps the manifest small, however scattered the changes are
+
+
+def joined(old: StoredField, new: StoredField) -> StoredField:
+    """The samples of both. `new` says how they are read, and must have been checked against `old`."""
+    columns, images = dict(new.columns), None
+    if old.images and new.images:
+        pieces = tuple(replace(p, first_part=p.first_part + len(old.images.parts)) for p in columns["layout"].pieces)
+        columns["layout"] = replace(columns["layout"], pieces=pieces)
+        images = replace(
+            new.images,
+            parts=old.images.parts + new.images.parts,
+            smallest=tuple(np.minimum(old.images.smallest, new.images.smallest).tolist()),
+            largest=tuple(np.maximum(old.images.largest, new.images.largest).tolist()),
+            stored_bytes=old.images.stored_bytes + new.images.stored_bytes,
+            decoded_bytes=_pixels(old.images) * _pixel_size(new.images) + new.images.decoded_bytes,
+            ids=united_ids([old.images.ids, new.images.ids]),
+        )
+    before, after = (Column.unknown(len(own.columns["layout" if images else "values"])) for own in (old, new))
+    columns = {name: old.columns.get(name, before) + columns.get(name, after) for name in old.columns | columns}
+    return replace(new, columns=columns, images=images)
+
+
+def replacing(samples: np.ndarray, count: int) -> Spans:
+    """The rows of a `joined` field that put its new rows in the place of these among its `count` old ones."""
+    order = samples.argsort()
+    after = np.append(0, samples[order] + 1)
+    starts, counts = np.empty((2, 2 * len(samples) + 1), np.int64)
+    starts[0::2], counts[0::2] = after, np.append(samples[order], count) - after
+    starts[1::2], counts[1::2] = count + order, 1
+    return Spans(starts, counts).joined()
+
+
+def selected(name: str, stored: StoredField, spans: Spans, reader: TableReader, writer: TableWriter) -> StoredField:
+    """Some of a field's samples, in any order."""
+    columns = {
+        key: _rearranged(name, key, ColumnReader([(reader, column)]), spans, writer)
+        for key, column in stored.columns.items()
+    }
+    images = stored.images and _surveyed(stored.images, ColumnReader([(reader, columns["layout"])]))
+    return replace(stored, columns=columns, images=images)
+
+
+def _rearranged(field: str, name: str, reader: ColumnReader, spans: Spans, writer: TableWriter) -> Column:
+    """Long runs stay where they lie. Short ones that follow each other are written again, as one."""
+    column = reader.column
+    starts, counts = column.divide(spans.joined())
+    short = counts < max(rows_in_chunk(column.nbytes / len(column)) // 4, counts.sum() // _MOST_LONG_RUNS)
+    loose = short & (np.append(short[1:], False) | np.append(False, short[:-1]))
+    staying = np.unique(column.locate(starts[~loose])[0]).tolist()
+    forms = {Form.of(column.pieces[number]) for number in staying if number != UNKNOWN}
+    if not loose.any() and forms and reader.form not in forms:  # its dtype came from samples that are to go
+        loose[:] = True
+    if loose.any():
+        span, step, bounds = expand(counts[loose])
+        moved = writer.copy(field, name, reader, starts[loose][span] + step)
+        starts[loose] = len(column) + bounds[:-1]
+        column += moved
+    return column.select(Spans(starts, counts))
+
+
+def _surveyed(images: Images, layouts: ColumnReader) -> Images:
+    """With the parts and sizes that are left. The stored bytes follow the pixels, since only indexes could tell."""
+    used, extremes, pixels = set(), [], 0
+    for layout in map(from_column, layouts.blocks()):
+        sizes = upright_sizes(layout)
+        used.update(np.unique(layout["part"]).tolist())
+        extremes += [sizes.min(axis=0), sizes.max(axis=0)]
+        pixels += int(sizes.prod(axis=1).sum())
+    return replace(
+        images,
+        parts=tuple(part if number in used else None for number, part in enumerate(images.parts[: max(used) + 1])),
+        smallest=tuple(np.min(extremes, axis=0).tolist()),
+        largest=tuple(np.max(extremes, axis=0).tolist()),
+        stored_bytes=max(images.stored_bytes * pixels // max(_pixels(images), 1), 1),
+        decoded_bytes=pixels * _pixel_size(images),
+    )
+
+
+def _pixel_size(images: Images) -> int:
+    return images.channels * np.dtype(images.dtype).itemsize
+
+
+def _pixels(images: Images) -> int:
+    return images.decoded_bytes // _pixel_size(images)

@@ -1,0 +1,1 @@
+"""From one opened image to its tiles, in a job's shards."""

@@ -1,0 +1,179 @@
+"""Images that lie in a store already. Their tiles are copied as they are, or else they are read like any picture."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilestream._arrays import expand, runs
+from tilestream._common import MB
+from tilestream._dataset.catalog import Catalog
+from tilestream._dataset.jpeg_files import jpeg_file, tiles_under
+from tilestream._format import chunks
+from tilestream._format.foreground import BOX, everything, may_have_gaps
+from tilestream._format.manifest import Role
+from tilestream._format.part import Part, design_part, size_class
+from tilestream._ingest.readers import decode
+from tilestream._ingest.records import JpegTiles, Picture, Raster, bounds, digest
+from tilestream._ingest.write.tiles.encode import Block
+from tilestream._read.fetch import checked, fetch
+from tilestream._read.field import Field
+from tilestream._read.plan import WINDOW, Windows, locate, plan
+from tilestream._read.read import read_masks, read_now
+from tilestream._schema.box import Box
+from tilestream._schema.info import Info
+
+_BYTES_AT_ONCE = 16 * MB
+
+
+class StoredImage(NamedTuple):
+    catalog: Catalog
+    field: str
+    sample: int
+    layout: np.void
+    box: Box
+    """What is wanted of it, upright."""
+    info: Info
+    as_is: bool
+    """Whether its tiles are copied."""
+
+    def open(self, name: str) -> Picture:
+        """A whole JPEG comes as its file, and a slide's tiles as they are, so that they can be cut without loss."""
+        field, layout = self.catalog.images[self.field], np.array([self.layout])
+        part, bands = field.part(self.layout["part"]), field.role is Role.BANDS
+        whole = math.prod(self.box.size) == self.layout["size"].prod()
+        coded = part.codec == "jpeg" and whole and part.channels == field.channels and layout["factor"][0] == 1
+        if coded and not part.independent:
+            picture = decode(jpeg_file(field, layout), name=name)
+        else:
+            tiles = _Tiles(field, layout) if coded and self.layout["orientation"] == 1 else None
+            picture = Picture(name, lambda: _Raster(self), bands=bands, tiles=tiles)
+        info = self.info
+        if self.field != self.catalog.first_field and not self._stated.transform:
+            info = info._replace(crs=self._stated.crs, transform=None)  # it goes on lying wherever the first field does
+        scene = bool(self.info.transform)
+        return replace(picture, info=info, scene=scene, valid=None if picture.jpeg else self._valid(scene))
+
+    @property
+    def _stated(self) -> Info:
+        return Info.from_json(self.catalog.column(self.field, "info").read(np.array([self.sample]))[0])
+
+    def _valid(self, scene: bool) -> Callable[[], Raster] | None:
+        field = self.catalog.images[self.field]
+        if field.mask_levels[field.first_level[self.layout["part"]]] >= 0:
+            return lambda: _Mask(self)
+        # Format 2 kept only the foreground that a file's own mask gave.
+        shown = self.info.nodata is not None or may_have_gaps(field.dtype, field.channels, field.role is Role.BANDS)
+        if not scene or shown or (patches := stored_patches([self])[0]) is None or _is_everything(patches, self.layout):
+            return None
+        return lambda: _Patches(self, patches, self.layout["factor"])
+
+    def windows(self, window: tuple[slice, slice]) -> Windows:
+        """For a window of its box."""
+        top, bottom, left, right = bounds(window, self.box.size)
+        box = np.add([[top, left, bottom, right]], self.box[:2] * 2)
+        return Windows(np.array([self.sample]), np.array([self.layout]), box)
+
+
+def _is_everything(patches: np.ndarray, layout: np.void) -> bool:
+    return np.array_equal(patches, everything(*layout["size"].tolist()))
+
+
+def stored_patches(images: Sequence[StoredImage]) -> list[np.ndarray | None]:
+    """The foreground of some images of one field, where that is stored."""
+    found = images[0].catalog.column(images[0].field, "foreground").read(np.array([image.sample for image in images]))
+    return [patches if patches is not None and len(patches) else None for patches in found]
+
+
+class _Tiles(JpegTiles):
+    def __init__(self, field: Field, layout: np.ndarray) -> None:
+        self._field, self._layout = field, layout
+        self.shape, self.side = (*layout["size"][0].tolist(), field.channels), field.part(layout["part"][0]).tile
+
+    def recut(self, window: tuple[slice, slice]) -> list[bytes]:
+        top, bottom, left, right = bounds(window, self.shape)
+        return tiles_under(self._field, self._layout, (top, left, bottom, right))
+
+
+class _Patches:
+    """Whether each pixel lies in a patch of the foreground."""
+
+    dtype = np.dtype(bool)
+
+    def __init__(self, image: StoredImage, patches: Any, factor: float) -> None:
+        boxes = patches[:, BOX] / factor - image.box[:2] * 2
+        self._boxes = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(np.int64)
+        self.shape = (*image.box.size, 1)
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        top, bottom, left, right = bounds(window, self.shape)
+        out = np.zeros((bottom - top, right - left, 1), bool)
+        boxes = (self._boxes - [top, left] * 2).clip(0, out.shape[:2] * 2)
+        for y0, x0, y1, x1 in boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)].tolist():
+            out[y0:y1, x0:x1] = True
+        return out
+
+
+@dataclass
+class _Raster:
+    image: StoredImage
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.image.box.size, self.image.catalog.images[self.image.field].channels)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.image.catalog.images[self.image.field].dtype
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        return read_now(self.image.catalog.images[self.image.field], self.image.windows(window))[0]
+
+
+class _Mask:
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, image: StoredImage) -> None:
+        self._image, self.shape = image, (*image.box.size, 1)
+
+    def __getitem__(self, window: tuple[slice, slice]) -> Any:
+        field = self._image.catalog.images[self._image.field]
+        return read_masks(field, plan(field, self._image.windows(window)))[0]
+
+
+def part_for(image: StoredImage, prefix: str, rows: int) -> Part:
+    """A part with the image's own tiles and overviews, in shards for a job of `rows`."""
+    source = image.catalog.images[image.field].part(image.layout["part"])
+    tiles = tuple((level.reduction, level.tile) for level in source.pyramid)
+    side = size_class(*image.layout["size"].tolist())
+    return design_part(f"{prefix}-{digest(tiles)[:8]}", source.content, side, tiles, rows)
+
+
+def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Iterator[tuple[int, Block]]:
+    """Every tile of some images of one field, shard by shard of their new parts, with each image's place."""
+    field, layout = images[0].catalog.images[images[0].field], np.array([image.layout for image in images])
+    levels = [level for part in parts for level in part.levels]
+    image, rung, _ = expand(field.level_counts[layout["part"]])
+    source_level = field.first_level[layout["part"][image]] + rung
+    sizes = -(-layout["size"][image] // field.facts["reduction"][source_level, None])
+    sides = np.array([level.shard_side for level in levels])[:, None]
+    grids = -(-sizes // sides)
+    own, number, _ = expand(grids.prod(axis=1))
+    cells = np.column_stack(np.divmod(number, grids[own, 1]))
+
+    windows = np.zeros(len(own), WINDOW)
+    windows["level"], windows["row"], windows["image_size"] = source_level[own], layout["row"][image[own]], sizes[own]
+    windows["decoded"] = np.hstack([cells * sides[own], np.minimum((cells + 1) * sides[own], sizes[own])])
+    located = locate(field, windows, margins=False)
+    weights = np.add.reduceat(located.tiles["end"] - located.tiles["start"], located.first_tile[:-1])
+    widths = windows["decoded"][:, 3] - windows["decoded"][:, 1]
+    blocks = np.column_stack([image[own], own, cells, widths, windows["tile_count"]]).tolist()
+    for some in runs(weights, _BYTES_AT_ONCE):
+        tiles = checked(field, located[some], fetch(field, located[some])).each(chunks.CHECKSUM_SIZE)
+        for place, level, y_shard, x_shard, width, count in blocks[some]:
+            across = -(-width // levels[level].tile)
+            inside = {divmod(n, across): data for n, data in enumerate(islice(tiles, count))}
+            yield place, Block(levels[level], y_shard, x_shard, inside)

@@ -1,0 +1,189 @@
+"""Running one job, in a thread or on another machine: decode its records, write their shards, and leave a receipt."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from tilestream._dataset.masks import listed_ids
+from tilestream._format.class_index import UNLISTED, ClassIndex, index_classes
+from tilestream._format.manifest import Role, united_ids
+from tilestream._format.part import Part, choose_tiling, design_part, size_class
+from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.readers import decode
+from tilestream._ingest.readers.files import File
+from tilestream._ingest.records import Extent, JpegTiles, NotRecut, Picture, Record
+from tilestream._ingest.sources.annotations.drawn import DrawnMask
+from tilestream._ingest.write.jobs import Target, Task
+from tilestream._ingest.write.receipt import Kind, Receipt, Written
+from tilestream._ingest.write.tiles import encode, partners, stored
+from tilestream._ingest.write.tiles.prepare import NOT_RECUT, Prepared, prepare
+from tilestream._ingest.write.tiles.shards import ShardWriter
+from tilestream._ingest.write.tiles.survey import Survey
+from tilestream._schema.info import NO_INFO
+from tilestream._schema.layout import from_column
+from tilestream._storage.scope import current_scope
+from tilestream.errors import SourceError
+
+_UNLISTED_PIXELS = 64 * 64  # too small to crop from, and an index would double the time to ingest it
+
+
+def run(task: Task) -> Receipt:
+    writer = _Writer(task)
+    first = next(iter(task.job.records[0].images.values()), None)
+    if isinstance(first, stored.StoredImage) and first.as_is:
+        writer.copy_all()
+    else:
+        writer.encode_all()
+    writer.flush()
+    if task.receipt_key:
+        task.store.write(task.receipt_key, writer.receipt.encode())
+    return writer.receipt
+
+
+class _Writer:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._notes: Counter[str] = Counter()
+        self.receipt = Receipt({target.name: Written() for target in task.targets}, notes=self._notes)
+        self._part_numbers: dict[str, int] = {}
+        self._kinds: set[tuple[str, Kind]] = set()
+        self._shards = {target.name: ShardWriter(task.store) for target in task.targets}
+
+    def copy_all(self) -> None:
+        job = self._task.job
+        for number, name in enumerate(self._shards):
+            images = [record.images[name] for record in job.records]
+            parts = [stored.part_for(image, f"{self._task.folder}/field{number}", job.rows) for image in images]
+            for place, (level, y_shard, x_shard, tiles) in stored.copied_blocks(images, parts):
+                self._shards[name].add(level, job.first_row + place, y_shard, x_shard, tiles)
+            # The kind is the whole field's, so that a copy of its grey images alone is still read in colour.
+            field, scale = images[0].catalog.images[name], images[0].catalog.scale(name)
+            kind = Kind(field.dtype.name, field.channels, field.role is Role.BANDS, str(scale))
+            self.receipt.fields[name].ids = listed_ids(images[0].catalog, name)
+            for place, (image, part) in enumerate(zip(images, parts, strict=True)):
+                where = (job.first_row + place, *image.layout["size"].tolist(), int(image.layout["orientation"]))
+                self._enter(name, part, where, kind, "the dataset")
+            self.receipt.fields[name].infos = [image.info for image in images]
+            self.receipt.fields[name].foregrounds = stored.stored_patches(images)
+
+    def encode_all(self) -> None:
+        scope = current_scope()
+        for place, record in enumerate(self._task.job.records):
+            scope.check()
+            try:
+                self._add(record, self._task.job.first_row + place)
+            except SourceError as error:
+                if not self._task.skip:
+                    raise
+                for shards in self._shards.values():
+                    shards.forget(self._task.job.first_row + place)
+                self.receipt.skipped.append((place, str(error)))
+
+    def _add(self, record: Record, row: int) -> None:
+        if record.problem:
+            raise SourceError(record.problem)
+        if record.repeats:
+            return
+        names, opened = list(self._shards), [self._open(record, self._task.targets[0], None)]
+        first_extent = partners.extent(*opened[0])._replace(divisor=1 if self._task.options.full_masks else 0)
+        opened += [self._open(record, target, first_extent) for target in self._task.targets[1:]]
+        pictures, images = zip(*opened, strict=True)
+        for value in record.values.values():
+            if isinstance(value, Annotations):
+                value.placed(*first_extent[:4])
+        extents = list(map(partners.extent, pictures, images)) if record.partner or len(names) > 1 else []
+        partner = record.partner or (extents[0] if extents else None)
+        scales = list(map(str, partners.scales(partner, extents))) if partner else ["1"]
+        results = [
+            self._write(number, name, pictures[number], images[number], row) for number, name in enumerate(names)
+        ]
+        indexes = {name: _index(image) for name, image in zip(names, images, strict=True) if image.mask}
+        for name, item in record.images.items():
+            if isinstance(item, File):
+                item.check_unchanged()
+                if item.seen and not item.sha1:
+                    self.receipt.fields[name].contents[item.path] = item.seen
+
+        for name, picture, image, (part, patches), scale in zip(names, pictures, images, results, scales, strict=True):
+            shown = picture.name + (f" (with {partner.name})" if partner and scale != "1" else "")
+            kind = Kind(part.dtype, part.channels, picture.bands, scale)
+            self._enter(name, part, (row, *image.shape[:2], picture.orientation), kind, shown)
+            self.receipt.fields[name].infos.append(picture.info)
+            self.receipt.fields[name].foregrounds.append(patches)
+            self.receipt.companions += picture.companions
+            for note in picture.notes:
+                self._notes[note] += 1
+        for name, (index, ids) in indexes.items():
+            written = self.receipt.fields[name]
+            written.classes.append(index)
+            written.ids = united_ids([written.ids, ids])
+
+    def _open(self, record: Record, target: Target, first: Extent | None) -> tuple[Picture, Prepared]:
+        options, mask, item = self._task.options, target.mask, record.images[target.name]
+        name = f"{target.name!r} of {record.name}" if record.partner else record.name
+        if isinstance(item, DrawnMask) and first:
+            item = item.open(first)
+        picture = decode(
+            item.open(name) if isinstance(item, stored.StoredImage) else item,
+            name=name,
+            mask=mask,
+            channels=target.channels,
+            colours=target.colours,
+            mask_dtype=target.mask_dtype,
+        )
+        picture = partners.fitted(picture, record.partner or first, mask)
+        old = (record.replaces or {}).get(target.name) if picture.info == NO_INFO else None
+        if old and not isinstance(item, File):  # an array cannot say what its values mean
+            picture = replace(picture, info=old.info._replace(mpp=None, crs=None, transform=None))
+        image = prepare(picture, options, mask)
+        if old and partners.extent(picture, image)[1:3] == old[1:3]:
+            info = picture.info._replace(mpp=old.info.mpp, crs=old.info.crs, transform=old.info.transform)
+            picture = replace(picture, info=info, scene=picture.scene or bool(info.transform))
+        return picture, image
+
+    def _write(
+        self, number: int, name: str, picture: Picture, image: Prepared, row: int
+    ) -> tuple[Part, np.ndarray | None]:
+        """Returns its foreground too, if that is known."""
+        task, side, survey = self._task, size_class(*image.shape[:2]), Survey(picture, image)
+        tiling = choose_tiling(image.content.codec, side, task.options.tile, task.options.overviews)
+        if isinstance(image.source, JpegTiles):
+            tiling = ((1, image.source.side), *tiling[1:])
+        part = design_part(f"{task.folder}/field{number}", image.content, side, tiling, task.job.rows)
+        try:
+            for level, y_shard, x_shard, tiles in encode.blocks(image, part, survey):
+                self._shards[name].add(level, row, y_shard, x_shard, tiles)
+        except NotRecut:
+            self._shards[name].forget(row)
+            picture.notes.append(NOT_RECUT)
+            return self._write(number, name, picture, prepare(replace(picture, tiles=None), task.options, False), row)
+        return part, survey.patches()
+
+    def _enter(self, name: str, part: Part, place: tuple[int, ...], kind: Kind, shown: str) -> None:
+        """Put an image in the receipt. `place` is its layout row after the part."""
+        written = self.receipt.fields[name]
+        if part.path not in self._part_numbers:
+            self._part_numbers[part.path] = len(written.parts)
+            written.parts.append(part)
+        written.layout.append((self._part_numbers[part.path], *place))
+        if (name, kind) not in self._kinds:
+            self._kinds.add((name, kind))
+            written.kinds.append((kind, shown))
+
+    def flush(self) -> None:
+        for name, shards in self._shards.items():
+            shards.flush()
+            written = self.receipt.fields[name]
+            written.shards = shards.sizes
+            written.tile_counts = [shards.tile_counts[row] for row in from_column(written.layout)["row"].tolist()]
+
+
+def _index(mask: Prepared) -> tuple[ClassIndex, list[int] | None]:
+    """Also its ids, unless they are too many."""
+    raster, (height, width, _) = mask.source, mask.shape
+    assert not isinstance(raster, list | JpegTiles)  # masks never get JPEG tiles
+    if height * width <= _UNLISTED_PIXELS:
+        return UNLISTED, np.unique(raster[:height, :width]).astype(np.int64).tolist()
+    index = index_classes(lambda y0, x0, y1, x1: raster[y0:y1, x0:x1], height, width)
+    return index, index.counts[:, 0].tolist() or None

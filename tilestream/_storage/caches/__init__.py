@@ -1,0 +1,1 @@
+"""Caches of stored bytes, in memory and on disk."""

@@ -1,0 +1,133 @@
+"""Makes the lazy images of a plan's samples, and reads for them."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tilestream._dataset.view import View
+from tilestream._loader.batch import allocate
+from tilestream._loader.batch_plan import BatchPlan
+from tilestream._loader.failures import DAMAGE, blaming
+from tilestream._loader.resample import resample_nearly
+from tilestream._read.fetch import fetch
+from tilestream._read.plan import ReadPlan, Windows, plan, whole_images
+from tilestream._read.read import read_into
+from tilestream._read.resize import UNFILTERED, aliasing
+from tilestream._schema import box
+from tilestream._storage.scope import current_scope, timed
+from tilestream._transforms.lazy import array, picture, tensor  # noqa: F401  (each says which forms it is the face of)
+from tilestream._transforms.lazy.base import lazy
+from tilestream._transforms.lazy.causes import LARGE, Cautions
+from tilestream._transforms.lazy.forms import PROBE, TensorForm, form_of
+from tilestream._transforms.lazy.graph import Leaf, Map, Overviews, Region, Source, Turn
+from tilestream._transforms.lazy.operands import Result
+
+_MOST_PIXELS_INDEXED = 1 << 26
+_PATCH, _PATCH_GRID = 128, 4
+_PATCH_RANKS = [3, 9, 14], [1, 5, 7, 11, 13, 15]  # by their bytes, which follow their detail
+_DOUBTFUL_DECIBELS = 6  # by so much the first patches can flatter an image
+
+
+class LazyImages:
+    """Of one field. `present` makes the image that users' code gets from (height, width, channels) pixels."""
+
+    def __init__(
+        self, view: View, planned: BatchPlan, name: str, present: Callable[[np.ndarray], Any], cautions: Cautions
+    ) -> None:
+        self._view, self._indices, self._present, self._cautions = view, planned.items.indices, present, cautions
+        self._field, self._layout = view.catalog.images[name], planned.layouts[name]
+        self._samples, boxes = view.samples(self._indices), view.boxes(name, self._indices, self._layout)
+        self._starts, self._sizes = box.starts(boxes), box.sizes(boxes)
+        self._planar = False
+        self._indexed: set[bool] = set()
+
+    def image(self, row: int) -> Any:
+        field, (height, width) = self._field, self._sizes[row].tolist()
+        kind = Overviews.NEAREST if field.mask else Overviews.FILTERED if field.dtype.kind in "iuf" else Overviews.NONE
+        source = Source(self, row, (height, width), kind)
+        probe = self._present(np.zeros((*PROBE, field.channels), field.dtype))
+        if not (found := form_of(probe)):  # it has as many channels as the probe has pixels a side
+            return self._present(self.read([Leaf(source, Region(source.box), None)], midway=False)[0])
+        form, self._planar = found[0], isinstance(found[0], TensorForm)
+
+        def in_form(pixels: np.ndarray) -> np.ndarray:
+            return pixels.reshape(*pixels.shape[:2], *form.rest).astype(form.dtype, copy=False)
+
+        alike = form.rest == (field.channels,) and form.dtype == field.dtype
+        return lazy(Result(source if alike else Map(in_form, [source], Turn()), form, probe))
+
+    def read(self, leaves: Sequence[Leaf], midway: bool) -> list[np.ndarray]:
+        found: dict[int, np.ndarray] = {}
+        for method in {leaf.region.size and leaf.region.method for leaf in leaves}:
+            places = [n for n, leaf in enumerate(leaves) if (leaf.region.size and leaf.region.method) == method]
+            some = [leaves[place] for place in places]
+            indices = self._indices[[leaf.source.row for leaf in some]]
+            pixels = blaming(self._view, indices, lambda rows, some=some: self._read_alike(some[rows], midway))  # type: ignore[misc]
+            found.update(zip(places, pixels, strict=True))
+        return [found[place] for place in range(len(leaves))]
+
+    def _read_alike(self, leaves: Sequence[Leaf], midway: bool) -> list[np.ndarray]:
+        field, first, sizes = self._field, leaves[0].region, np.array([leaf.region.delivered for leaf in leaves])
+        started = time.perf_counter()
+        with timed("fetch"):
+            if midway:
+                self._read_indexes(bool(first.size))
+            planned = self._plan(leaves, sizes if first.size else None)
+        tiles = fetch(field, planned)
+        if midway:
+            current_scope().add(midway_reads=1, midway_seconds=time.perf_counter() - started)
+        out: Any = allocate(field, sizes, planar=self._planar)
+        read_into(field, planned, tiles, out, first.method, resample_nearly)
+        self._account(leaves, planned)
+        return out
+
+    def _plan(self, leaves: Sequence[Leaf], sizes: np.ndarray | None = None) -> ReadPlan:
+        rows = [leaf.source.row for leaf in leaves]
+        corners = np.tile(self._starts[rows], 2)
+        windows = Windows(self._samples[rows], self._layout[rows], corners + [leaf.region.box for leaf in leaves])
+        if sizes is not None:
+            bounds = corners + [leaf.region.bounds for leaf in leaves]
+            windows = windows._replace(sizes=sizes, bounds=bounds, finest=leaves[0].region.method == UNFILTERED)
+        return plan(self._field, windows)
+
+    def _read_indexes(self, overviews: bool) -> None:
+        """Code that waits for one sample's pixels will do so for the next, so all their indexes are fetched at once."""
+        if overviews not in self._indexed and any(store.remote for store in self._field.stores):
+            self._indexed.add(overviews)
+            layout = self._layout[self._layout["size"].prod(axis=1) <= _MOST_PIXELS_INDEXED]
+            with suppress(*DAMAGE):  # the sample that needs a damaged one will say so
+                whole_images(self._field, layout, overviews)
+
+    def _account(self, leaves: Sequence[Leaf], planned: ReadPlan) -> None:
+        """Count the shares of their images that the reads took, and warn of a large one."""
+        boxes, sizes = planned.windows["box"], self._sizes[[leaf.source.row for leaf in leaves]]
+        pixels = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+        shares = pixels / sizes.prod(axis=1)
+        current_scope().add(lazy_reads=len(leaves), lazy_share=shares.sum())
+        for place in np.flatnonzero((pixels >= LARGE) & (shares >= 0.5)).tolist():
+            cause = leaves[place].cause
+            if cause and not (self._field.mask and cause.step is not None):  # a mask is resized as it must be
+                self._cautions.whole_read(cause, *sizes[place].tolist())
+
+    def aliases(self, leaf: Leaf, least_psnr: float) -> bool:
+        """Judged from a few patches at full size, and from more if those leave a doubt."""
+        y0, x0, y1, x1 = leaf.region.box
+        if min(y1 - y0, x1 - x0) < 2 * _PATCH:
+            return True
+        steps = (np.arange(_PATCH_GRID) + 0.5) / _PATCH_GRID
+        ys, xs = ((a + _PATCH + steps * (b - a - 2 * _PATCH)) // _PATCH * _PATCH for a, b in ((y0, y1), (x0, x1)))
+        boxes = [(y, x, y + _PATCH, x + _PATCH) for y in ys.astype(int).tolist() for x in xs.astype(int).tolist()]
+        patches = [Leaf(leaf.source, Region(box), None) for box in boxes]
+        with timed("fetch"):
+            planned = self._plan(patches)
+        totals = np.append(0, (planned.tiles["end"] - planned.tiles["start"]).cumsum())
+        detail = np.diff(totals[planned.first_tile]) / np.maximum(planned.windows["tile_count"], 1)
+        first, more = ([patches[n] for n in detail.argsort(kind="stable")[ranks]] for ranks in _PATCH_RANKS)
+        pixels = self.read(first, midway=True)
+        margin = aliasing(pixels) - least_psnr
+        if 0 <= margin < _DOUBTFUL_DECIBELS:
+            margin = aliasing([*pixels, *self.read(more, midway=True)]) - least_psnr
+        return margin < 0

@@ -1,0 +1,209 @@
+"""From a plan and its tiles to samples that the user's transform has seen, and to their batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilestream._arrays import runs
+from tilestream._dataset.readings import Reading
+from tilestream._dataset.view import View
+from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, read_images
+from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
+from tilestream._loader.epoch import Items
+from tilestream._loader.failures import DAMAGE, named
+from tilestream._read.fetch import TileBytes, fetch
+from tilestream._storage.scope import current_scope, timed
+from tilestream._transforms import left_behind, objects, seeding
+from tilestream._transforms.collate import Box, collate
+from tilestream._transforms.lazy import bridges
+from tilestream._transforms.lazy.base import delivered, loaded
+from tilestream._transforms.lazy.causes import LARGE, Cause, Cautions
+from tilestream._transforms.lazy.reader import LazyImages
+from tilestream._transforms.lazy.resize import SMALL
+from tilestream._transforms.transform import ARRAY_TYPES, Boxed, SampleTransform, Transform
+from tilestream._transforms.watch import Watcher
+
+_REAL_ARRAYS = Cause("image_type='numpy'", "Pass image_type='lazy', whose slices read only their tiles, or crop=.", "")
+_PIXELS_AT_ONCE = 1 << 20  # that are decoded before the transform has made them smaller
+
+Images = dict[str, list[np.ndarray]]
+"""One sample's pixels, by field and by crop."""
+
+
+class SampleBuilder:
+    """What a loader's options mean for single samples. This is all that a worker process runs."""
+
+    def __init__(
+        self,
+        view: View,
+        crop: Any,
+        fields: Sequence[str] | None,
+        transform: Any,
+        image_type: str,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        if collate_fn is not None and not callable(collate_fn):
+            raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}")
+        fields = choose_fields(view, fields)
+        images = {name: field for name, field in view.catalog.images.items() if name in fields}
+        self.keys = [batch_key(name) if name in view.catalog.fields else name for name in fields]
+        self.masks = {name: field.mask for name, field in images.items()}
+        self.collate_fn = collate_fn
+        self.needed = transform is not None or collate_fn is not None
+        """Whether users' code runs on samples. If not, a batch is made whole."""
+        self.cautions = Cautions()
+        given, several = {} if transform is None else transform, isinstance(crop, list)
+        catalog = view.catalog
+        columns = [name for name in fields if name in catalog.fields and name not in (*images, *catalog.objects)]
+        self.boxed = Boxed(
+            [batch_key(name) for name in catalog.objects if name in fields],
+            left_behind.plain_boxes(catalog, columns),
+            [batch_key(name) for name in columns if catalog.kind(name) in ("json", "mixed")],
+        )
+        self._transform = SampleTransform(given, image_type, self.keys, self.masks, several, self.boxed, collate_fn)
+        self._transform.check_plain_boxes(cropped=crop is not None or not view.as_stored)
+        self._took_crop = False
+        self._seen = [name for name in images if transform is None or self._transform.sees(name)]
+        self._collate_crops = collate_fn is not None and image_type != "numpy"
+        if crop is None and images:
+            alpha = image_type == "pil" and any(field.channels in (2, 4) for field in images.values())
+            crop = self._transform.take_crop(resizes=not alpha)  # Pillow weights by alpha, and `crop=` does not
+            self._took_crop = crop is not None
+        self._transform.check_pipelines()
+        self._watcher = Watcher(self._transform)
+        lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
+        lazy += [name for name in images if self._collate_crops and name not in self._seen]
+        self.planner = planner = Planner(view, fields, crop, lazy)
+        self._whole_arrays = [name for name in self._seen if self.needed and crop is None and name not in lazy]
+
+        lists = [name for name in planner.columns if view.catalog.kind(name) in ("ragged", "npy", "json", "mixed")]
+        if not planner.several and not planner.sizes[0]:
+            lists += [name for name in images if not self._transform.sees(name)]
+        self._list_keys = {batch_key(name) for name in lists if name not in self._transform.per_field}
+
+    def reading(self, in_order: bool, batch_transform: Transform | None = None) -> Reading:
+        """What `stitch` has to know of a pass."""
+        transforms = [own for own in (self._transform, batch_transform) if own]
+        may_pad = self.collate_fn is not None or any(own.may_pad for own in transforms)
+        return Reading.of(in_order, self.planner.crops[0], may_pad, any(own.at_random for own in transforms))
+
+    def part(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
+        """A batch if the plan is a `whole` one, else its samples."""
+        samples = self.samples(planned, tiles)
+        return self.collate(samples, planned.items) if whole else samples
+
+    def preserving(self, with_globals: bool = True) -> AbstractContextManager[None]:
+        """For running users' code in the caller's own process."""
+        return self._transform.generators.preserved(with_globals)
+
+    def _bridged(self) -> AbstractContextManager[None]:
+        return bridges.installed() if self.planner.lazy else nullcontext()
+
+    def _following(self) -> AbstractContextManager[None]:
+        return objects.following_v2() if self.boxed.objects else nullcontext()
+
+    def collate(self, samples: list[Any], items: Items) -> Any:
+        with timed("transform"):
+            if self.collate_fn is not None:
+                with self._bridged(), self._following():
+                    batch = self.collate_fn(samples)
+                return delivered(batch) if self.planner.lazy else batch
+            batch = collate(samples, self._list_keys, bool(self.boxed.objects))
+        if isinstance(batch, dict) and items.padding is not None:
+            batch["padding"] = copied(items.padding)
+        return batch
+
+    def samples(self, planned: BatchPlan, tiles: list[TileBytes] | None = None, reseed: bool = True) -> list[Any]:
+        """The transformed samples, one after another. `reseed` seeds the global generators for each."""
+        view, transform, indices = self.planner.view, self._transform, planned.items.indices
+        lazy = {name: self._lazy(planned, name) for name in self.planner.lazy}
+        values, seeds = self.planner.values(planned), seeding.seeds(planned.items.keys).tolist()
+        found = {batch_key(name): [own.each() for own in crops] for name, crops in planned.objects.items()}
+        samples = []
+        with timed("transform"):
+            with self._bridged():
+                for row, images in enumerate(self._decoded(planned, tiles)):
+                    current_scope().check()
+                    with named(view, indices[row], transform.advice):
+                        sample = self._images(images, lazy, row) | self._values(planned, values, row)
+                        sample |= {key: self._objects(crops, planned.sizes[row], row) for key, crops in found.items()}
+                        if transform.whole is not None:
+                            sample["seed"] = seeds[row]
+                        if reseed:
+                            seeding.seed_globals(seeds[row])
+                        transform.generators.seed(seeds[row])
+                        samples.append(self._transformed(sample))
+            if lazy and not self._collate_crops:
+                return delivered(samples)
+            if lazy and transform.functions:  # what it has cropped will not be cropped much more
+                return loaded(samples, most_pixels=SMALL)
+        return samples
+
+    def _objects(self, crops: list[list[dict[str, np.ndarray]]], sizes: np.ndarray, row: int) -> Any:
+        targets: list[Any] = [own[row] for own in crops]
+        if self._transform.image_type not in ARRAY_TYPES:
+            targets = list(map(objects.as_bounding_boxes, map(as_tensors, targets), map(tuple, sizes.tolist())))
+        return per_crop(self.planner, targets)
+
+    def _transformed(self, sample: dict[str, Any]) -> Any:
+        cropped = list(self.boxed.plain_in(sample)) if self._took_crop else []
+        check = self._watcher.sample(sample)
+        with self._following():
+            result = self._transform(sample)
+        for key in (*cropped, *check(result)):
+            self.cautions.messages.setdefault(key, left_behind.plain_warning("transform", key))
+        return objects.map_targets(objects.settled, result) if self.boxed.objects and not self.collate_fn else result
+
+    def _lazy(self, planned: BatchPlan, name: str) -> LazyImages:
+        return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.cautions)
+
+    def _present(self, name: str, pixels: np.ndarray) -> Any:
+        return self._transform.present(name, pixels, self._transform.image_type if name in self._seen else "tensor")
+
+    def _decoded(self, planned: BatchPlan, tiles: list[TileBytes] | None) -> Iterator[Images]:
+        fields, reads = self.planner.view.catalog.images, planned.reads
+        if tiles is None:
+            with suppress(*DAMAGE):  # `read_images` meets it again, and finds the sample
+                tiles = [fetch(fields[read.field], read.plan) for read in reads]
+        planar = [self._transform.image_type == "tensor" or read.field not in self._seen for read in reads]
+        pixels = sum((read.boxes.sizes.prod(axis=1) for read in reads), np.zeros(len(planned), np.int64))
+        for rows in runs(pixels, _PIXELS_AT_ONCE):
+            some = planned[rows]
+            outs = [allocate(fields[r.field], r.boxes.sizes, planar=p) for r, p in zip(some.reads, planar, strict=True)]
+            own = tiles and [every[read.plan.tiles_of(rows)] for every, read in zip(tiles, reads, strict=True)]
+            read_images(self.planner, some, own, outs)
+            for row in range(len(some)):
+                images: Images = {}
+                for read, out in zip(reads, outs, strict=True):
+                    images.setdefault(read.field, []).append(out[row])
+                yield images
+
+    def _images(self, images: Images, lazy: dict[str, LazyImages], row: int) -> dict[str, Any]:
+        for name in self._whole_arrays:
+            height, width, _ = images[name][0].shape
+            if height * width >= LARGE:
+                self.cautions.whole_read(_REAL_ARRAYS, height, width)
+        return {
+            name: lazy[name].image(row)
+            if name in lazy
+            else per_crop(self.planner, [self._present(name, one) for one in images[name]])
+            for name in self.planner.image_fields
+        }
+
+    def _values(self, planned: BatchPlan, values: dict[str, Any], row: int) -> dict[str, Any]:
+        sample: dict[str, Any] = {}
+        for key, column in values.items():
+            value = column[row]
+            if isinstance(value, np.generic):
+                value = value.item() if value.dtype in (np.int64, np.float64, np.bool_) else value
+            elif isinstance(value, np.ndarray):
+                value = value.copy() if self._transform.image_type in ARRAY_TYPES else copied(value)
+            sample[key] = value
+        sample["index"] = int(planned.items.indices[row])
+        sample["box"] = per_crop(self.planner, [Box(*box) for box in planned.boxes[row].tolist()])
+        if planned.items.padding is not None:
+            sample["padding"] = bool(planned.items.padding[row])
+        return sample

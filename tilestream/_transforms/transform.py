@@ -1,0 +1,329 @@
+"""A user's `transform`: how it is called, and in what form it gets its images."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+
+from tilestream._common import one_of
+from tilestream._loader.batch import as_tensor
+from tilestream._sampling.crops import Chain
+from tilestream._storage.per_process import PerProcess
+from tilestream._transforms import adapters, objects
+from tilestream._transforms.advice import advice
+from tilestream._transforms.lazy.array_rules import inside_albumentations
+from tilestream._transforms.left_behind import left_behind_error, nested_boxes, size_of
+from tilestream._transforms.reach import reachable
+from tilestream._transforms.seeding import Generators
+
+IMAGE_TYPES = ("tensor", "pil", "numpy", "lazy")
+ARRAY_TYPES = ("numpy", "lazy")
+_LAST_SEARCH = 256  # generators are looked for before the first call, and after 1, 2, 4 and so on up to this many
+
+
+@dataclass
+class _Steps:
+    """What remains of a Compose."""
+
+    steps: list[Any]
+
+    def __call__(self, value: Any) -> Any:
+        for step in self.steps:
+            value = step(value)
+        return value
+
+
+def _augmented(pipeline: Any, targets: dict[str, Any]) -> dict[str, Any]:
+    """No users' code sees the results of a stock pipeline, so they can wait for the rest of the batch."""
+    with inside_albumentations() if adapters.is_stock_albumentations(pipeline) else nullcontext():
+        return pipeline(**targets)
+
+
+def _augmented_image(pipeline: Any, image: Any) -> Any:
+    return _augmented(pipeline, {"image": image})["image"]
+
+
+class _Found:
+    """What a search of the user's code found in this process."""
+
+    def __init__(self) -> None:
+        self.generators, self.searches, self.calls, self.v1, self.v2 = Generators(), 0, 0, False, False
+        self.warps = False
+
+
+class Boxed(NamedTuple):
+    """The keys of a sample that hold boxes."""
+
+    objects: list[str]
+    plain: list[str]
+    nested: list[str]
+    """Columns of dicts and lists, which may hold some."""
+
+    def plain_in(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """The boxes that are not objects, and so never move."""
+        found: dict[str, Any] = {key: nested_boxes(sample.get(key)) for key in self.nested} | {
+            key: sample.get(key) for key in self.plain
+        }
+        return {
+            key: own for key, own in found.items() if getattr(own, "ndim", isinstance(own, list | dict)) and len(own)
+        }
+
+
+class Transform:
+    """A function of a whole sample or batch, or one for each of some fields."""
+
+    def __init__(
+        self,
+        argument: str,
+        given: Any,
+        keys: Sequence[str],
+        masks: Mapping[str, bool],
+        several: bool,
+        boxed: "Boxed",
+        beside: Any = None,
+    ) -> None:
+        """`masks` says of each image field whether it is one, and `several` whether it holds a list of views.
+
+        `beside` is more of the user's code, which runs with this.
+        """
+        if boxed.objects and masks and adapters.is_albumentations(given):
+            given = objects.with_bbox_params(given)
+        self.argument, self.several = argument, several
+        self._code, self._found, self.boxed = (given, beside), PerProcess(_Found), boxed
+        self.image_fields = image_fields = list(masks)
+        self.masks = [name for name in masks if masks[name]]
+        self.pictures = [name for name in masks if not masks[name]]
+        self.whole: Callable[[Any], Any] | None = None
+        self.per_field: dict[str, Callable[[Any], Any]] = {}
+        if isinstance(given, Mapping):
+            self.per_field = {name: function for name, function in given.items() if function is not None}
+            if unknown := [name for name in given if name not in keys]:
+                raise ValueError(f"{argument} names {unknown[0]!r}, but the fields are {list(keys)}")
+        elif adapters.takes_one_image(given):
+            if len(image_fields) != 1:
+                raise ValueError(
+                    f"this {argument} takes one image, so {list(image_fields)} would not stay aligned; "
+                    f"use torchvision.transforms.v2, or {argument}={{field: pipeline}}"
+                )
+            self.per_field = {image_fields[0]: given}
+        else:
+            self.whole = given
+        if not all(map(callable, self.functions)):
+            raise TypeError(f"{argument} must be a function, or a dict from fields to functions, not {given!r}")
+        self._by_view = [function for function in self.functions if several and adapters.takes_one_view(function)]
+
+    def _searched(self, times: int) -> _Found:
+        if (found := self._found.get()).searches < times:
+            things = list(reachable(*self._code))
+            found.generators.add(things)
+            if not found.searches:
+                found.v1, found.v2 = any(map(adapters.is_v1, things)), any(map(adapters.is_v2, things))
+                found.warps = any(map(adapters.warps, things))
+            found.searches += 1
+        return found
+
+    @property
+    def generators(self) -> Generators:
+        """Those that the code keeps for itself, which every worker would otherwise replay."""
+        return self._searched(1).generators
+
+    @property
+    def warps(self) -> bool:
+        return self._searched(1).warps
+
+    def steps_on(self, field: str) -> list[Any]:
+        """As `adapters.stock_steps`."""
+        function = self.per_field.get(field, self.whole)
+        return (
+            []
+            if function is None
+            else adapters.stock_steps(function.steps if isinstance(function, _Steps) else function)
+        )
+
+    @cached_property
+    def _first_steps(self) -> list[Any]:
+        return [step for name in (self.pictures or self.masks)[:1] for step in self.steps_on(name)]
+
+    @cached_property
+    def moves(self) -> bool:
+        """Whether a library's step moves the first image."""
+        return any(map(adapters.moves_pixels, self._first_steps))
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether it may do more to the first image's frame than resize it."""
+        return any(
+            step is None or (adapters.moves_pixels(step) and not adapters.resizes(step)) for step in self._first_steps
+        )
+
+    @property
+    def at_random(self) -> bool:
+        return any(map(adapters.moves_at_random, self._first_steps))
+
+    def check_pipelines(self) -> None:
+        """Refuse those for single fields that are sure to leave another behind."""
+        for name in self.image_fields if self.whole is None else ():
+            steps = [step for step in self.steps_on(name) if adapters.moves_pixels(step)]
+            steps = [step for step in steps if not type(step).__name__.startswith("Pad")]  # perhaps right and below
+            shifting = [step for step in steps if not adapters.resizes(step)]
+            for key in (key for key in [*self.image_fields, *self.boxed.objects] if key != name):
+                random = any(map(adapters.moves_at_random, shifting)) and None not in self.steps_on(key)
+                moved = name in self.pictures and (steps if key in self.boxed.objects else shifting)
+                if random or (moved and key not in self.per_field):
+                    raise left_behind_error(self.argument, key, key in self.boxed.objects)
+
+    @cached_property
+    def needs_watching(self) -> bool:
+        """Whether only its results can show that all fields move alike."""
+        steps = [step for name in self.image_fields for step in self.steps_on(name)]
+        if None in steps or self.whole is None:
+            return None in steps or any(map(adapters.moves_pixels, steps))
+        follow = adapters.is_albumentations(self.whole) or (len(self.pictures) == 1 and self._takes_tensors)
+        return self.moves and not follow
+
+    @property
+    def _takes_tensors(self) -> bool:
+        return True
+
+    @property
+    def functions(self) -> list[Any]:
+        return [self.whole] if self.whole is not None else list(self.per_field.values())
+
+    def sees(self, field: str) -> bool:
+        return self.whole is not None or field in self.per_field
+
+    def tagged(self, field: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Mark a tensor for torchvision v2, which would otherwise transform only the first one that it finds."""
+        if field in self.masks:
+            return tensor.as_subclass(tv_tensors.Mask)
+        return tensor.as_subclass(tv_tensors.Image) if self.whole is not None and len(self.pictures) > 1 else tensor
+
+    def __call__(self, sample: dict[str, Any]) -> Any:
+        viewed = [*self.image_fields, *self.boxed.objects]
+        if self.whole is None:
+            result = {**sample, **{name: self._on_field(name, sample[name]) for name in self.per_field}}
+        elif self._by_view and isinstance(sample, Mapping) and (names := [n for n in viewed if n in sample]):
+            views = zip(*(sample[name] for name in names), strict=True)
+            results = [self._on_sample({**sample, **dict(zip(names, view, strict=True))}) for view in views]
+            result = {**results[0], **{name: [one[name] for one in results] for name in names}}
+        else:
+            result = self._on_sample(sample)
+        found = self._found.get()
+        found.calls += 1
+        self._searched(1 + min(found.calls, _LAST_SEARCH).bit_length())  # for pipelines that are built on first use
+        return result
+
+    def _on_sample(self, sample: dict[str, Any]) -> Any:
+        function: Any = self.whole
+        result = self._albumentations(sample) if adapters.is_albumentations(function) else function(sample)
+        if result is None:
+            raise TypeError("the transform returned None; it must return the sample")
+        return result
+
+    def _on_field(self, name: str, value: Any) -> Any:
+        function: Any = self.per_field[name]
+        on_image = partial(_augmented_image, function) if adapters.is_albumentations(function) else function
+        by_view = name in self.image_fields and isinstance(value, list) and any(f is function for f in self._by_view)
+        return list(map(on_image, value)) if by_view else on_image(value)
+
+    def _albumentations(self, sample: dict[str, Any]) -> dict[str, Any]:
+        pipeline: Any = self.whole
+        added = getattr(pipeline, "additional_targets", {})
+        names = {name: name for name in self.image_fields if name in added}
+        for fields, target in ((self.pictures, "image"), (self.masks, "mask")):
+            names |= dict.fromkeys(([name for name in fields if name not in added] or fields)[:1], target)
+        columns = (name for name in sample if name not in (*self.image_fields, *names.values()))
+        names |= {name: name for name in columns if name in getattr(pipeline, "available_keys", ())}
+        if left_out := [name for name in self.image_fields if name not in names]:
+            raise ValueError(f"albumentations would leave {left_out} behind; name them in its additional_targets")
+        if not self.boxed.objects:
+            result = _augmented(pipeline, {target: sample[name] for name, target in names.items()})
+            return {**sample, **{name: result[target] for name, target in names.items()}}
+        first = self.image_fields[0]
+        boxes = objects.AlbumentationsBoxes(
+            pipeline, {key: sample[key] for key in self.boxed.objects}, size_of(sample[first])
+        )
+        names = {name: target for name, target in names.items() if target not in boxes.arguments}
+        with boxes.watching():
+            result = _augmented(pipeline, {target: sample[name] for name, target in names.items()} | boxes.arguments)
+        moved = boxes.results(result["bboxes"], size_of(result[names[first]]))
+        return {**sample, **{name: result[target] for name, target in names.items()}, **moved}
+
+
+class SampleTransform(Transform):
+    def __init__(
+        self,
+        given: Any,
+        image_type: str,
+        keys: Sequence[str],
+        masks: Mapping[str, bool],
+        several: bool,
+        boxed: Boxed,
+        collate_fn: Any,
+    ) -> None:
+        super().__init__("transform", given, keys, masks, several, boxed, collate_fn)
+        self.image_type = one_of("image_type", image_type, IMAGE_TYPES)
+        for function in self.functions:
+            first = next(iter(adapters.steps_of(function)), None)
+            if adapters.is_albumentations(function) and image_type not in ARRAY_TYPES:
+                raise TypeError("albumentations works on NumPy arrays: pass image_type='numpy'")
+            converts = adapters.is_torchvision(first, "ToImage", "ToTensor", "ToPILImage", "Lambda")
+            if image_type in ARRAY_TYPES and adapters.is_v2(first) and not converts:
+                raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
+
+    @property
+    def _takes_tensors(self) -> bool:
+        return self.image_type not in ARRAY_TYPES
+
+    def check_plain_boxes(self, cropped: bool) -> None:
+        """albumentations moves a plain column named "bboxes", which must be in the pixels that it gets."""
+        if self.boxed.objects or not self.boxed.plain or "bboxes" not in getattr(self.whole, "processors", ()):
+            return
+        advice = "store them as ts.Objects(boxes, labels), which follow every crop"
+        if not (taken := [key for key in self.boxed.plain if key in getattr(self.whole, "available_keys", ())]):
+            raise ValueError(
+                f"albumentations takes boxes as 'bboxes', so it would leave {self.boxed.plain[0]!r} behind; {advice}"
+            )
+        if cropped:
+            raise ValueError(
+                f"{taken[0]!r} is a plain column, whose boxes do not follow crop=, windows or downsample; {advice}"
+            )
+
+    def take_crop(self, resizes: bool) -> Chain | None:
+        """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
+        if self.whole is not None and (peeled := adapters.peel(self.whole, bool(self.masks), resizes)):
+            self.whole = _Steps(peeled[1])
+            return peeled[0]
+        name = self.image_fields[0] if len(self.image_fields) == 1 else None
+        if name in self.per_field and (peeled := adapters.peel(self.per_field[name], bool(self.masks), resizes)):
+            self.per_field[name] = _Steps(peeled[1])
+            return peeled[0]
+        return None
+
+    def takes_lazy(self, field: str) -> bool:
+        """Real arrays were asked for by "numpy", but albumentations' own steps can be given lazy ones."""
+        return self.image_type != "numpy" or adapters.is_stock_albumentations(self.per_field.get(field, self.whole))
+
+    def advice(self, error: Exception) -> str:
+        return advice(error, self.image_type, self._searched(1).v1)
+
+    def present(self, field: str, pixels: np.ndarray, image_type: str) -> Any:
+        """(height, width, channels) pixels in the form that the transform takes."""
+        mask = field in self.masks
+        if image_type in ARRAY_TYPES:
+            return np.ascontiguousarray(pixels[..., 0] if mask else pixels)
+        if image_type == "tensor" or (mask and self._searched(1).v2):
+            return self.tagged(field, as_tensor(pixels, mask).contiguous())
+        if pixels.shape[2] > 4 or (pixels.shape[2] > 1 and pixels.dtype != np.uint8):
+            raise TypeError(f"Pillow has no mode for {pixels.shape[2]} channels of {pixels.dtype}")
+        image = Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+        if mask and image.mode == "L":
+            image = image.convert("P")  # Pillow never interpolates palette indices
+        image.info["tilestream_mask"] = mask
+        return image
