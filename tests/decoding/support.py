@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image
 
 from tilestream._ingest.readers import decode
-from tilestream._ingest.readers.files import File, Root
+from tilestream._ingest.readers.files import File, Folder
 
 
 def noise(*shape, dtype="uint8"):
@@ -28,7 +28,7 @@ def tiff(pixels, **options):
 
 def opened(item, *, mask=False, channels=None, colours=None):
     if isinstance(item, str | os.PathLike):
-        item = File(Root(), os.fspath(item))
+        item = File(Folder(), os.fspath(item))
     return decode(item, name="item 7", mask=mask, channels=channels, colours=colours)
 
 

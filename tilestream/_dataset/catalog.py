@@ -15,12 +15,12 @@ from tilestream._dataset.columns import ColumnReader
 from tilestream._dataset.readings import Readings
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.column import Column
-from tilestream._format.manifest import Categories, Images, Manifest, Role, StoredField
+from tilestream._format.manifest import Categories, Images, Role, Snapshot, StoredField
 from tilestream._format.part import Part
 from tilestream._format.root import read_root
 from tilestream._format.table import TableReader
 from tilestream._read import downsampling
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._schema.channels import common_channels, common_dtype
 from tilestream._schema.layout import from_column, upright_sizes
@@ -57,7 +57,7 @@ class Member:
     store: Store
     origin: Store
     """The same store without its caches."""
-    manifest: Manifest
+    manifest: Snapshot
     table: TableReader
     memory_bytes: int = 0
     """What it may spend on decoded pixels."""
@@ -67,7 +67,7 @@ class Member:
     """By how much its images are downsampled: all alike, or each by its own."""
 
     @classmethod
-    def uncached(cls, store: Store, manifest: Manifest) -> "Member":
+    def uncached(cls, store: Store, manifest: Snapshot) -> "Member":
         return cls(store, store, manifest, TableReader(store))
 
     @property
@@ -167,7 +167,7 @@ class Catalog:
             if other != first:
                 raise ValueError(f"the fields differ: {self.stores[0].url} has {first}, but {store.url} has {other}")
 
-    def _image_field(self, field: str) -> Field:
+    def _image_field(self, field: str) -> TiledField:
         images, roles = self._images(field), {stored.role for stored in self.stored(field)}
         role = Role.BANDS if Role.BANDS in roles else roles.pop()
         channels = common_channels((own.channels for own in images), role is Role.BANDS, None)
@@ -178,7 +178,7 @@ class Catalog:
             }
             raise ValueError(f"the images of {field!r} cannot be read as one set: {', '.join(sorted(kinds))}")
         parts = [(number, part) for number, own in enumerate(images) for part in own.used_parts]
-        return Field(role, channels, dtype, self.stores, parts)
+        return TiledField(role, channels, dtype, self.stores, parts)
 
     def _class_ids_of(self, field: str) -> list[np.ndarray]:
         """For each store, what its own ids are here."""

@@ -6,11 +6,11 @@ import numpy as np
 
 from tilestream._format.chunks import CHECKSUM_SIZE
 from tilestream._read.fetch import checked, fetch
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._read.plan import WINDOW, locate
 
 
-def tiles_under(field: Field, layout: np.ndarray, box: tuple[int, int, int, int]) -> list[bytes]:
+def tiles_under(field: TiledField, layout: np.ndarray, box: tuple[int, int, int, int]) -> list[bytes]:
     """For a layout of one row, and a box of the stored image. They come row by row."""
     windows = np.zeros(1, WINDOW)
     windows["level"], windows["row"] = field.first_level[layout["part"][0]], layout["row"][0]
@@ -19,7 +19,7 @@ def tiles_under(field: Field, layout: np.ndarray, box: tuple[int, int, int, int]
     return list(checked(field, plan, fetch(field, plan)).each(CHECKSUM_SIZE))
 
 
-def jpeg_file(field: Field, layout: np.ndarray) -> bytes:
+def jpeg_file(field: TiledField, layout: np.ndarray) -> bytes:
     """For a layout of one row."""
     from tilestream._codecs.jpeg import cut  # numba takes a while to import, and only JPEGs need it
 

@@ -20,16 +20,16 @@ _POSITIONS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class Found:
+class ObjectRows:
     """The objects of some samples, end to end."""
 
     columns: dict[str, np.ndarray]
     """"boxes", "labels" and the attributes."""
     bounds: np.ndarray
 
-    def __getitem__(self, rows: slice) -> "Found":
+    def __getitem__(self, rows: slice) -> "ObjectRows":
         bounds = self.bounds[rows.start : rows.stop + 1]
-        return Found({key: own[bounds[0] : bounds[-1]] for key, own in self.columns.items()}, bounds - bounds[0])
+        return ObjectRows({key: own[bounds[0] : bounds[-1]] for key, own in self.columns.items()}, bounds - bounds[0])
 
     def each(self) -> list[dict[str, np.ndarray]]:
         """A dict for each sample, whose arrays are the caller's own."""
@@ -111,7 +111,7 @@ def attributes(catalog: Catalog, field: str) -> dict[str, np.dtype]:
     return found
 
 
-def _gathered(catalog: Catalog, field: str, samples: np.ndarray, kept: Near, boxes: np.ndarray) -> Found:
+def _gathered(catalog: Catalog, field: str, samples: np.ndarray, kept: Near, boxes: np.ndarray) -> ObjectRows:
     bounds = kept.rows.searchsorted(np.arange(len(samples) + 1))
     labels = catalog.shared_ids(field, kept.values[:, 4].astype(np.int64), samples[kept.rows])
     columns = {"boxes": boxes, "labels": labels}
@@ -124,7 +124,7 @@ def _gathered(catalog: Catalog, field: str, samples: np.ndarray, kept: Near, box
             for values, a, b in zip(stored, bounds[rows].tolist(), bounds[rows + 1].tolist(), strict=True):
                 if len(values):
                     column[a:b] = values[kept.numbers[a:b]]
-    return Found(columns, bounds)
+    return ObjectRows(columns, bounds)
 
 
 def _joined(parts: list[Near]) -> Near:
@@ -132,7 +132,7 @@ def _joined(parts: list[Near]) -> Near:
     return Near(*map(np.concatenate, zip(empty, *parts, strict=True)))
 
 
-def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: Boxes) -> Found:
+def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: Boxes) -> ObjectRows:
     """In each box's delivered pixels: clipped, with the share that is left as "visibility", and none that is empty."""
     factors = catalog.factors(samples)[:, None]
     visible, origin, pitch = (own * factors for own in boxes.mapping())
@@ -153,7 +153,7 @@ def _areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
-def of_view(view: View, field: str, positions: np.ndarray) -> Found:
+def of_view(view: View, field: str, positions: np.ndarray) -> ObjectRows:
     """Whole images have them as they are stored, at the view's scale. Windows have them as crops do."""
     catalog, samples = view.catalog, view.samples(positions)
     if view.windows is not None:
@@ -165,7 +165,7 @@ def of_view(view: View, field: str, positions: np.ndarray) -> Found:
     return _gathered(catalog, field, samples, every, boxes.astype(np.float32))
 
 
-def in_pieces(view: View, field: str) -> Iterator[tuple[np.ndarray, Found]]:
+def in_pieces(view: View, field: str) -> Iterator[tuple[np.ndarray, ObjectRows]]:
     """All of a view's, some positions at a time."""
     for start in range(0, len(view), _POSITIONS_AT_ONCE):
         positions = np.arange(start, min(start + _POSITIONS_AT_ONCE, len(view)))

@@ -14,7 +14,7 @@ from tilestream._dataset.upkeep import stretches
 from tilestream._dataset.view import View
 from tilestream._format import chunks, shard
 from tilestream._format.column import Column
-from tilestream._format.manifest import Manifest
+from tilestream._format.manifest import Snapshot
 from tilestream._format.part import Part
 from tilestream._format.piece import Piece
 from tilestream._format.root import read_root
@@ -84,7 +84,7 @@ def _require_current(catalog: Catalog, damage: _Damage) -> None:
             )
 
 
-def _is_all_in(member: Member, now: Manifest) -> bool:
+def _is_all_in(member: Member, now: Snapshot) -> bool:
     columns = [column for _, column in now.columns]
     return all(any(new.starts_with(old) for new in columns) for _, old in member.manifest.columns)
 

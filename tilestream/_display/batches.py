@@ -8,13 +8,13 @@ from PIL import Image
 
 from tilestream._common import counted
 from tilestream._display import boxes, colours
-from tilestream._display.picture import Panel, Picture, shown
+from tilestream._display.picture import Figure, Panel, shown
 from tilestream._display.unpack import Contents, channels_last, to_numpy, unpack
 
 _MOST_PANELS, _SIDE = 32, 128
 
 
-def show_batch(batch: Any, classes: Sequence[str] | None = None) -> Picture:
+def show_batch(batch: Any, classes: Sequence[str] | None = None) -> Figure:
     """The first samples of a batch. It holds only class ids, so names need `classes`."""
     contents = unpack(batch)
     fields = contents.pictures or contents.masks
@@ -28,7 +28,7 @@ def show_batch(batch: Any, classes: Sequence[str] | None = None) -> Picture:
             caption = [f"{heading} ({name})" if len(layers) > 1 else heading, *([] if number else details)]
             panels += [Panel(image, caption) for image in images[row : row + 1]]
     title = f"A batch of {counted(total, 'sample')}" + (f", the first {count}" if count < total else "")
-    return shown(Picture(title, panels))
+    return shown(Figure(title, panels))
 
 
 def _layers(contents: Contents, count: int, classes: Sequence[str] | None) -> dict[str, list[Image.Image]]:

@@ -36,7 +36,7 @@ def panels_html(panels: Sequence[Panel]) -> str:
     return markup.side_by_side((panel.html() for panel in panels), _GAP)
 
 
-class Picture:
+class Figure:
     """Images with captions under a title. `save` writes them to a file."""
 
     def __init__(self, title: str, panels: Sequence[Panel]) -> None:
@@ -84,7 +84,7 @@ class Picture:
         return sheet
 
 
-def shown(picture: Picture) -> Picture:
+def shown(picture: Figure) -> Figure:
     """Draw it now if this is a notebook, so that `show` also works in a loop or in the middle of a cell."""
     if hasattr(_shell(), "kernel"):
         picture._ipython_display_()

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilestream._common import counted
 from tilestream._dataset.view import View
-from tilestream._display.picture import Picture, shown
+from tilestream._display.picture import Figure, shown
 from tilestream._display.thumbnails import sample_panels, spread
 from tilestream._display.tile_map import tile_map
 
@@ -13,7 +13,7 @@ _BY_DEFAULT, _MOST = 12, 64
 _MOST_PIXELS = 50_000_000
 
 
-def show_samples(view: View, index: Any = None, box: Sequence[int] | None = None) -> Picture:
+def show_samples(view: View, index: Any = None, box: Sequence[int] | None = None) -> Figure:
     """A spread of samples or the chosen ones; with `box`, the tiles that it touches in one."""
     index = index.tolist() if hasattr(index, "cpu") else index  # a batch's "index", on any device
     positions = spread(len(view), _BY_DEFAULT) if index is None else view.positions(index)
@@ -25,4 +25,4 @@ def show_samples(view: View, index: Any = None, box: Sequence[int] | None = None
     if len(positions) > _MOST:
         title += f", the first of the {len(positions):,} asked for"
     side = 512 if len(positions) == 1 else 256 if len(positions) <= 4 else 160
-    return shown(Picture(title, sample_panels(view, positions[:_MOST], side, _MOST_PIXELS)))
+    return shown(Figure(title, sample_panels(view, positions[:_MOST], side, _MOST_PIXELS)))

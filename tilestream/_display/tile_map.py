@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 
 from tilestream._common import counted, format_bytes, whole_number
 from tilestream._dataset.view import View
-from tilestream._display.picture import Panel, Picture
+from tilestream._display.picture import Figure, Panel
 from tilestream._display.thumbnails import captions, read_layers
 from tilestream._schema import orientation
 from tilestream._schema.box import moved, sizes, starts
@@ -17,7 +17,7 @@ _CLOSEST_LINES = 4  # screen pixels; a denser grid would hide the image
 _TILE_COLOUR, _BOX_COLOUR = (255, 214, 10), (255, 45, 85)
 
 
-def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
+def tile_map(view: View, position: int, box: Sequence[int]) -> Figure:
     field, positions = view.catalog.first_field, np.array([position])
     layout = view.catalog.layout(field, view.samples(positions))
     window = view.boxes(field, positions, layout)[0]
@@ -43,7 +43,7 @@ def tile_map(view: View, position: int, box: Sequence[int]) -> Picture:
     title = f"The box touches {count:,} of {counted(total, 'tile')} ({count / total:.1%}){stored}"
     facts = f"{size[0]:,} x {size[1]:,}, {part.codec} tiles of {part.tile} x {part.tile}"
     place = "{} x {} at top {}, left {}".format(*(corners[2:] - corners[:2]), *corners[:2])
-    return Picture(
+    return Figure(
         title,
         [
             Panel(_draw(image, edges, touched, in_image), [*captions(view, positions)[0], facts]),

@@ -15,7 +15,7 @@ from tilestream._common import MB
 from tilestream._dataset.jpeg_files import tiles_under
 from tilestream._ingest.readers import exif, gdal
 from tilestream._ingest.readers.tiff.info import GDAL_METADATA, GDAL_NODATA
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._schema.info import Info
 
 _STRETCH_BYTES = 16 * MB
@@ -80,7 +80,7 @@ def _write(file: BinaryIO, tiles: Any, valid: Read | None, size: tuple[int, int]
             )
 
 
-def write_jpeg_tiles(file: BinaryIO, field: Field, layout: np.ndarray, info: Info, valid: Read | None) -> None:
+def write_jpeg_tiles(file: BinaryIO, field: TiledField, layout: np.ndarray, info: Info, valid: Read | None) -> None:
     """A whole image of independent tiles, which go into the file as they are."""
     part, (height, width), turn = (
         field.part(layout["part"][0]),

@@ -136,7 +136,7 @@ class Retired:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Snapshot:
     generation: int = 0
     """The number of commits so far, overwritten ones included."""
     fields: dict[str, StoredField] = field(default_factory=dict)

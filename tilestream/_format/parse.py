@@ -15,9 +15,9 @@ from tilestream._format.manifest import (
     MAX_SIDE,
     Images,
     Ingested,
-    Manifest,
     Retired,
     Role,
+    Snapshot,
     StoredField,
 )
 from tilestream._format.part import MAX_TILE, MIN_TILE, Part
@@ -29,10 +29,10 @@ MAX_CHUNK_BYTES = 1 << 30
 MAX_INDEX_ENTRIES = 1 << 16
 
 
-def manifest(content: dict[str, Any]) -> Manifest:
+def manifest(content: dict[str, Any]) -> Snapshot:
     """Format 2 lacks the keys that are optional here."""
     retired, depth = content["retired"], content.get("class_depth")
-    return Manifest(
+    return Snapshot(
         number("generation", content["generation"], 1, MAX_SAMPLES),
         {stored["name"]: _field(stored) for stored in content["fields"]},
         tuple(map(ingested, content["ingests"])),
@@ -46,7 +46,7 @@ def manifest(content: dict[str, Any]) -> Manifest:
     )
 
 
-def check_rows(parsed: Manifest) -> None:
+def check_rows(parsed: Snapshot) -> None:
     if not parsed.images or not parsed.count:
         raise ValueError("it has no images")
     for name, stored in parsed.fields.items():

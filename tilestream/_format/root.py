@@ -7,7 +7,7 @@ from typing import Any
 import google_crc32c
 
 from tilestream._format import parse, version_1, zarr_metadata
-from tilestream._format.manifest import Manifest
+from tilestream._format.manifest import Snapshot
 from tilestream._storage import Store
 from tilestream._storage.backup import read_whole
 from tilestream.errors import CorruptError
@@ -20,7 +20,7 @@ ATTRIBUTE = "tilestream"
 class Root:
     """The root as it was read."""
 
-    manifest: Manifest | None = None
+    manifest: Snapshot | None = None
     version: str | None = None
     """The store's token for a conditional write."""
     document: dict[str, Any] = field(default_factory=dict)
@@ -47,7 +47,7 @@ def _parse(store: Store, found: tuple[bytes, str] | None) -> Root:
         raise CorruptError(f"{store.describe(zarr_metadata.NAME)} cannot be read: {reason}. {repair}") from error
 
 
-def write_root(store: Store, root: Root, manifest: Manifest) -> None:
+def write_root(store: Store, root: Root, manifest: Snapshot) -> None:
     """Replace the manifest, keeping the root's other attributes. `ConflictError` if it changed since it was read."""
     content = {"version": VERSION, **asdict(manifest)}
     content["fields"] = [{"name": name, **stored} for name, stored in content["fields"].items()]
@@ -59,7 +59,7 @@ def _checksum(content: dict[str, Any]) -> int:
     return google_crc32c.value(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _decode(content: dict[str, Any]) -> Manifest:
+def _decode(content: dict[str, Any]) -> Snapshot:
     if content["version"] not in range(1, VERSION + 1):
         raise ValueError(f"its format is version {content['version']!r}, not 1 to {VERSION}; upgrade tilestream")
     manifest = version_1.manifest(content) if content["version"] == 1 else parse.manifest(content)

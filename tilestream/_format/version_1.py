@@ -6,12 +6,12 @@ from typing import Any
 
 from tilestream._format import parse
 from tilestream._format.column import Column
-from tilestream._format.manifest import MAX_SAMPLES, Manifest, Role, StoredField, is_mask
+from tilestream._format.manifest import MAX_SAMPLES, Role, Snapshot, StoredField, is_mask
 from tilestream._format.piece import CLASS_KINDS
 from tilestream._schema.channels import common_channels, common_dtype
 
 
-def manifest(content: dict[str, Any]) -> Manifest:
+def manifest(content: dict[str, Any]) -> Snapshot:
     segments, classes = content["segments"], tuple(content["classes"])
     ingests = tuple(map(parse.ingested, segments))
     if not segments or any({*s["images"], *s["columns"]} != set(content["fields"]) for s in segments):
@@ -27,7 +27,7 @@ def manifest(content: dict[str, Any]) -> Manifest:
             column = _column(segment["columns"][name] for segment in segments)
             named = column.pieces[0].kind in CLASS_KINDS
             fields[name] = StoredField(Role.COLUMN, {"values": column}, classes if named else ())
-    return Manifest(
+    return Snapshot(
         parse.number("generation", content["generation"], 1, MAX_SAMPLES),
         fields,
         ingests,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._format.manifest import Categories, Manifest
+from tilestream._format.manifest import Categories, Snapshot
 from tilestream._schema.info import NO_INFO, Info
 
 
@@ -106,7 +106,7 @@ class Source:
     """Sentences for the closing report."""
     skipped: list[list[str]] = field(default_factory=list)
     """The name of each file that may hold an image but is no sample, and why."""
-    settle_depth: Callable[[Manifest, Collection[str]], int | None] | None = None
+    settle_depth: Callable[[Snapshot, Collection[str]], int | None] | None = None
     """If its folders may be classes: chooses their depth for a store and `classes=`. Its records then follow that."""
     doubt: str | None = None
     """An error about its labels, which `classes=` settles."""

@@ -3,13 +3,13 @@
 from collections import Counter
 
 from tilestream._common import counted, format_bytes, format_sizes
-from tilestream._format.manifest import Manifest, Role
+from tilestream._format.manifest import Role, Snapshot
 
 _SKIPS_SHOWN = 5
 _GROWTH, _NEGLIGIBLE_BYTES = 1.3, 64 << 10
 
 
-def growth(new: Manifest, source_bytes: int) -> list[str]:
+def growth(new: Snapshot, source_bytes: int) -> list[str]:
     """A remark, if pictures that had to be decoded take far more room than their files."""
     stored = sum(images.stored_bytes for images in new.images.values())
     pictures = [images for name, images in new.images.items() if new.fields[name].role is not Role.MASK]
@@ -29,7 +29,7 @@ def growth(new: Manifest, source_bytes: int) -> list[str]:
 
 def closing_report(
     url: str,
-    new: Manifest,
+    new: Snapshot,
     total: int,
     source_bytes: int,
     remarks: list[str],

@@ -11,7 +11,7 @@ from tilestream._dataset.catalog import Catalog, Member
 from tilestream._dataset.verify import verify, verify_shared_shards
 from tilestream._dataset.view import View
 from tilestream._format.column import Column
-from tilestream._format.manifest import MAX_SAMPLES, Ingested, Manifest, without_types
+from tilestream._format.manifest import MAX_SAMPLES, Ingested, Snapshot, without_types
 from tilestream._format.piece import flatten
 from tilestream._ingest.changes import dropped, new_files, views
 from tilestream._ingest.changes.repack import repack
@@ -61,7 +61,7 @@ class Ingest:
     def _change(self, commit: Commit, view: View | None, as_samples: Callable[..., Source]) -> str:
         check_destination(self._store, commit.root)
         current = commit.current
-        base = current if self._mode.startswith("append") else Manifest()
+        base = current if self._mode.startswith("append") else Snapshot()
         # A repeated call has to find the name that its first one gave, which in format 2 may be "mask".
         stored = base.fields or {
             name: own for name, own in current.fields.items() if (name, self._mode) == ("mask", "create")
@@ -103,7 +103,7 @@ class Ingest:
             base = replace(base, dropped=dropped.written(gone, commit.writer))
         return self._build(source, commit, base, only_new, keep_previous=own or bool(base.fields))
 
-    def _with_class_depth(self, base: Manifest, source: Source) -> Manifest:
+    def _with_class_depth(self, base: Snapshot, source: Source) -> Snapshot:
         """A copy keeps its store's."""
         depth = source.view.catalog.members[0].manifest.class_depth if source.view is not None else None
         if source.settle_depth:
@@ -111,7 +111,7 @@ class Ingest:
         return base if base.class_depth is not None else replace(base, class_depth=depth)
 
     def _build(
-        self, source: Source, commit: Commit, base: Manifest, only_new: new_files.NewFiles | None, keep_previous: bool
+        self, source: Source, commit: Commit, base: Snapshot, only_new: new_files.NewFiles | None, keep_previous: bool
     ) -> str:
         self._can_restart = source.view is None and bool(source.fingerprint or source.again)
         collector = Collector(base, self._options, source, commit.writer)
@@ -166,7 +166,7 @@ class Ingest:
                 bar.update(len(job.records))
 
     def _skipped(
-        self, commit: Commit, base: Manifest, collector: Collector, only_new: new_files.NewFiles | None
+        self, commit: Commit, base: Snapshot, collector: Collector, only_new: new_files.NewFiles | None
     ) -> Column:
         """A file that was skipped before and is tried again is listed once at most."""
         kept, entries = base.skipped, collector.skipped
@@ -179,15 +179,15 @@ class Ingest:
                 kept, entries = Column(), standing + entries
         return kept + commit.writer.write("", "skipped", flatten("json", entries)) if entries else kept
 
-    def _unlisted(self, base: Manifest, skipped: list[list[str]]) -> list[list[str]]:
+    def _unlisted(self, base: Snapshot, skipped: list[list[str]]) -> list[list[str]]:
         """Of a source's other files, those that no earlier ingest has listed."""
         listed = set(self._catalog(base).skipped()) if skipped and base.fields else set()
         return [entry for entry in skipped if entry[0] not in listed]
 
-    def _catalog(self, manifest: Manifest) -> Catalog:
+    def _catalog(self, manifest: Snapshot) -> Catalog:
         return Catalog([Member.uncached(self._store, manifest)])
 
-    def _has_already(self, current: Manifest, source: Source, as_samples: Callable[[], Source]) -> bool:
+    def _has_already(self, current: Snapshot, source: Source, as_samples: Callable[[], Source]) -> bool:
         if self._is_repeat(current, self._foresee(source)):
             return True
         # The first release knew a copy of a view by its pixels, which are worth reading only if it may have made one.
@@ -207,7 +207,7 @@ class Ingest:
             deque(walk, maxlen=0)
         return walk.fingerprint
 
-    def _is_repeat(self, current: Manifest, fingerprint: str | None) -> bool:
+    def _is_repeat(self, current: Snapshot, fingerprint: str | None) -> bool:
         if fingerprint is None:
             return False
         if self._mode == "overwrite":  # over a store of another mode or release, this is a request to rebuild it
@@ -223,7 +223,7 @@ class Ingest:
             )
         return bool(earlier) and self._is_sound(current)
 
-    def _is_sound(self, current: Manifest) -> bool:
+    def _is_sound(self, current: Snapshot) -> bool:
         """Overwriting repairs a damaged store. The other modes cannot, so they raise."""
         view = View(self._catalog(current), range(current.count))
         if self._mode != "overwrite":

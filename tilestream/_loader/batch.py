@@ -13,7 +13,7 @@ from tilestream._loader.prefetch import Fetched
 from tilestream._loader.resample import resample_quickly
 from tilestream._read.decode import Out
 from tilestream._read.fetch import TileBytes, fetch
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._read.read import read_into, read_masks
 from tilestream._read.resize import resample_valid
 from tilestream._sampling.boxes import Boxes, DefaultFill
@@ -62,7 +62,7 @@ def copied(value: Any) -> Any:
     return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
 
 
-def allocate(field: Field, sizes: np.ndarray, stacked: bool = False, planar: bool = True) -> Out:
+def allocate(field: TiledField, sizes: np.ndarray, stacked: bool = False, planar: bool = True) -> Out:
     """Room for images, seen as (height, width, channels). It is one array if `stacked` and their sizes agree."""
 
     def empty(*shape: int) -> np.ndarray:
@@ -92,7 +92,7 @@ def read_images(planner: Planner, plan: BatchPlan, tiles: list[TileBytes] | None
     blaming(planner.view, plan.items.indices, attempt)
 
 
-def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
+def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
     first, *later = read.boxes.stages
     pixels = allocate(field, first.sizes, planar=False) if later else out
     levels = read.plan.windows["level"]
@@ -118,7 +118,7 @@ def _render(field: Field, read: Read, tiles: TileBytes, out: Out) -> None:
                 masks[i] = None if mask is None else resample_valid(resample_quickly, np.uint8(0), mask, *resize)
 
 
-def _padded(stage: Boxes, field: Field, out: Out, levels: np.ndarray) -> Out:
+def _padded(stage: Boxes, field: TiledField, out: Out, levels: np.ndarray) -> Out:
     """Pad the outputs, and return where their pixels go."""
     if stage.fill is None:
         return out

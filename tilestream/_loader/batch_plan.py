@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._dataset.aiming.targets import targets_on
-from tilestream._dataset.objects import Found, in_boxes
+from tilestream._dataset.objects import ObjectRows, in_boxes
 from tilestream._dataset.subsets import snap
 from tilestream._dataset.view import View
 from tilestream._loader.crop_checks import CropChecks
@@ -51,7 +51,7 @@ class BatchPlan:
     layouts: dict[str, np.ndarray]
     sizes: np.ndarray
     """(samples, crops, 2), as the first image field is delivered."""
-    objects: dict[str, list[Found]]
+    objects: dict[str, list[ObjectRows]]
     """By field and by crop."""
 
     def __len__(self) -> int:

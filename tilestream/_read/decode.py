@@ -14,7 +14,7 @@ from tilestream._codecs.jpeg.kernel import call, loading
 from tilestream._codecs.jpeg.splice import Splicer
 from tilestream._format import chunks
 from tilestream._read.fetch import TileBytes, checked
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._read.plan import ReadPlan
 from tilestream._schema import orientation
 from tilestream.errors import CorruptError
@@ -26,7 +26,7 @@ _DECODE_ERRORS = (ValueError, RuntimeError, IndexError, ZeroDivisionError, struc
 _BYTES_AT_ONCE = 2 << 20
 
 
-def decode_into(field: Field, plan: ReadPlan, tiles: TileBytes, out: Out) -> None:
+def decode_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out) -> None:
     """Write each window's `decoded` box to its place in `out`."""
     tiles, windows = checked(field, plan, tiles), plan.windows
     rows = np.flatnonzero(windows["tile_count"])
@@ -41,7 +41,7 @@ def decode_into(field: Field, plan: ReadPlan, tiles: TileBytes, out: Out) -> Non
         _in_groups(_zstd, field, plan, tiles, zstd[at], out)
 
 
-def _kernel(field: Field, plan: ReadPlan, tiles: TileBytes, rows: np.ndarray, out: Out) -> np.ndarray:
+def _kernel(field: TiledField, plan: ReadPlan, tiles: TileBytes, rows: np.ndarray, out: Out) -> np.ndarray:
     """Returns the rows that are left for libjpeg: all until the kernel is ready, then those that it does not take."""
     kernel, scaled = loading.kernel(), plan.windows["shrink"][rows] > 1
     if kernel is None or scaled.all():
@@ -99,7 +99,7 @@ def _tile_by_tile(
 
 
 def _in_groups(
-    decode: Callable[..., None], field: Field, plan: ReadPlan, tiles: TileBytes, rows: np.ndarray, out: Out
+    decode: Callable[..., None], field: TiledField, plan: ReadPlan, tiles: TileBytes, rows: np.ndarray, out: Out
 ) -> None:
     """A call costs as much as several small windows, so it takes as many as fit in little memory."""
     if not len(rows):
@@ -123,7 +123,7 @@ def _in_groups(
             raise CorruptError(f"{field.describe(shard)} is corrupt: {error}; {chunks.REPAIR}") from error
 
 
-def _libjpeg(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
+def _libjpeg(field: TiledField, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
     sides = field.facts["tile"][windows["level"]]
     splicer = Splicer(list(tiles.each()), sides, windows["decoded"], windows["image_size"])
     for i, (shrink, turn) in enumerate(windows[["shrink", "orientation"]].tolist()):
@@ -131,7 +131,7 @@ def _libjpeg(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarr
         copy_pixels(orientation.upright(splicer.pixels(i, shrink, rgbx=target.shape[2] > 2), turn), target)
 
 
-def _libjpeg_by_tile(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
+def _libjpeg_by_tile(field: TiledField, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
     sides = field.facts["tile"][windows["level"]]
     owner, _, boxes, corners = _Pieces.of(windows["decoded"], sides, windows["tile_count"])
     splicer = Splicer(list(tiles.each()), sides[owner], boxes, np.tile(sides[owner, None], 2))
@@ -142,7 +142,7 @@ def _libjpeg_by_tile(field: Field, windows: np.ndarray, tiles: TileBytes, rows: 
         copy_pixels(pixels, target[: pixels.shape[0], : pixels.shape[1]])
 
 
-def _zstd(field: Field, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
+def _zstd(field: TiledField, windows: np.ndarray, tiles: TileBytes, rows: np.ndarray, out: Out) -> None:
     part, boxes = field.levels[windows["level"][0]][1], windows["decoded"]
     side, dtype = part.tile, np.dtype(part.dtype)
     shape = (side, side, part.channels)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._schema import orientation
 
 _TOLERANCE = 1.02
@@ -33,7 +33,7 @@ class Levels(NamedTuple):
     """Where in the level the first mean starts. The upright image's corner may be another than the stored one's."""
 
 
-def choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray) -> Levels:
+def choose_levels(field: TiledField, layout: np.ndarray, scale: np.ndarray) -> Levels:
     """The nearest finer level for windows that can be reduced by a further `scale`. Arrays have a column or two."""
     factors, reductions = layout["factor"][:, None], field.reductions[layout["part"]]
     wanted, tolerance = factors * scale, 1 if field.mask else _TOLERANCE

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilestream._arrays import runs
 from tilestream._format import chunks
-from tilestream._read.field import Field, Shard
+from tilestream._read.field import Shard, TiledField
 from tilestream._read.plan import ReadPlan, whole_images
 from tilestream._storage import read_from
 from tilestream._storage.scope import timed
@@ -93,7 +93,7 @@ def merge(plans: Sequence[ReadPlan], gap: int = 0, rows_together: int | None = N
     )
 
 
-def fetch(field: Field, plan: ReadPlan) -> TileBytes:
+def fetch(field: TiledField, plan: ReadPlan) -> TileBytes:
     """Read a plan's tiles now, all at once."""
     merged = merge([plan])
     with timed("fetch"):
@@ -102,7 +102,7 @@ def fetch(field: Field, plan: ReadPlan) -> TileBytes:
     return TileBytes([buffers[number] for number in numbers.tolist()], starts, ends)
 
 
-def checked(field: Field, plan: ReadPlan, tiles: TileBytes) -> TileBytes:
+def checked(field: TiledField, plan: ReadPlan, tiles: TileBytes) -> TileBytes:
     """The tiles, once their checksums hold. One that fails is read again, in case a cache or the network damaged it."""
     if chunks.all_intact(tiles.each()):
         return tiles
@@ -114,7 +114,7 @@ def checked(field: Field, plan: ReadPlan, tiles: TileBytes) -> TileBytes:
     return TileBytes(mended, np.zeros_like(tiles.starts), tiles.ends - tiles.starts)
 
 
-def fill_caches(field: Field, layout: np.ndarray, overviews: bool) -> None:
+def fill_caches(field: TiledField, layout: np.ndarray, overviews: bool) -> None:
     """Bring whole images into the stores' caches, as far as those have room."""
     layout = np.unique(layout) if any(store.room() for store in field.stores) else layout[:0]
     for some in runs(layout["size"].prod(axis=1), _PIXELS_FILLED_AT_ONCE):

@@ -31,11 +31,11 @@ def _facts(level: Part, masked: bool) -> tuple[int, ...]:
 
 class Shard(NamedTuple):
     store: int
-    """Its place in `Field.stores`."""
+    """Its place in `TiledField.stores`."""
     key: str
 
 
-class Field:
+class TiledField:
     """Its `parts` come with their store's number, in the order in which layouts number them.
 
     A *level* is a part, one of its overviews, or the mask of either. Levels are numbered through all parts.

@@ -13,7 +13,7 @@ from tilestream._arrays import expand, gather, sorted_groups
 from tilestream._format import chunks, shard
 from tilestream._format.part import FINEST_REDUCTION, Part
 from tilestream._read.downsampling import choose_levels
-from tilestream._read.field import Field, Shard
+from tilestream._read.field import Shard, TiledField
 from tilestream._read.reduce import SHARP_REACH
 from tilestream._schema import orientation
 from tilestream._storage import read_from
@@ -86,7 +86,7 @@ class ReadPlan:
         return slice(self.first_tile[rows.start], self.first_tile[rows.stop])
 
 
-def plan(field: Field, wanted: Windows) -> ReadPlan:
+def plan(field: TiledField, wanted: Windows) -> ReadPlan:
     layout, turn, shown = wanted.layout, wanted.layout["orientation"], wanted.layout["shown"]
     boxes = orientation.to_stored(wanted.boxes, shown, turn)
     windows = np.zeros(len(boxes), WINDOW)
@@ -114,7 +114,7 @@ def plan(field: Field, wanted: Windows) -> ReadPlan:
     return locate(field, windows)
 
 
-def _choose_levels(field: Field, layout: np.ndarray, scale: np.ndarray, windows: np.ndarray) -> np.ndarray:
+def _choose_levels(field: TiledField, layout: np.ndarray, scale: np.ndarray, windows: np.ndarray) -> np.ndarray:
     """Fill in how windows that can be reduced by `scale` are read. Returns the shown pixels to one that is read."""
     first = field.first_level[layout["part"]]
     level = first + (field.reductions[layout["part"]] <= scale).sum(axis=1) - 1
@@ -155,7 +155,7 @@ def _use_cache(windows: np.ndarray, cached: np.ndarray, held: np.ndarray) -> Non
     current_scope().add(cache_hits=int(cached.sum()) - len(first))
 
 
-def whole_images(field: Field, layout: np.ndarray, overviews: bool) -> ReadPlan:
+def whole_images(field: TiledField, layout: np.ndarray, overviews: bool) -> ReadPlan:
     """Every tile of some images."""
     image, rung, _ = expand(field.level_counts[layout["part"]] if overviews else np.ones(len(layout), np.int64))
     windows = np.zeros(len(image), WINDOW)
@@ -180,7 +180,7 @@ def on_reduced_pixels(boxes: np.ndarray, sizes: np.ndarray, layout: np.ndarray) 
     return np.where((high > low).all(axis=1, keepdims=True), np.hstack([low, high]), boxes)
 
 
-def locate(field: Field, windows: np.ndarray, margins: bool = True) -> ReadPlan:
+def locate(field: TiledField, windows: np.ndarray, margins: bool = True) -> ReadPlan:
     """Find the tiles under each window's `decoded` box. It makes one request for each index that is not cached."""
     facts, near, far = field.facts[windows["level"]], windows["decoded"][:, :2], windows["decoded"][:, 2:]
     tile, margin = facts["tile"][:, None], facts["margin"][:, None] * margins
@@ -207,7 +207,7 @@ def locate(field: Field, windows: np.ndarray, margins: bool = True) -> ReadPlan:
     return replace(found, shards=shards)
 
 
-def _look_up(field: Field, cells: np.ndarray, entries: np.ndarray, tiles: np.ndarray) -> list[Shard]:
+def _look_up(field: TiledField, cells: np.ndarray, entries: np.ndarray, tiles: np.ndarray) -> list[Shard]:
     """Fill in `tiles` from the indexes of their shards. `cells` has a column for each: level, and the shard's place."""
     extent = tuple(cells.max(axis=1) + 1)
     order, distinct, bounds = sorted_groups(np.ravel_multi_index(tuple(cells), extent))
@@ -225,7 +225,7 @@ def _look_up(field: Field, cells: np.ndarray, entries: np.ndarray, tiles: np.nda
     return shards
 
 
-def _indexes(field: Field, shards: list[Shard], parts: list[Part]) -> Iterator[np.ndarray]:
+def _indexes(field: TiledField, shards: list[Shard], parts: list[Part]) -> Iterator[np.ndarray]:
     for start in range(0, len(shards), _INDEXES_AT_ONCE):
         held = field.indexes.get_all(some := shards[start : start + _INDEXES_AT_ONCE])
         missing = [at for at, index in enumerate(held) if index is None]

@@ -7,7 +7,7 @@ import numpy as np
 from tilestream._arrays import runs
 from tilestream._read.decode import Out, copy_pixels, decode_into
 from tilestream._read.fetch import TileBytes, fetch
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._read.plan import ReadPlan, Windows, locate
 from tilestream._read.plan import plan as plan_windows
@@ -20,7 +20,7 @@ from tilestream._storage.scope import timed
 _PIXELS_AT_ONCE = 1 << 20  # that wait to be resized
 
 
-def read_now(field: Field, wanted: Windows) -> list[np.ndarray]:
+def read_now(field: TiledField, wanted: Windows) -> list[np.ndarray]:
     """Plan, fetch and decode some windows, all at once. The arrays are the caller's own."""
     plan = plan_windows(field, wanted)
     sizes = wanted.boxes[:, 2:] - wanted.boxes[:, :2] if wanted.sizes is None else wanted.sizes
@@ -30,7 +30,12 @@ def read_now(field: Field, wanted: Windows) -> list[np.ndarray]:
 
 
 def read_into(
-    field: Field, plan: ReadPlan, tiles: TileBytes, out: Out, method: str = "bilinear", resampler: Resampler = resample
+    field: TiledField,
+    plan: ReadPlan,
+    tiles: TileBytes,
+    out: Out,
+    method: str = "bilinear",
+    resampler: Resampler = resample,
 ) -> None:
     """Write each window to its place in `out`. A `resampler` must take RGB with a fourth, meaningless channel."""
     windows = plan.windows
@@ -52,7 +57,7 @@ def _decoded_sizes(windows: np.ndarray) -> np.ndarray:
 
 
 def _read_indirectly(
-    field: Field, plan: ReadPlan, tiles: TileBytes, out: Out, method: str, resampler: Resampler
+    field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out, method: str, resampler: Resampler
 ) -> None:
     windows, cache = plan.windows, field.cache
     sources = _decode_as_stored(field, plan, tiles)
@@ -76,7 +81,7 @@ def _read_indirectly(
             copy_pixels(_as_shown(field, windows[i : i + 1], pixels, validity, method, resampler), out[i])
 
 
-def read_masks(field: Field, plan: ReadPlan, method: str = "bilinear") -> list[np.ndarray | None]:
+def read_masks(field: TiledField, plan: ReadPlan, method: str = "bilinear") -> list[np.ndarray | None]:
     """For each window whose pixels do not show it: (height, width, 1) that is 0 where they are not valid."""
     windows, found = plan.windows, list[np.ndarray | None]([None] * len(plan))
     for i, mask in _stored_masks(field, windows, windows["box"][:, 2] > windows["box"][:, 0]).items():
@@ -84,7 +89,7 @@ def read_masks(field: Field, plan: ReadPlan, method: str = "bilinear") -> list[n
     return found
 
 
-def _stored_masks(field: Field, windows: np.ndarray, wanted: np.ndarray) -> dict[int, np.ndarray]:
+def _stored_masks(field: TiledField, windows: np.ndarray, wanted: np.ndarray) -> dict[int, np.ndarray]:
     """Under the `box` of each wanted window that has one. They are fetched now, since plain crops need none."""
     levels = field.mask_levels[windows["level"]]
     if not len(rows := np.flatnonzero(wanted & (levels >= 0))):
@@ -98,7 +103,7 @@ def _stored_masks(field: Field, windows: np.ndarray, wanted: np.ndarray) -> dict
 
 
 def _as_shown(
-    field: Field, window: np.ndarray, pixels: np.ndarray, validity: Validity, method: str, resampler: Resampler
+    field: TiledField, window: np.ndarray, pixels: np.ndarray, validity: Validity, method: str, resampler: Resampler
 ) -> np.ndarray:
     """The pixels of one window's `box`: downsampled, resized and upright."""
     missing, _, mask = validity
@@ -119,7 +124,7 @@ def _as_shown(
     return orientation.upright(pixels, turn)
 
 
-def _decode_as_stored(field: Field, plan: ReadPlan, tiles: TileBytes) -> list[np.ndarray]:
+def _decode_as_stored(field: TiledField, plan: ReadPlan, tiles: TileBytes) -> list[np.ndarray]:
     """Each window's `decoded` box, not turned upright: in the pixel cache if it is for that."""
     windows, cache = plan.windows.copy(), field.cache
     windows["orientation"] = 1

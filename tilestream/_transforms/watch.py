@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from tilestream._transforms.lazy.base import Lazy, read_together
-from tilestream._transforms.lazy.graph import Evaluation, Region, Source
+from tilestream._transforms.lazy.graph import Evaluation, Region, SourceNode
 from tilestream._transforms.lazy.tracing import trace
 from tilestream._transforms.left_behind import left_behind_error, size_of
 from tilestream._transforms.motion import STILL, Change, Motion, Size, distance, scaling
@@ -133,7 +133,7 @@ class _Watched:
     """One image: as it was before users' code ran, which may change it in place, and what has become of it."""
 
     def __init__(self, image: Any) -> None:
-        self._source: Source | None = None
+        self._source: SourceNode | None = None
         self._before: np.ndarray | None = None
         if isinstance(image, Lazy) and (operand := image._operand()):
             self._source = Evaluation((operand.node, Region(operand.node.box))).leaves[0].source

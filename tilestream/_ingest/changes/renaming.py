@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from tilestream._format.manifest import Manifest, Role, StoredField
+from tilestream._format.manifest import Role, Snapshot, StoredField
 from tilestream._ingest.options import Naming, Options
 
 
-def plain(manifest: Manifest, options: Options) -> dict[str, Naming]:
+def plain(manifest: Snapshot, options: Options) -> dict[str, Naming]:
     """Names that say no field are for the masks, else for the objects."""
     for role in (Role.MASK, Role.OBJECTS):
         if fields := [name for name, stored in manifest.fields.items() if stored.role is role]:
@@ -14,7 +14,7 @@ def plain(manifest: Manifest, options: Options) -> dict[str, Naming]:
     raise ValueError("classes= alone names the ids of masks or objects; for labels, pass classes={'labels': names}")
 
 
-def renamed(manifest: Manifest, given: dict[str, Naming], whole: bool) -> dict[str, StoredField]:
+def renamed(manifest: Snapshot, given: dict[str, Naming], whole: bool) -> dict[str, StoredField]:
     if given and not whole:
         raise ValueError(
             f"naming the classes of {next(iter(given))!r} changes all samples, so it needs a whole dataset"

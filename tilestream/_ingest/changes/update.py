@@ -13,7 +13,7 @@ import numpy as np
 from tilestream._common import counted, progress_bar, warn
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
-from tilestream._format.manifest import Manifest, Role, StoredField
+from tilestream._format.manifest import Role, Snapshot, StoredField
 from tilestream._format.piece import Encoded
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.changes import renaming, stamps
@@ -169,7 +169,7 @@ class Update:
             raise ValueError("codec, tile and overviews are for images, but this update has none")
         labels = [name for name in self._values if name not in (*images, *self._objects) and self._are_labels(name)]
         classed = schema.Classed(labels, list(filter(self._roles.is_mask, images)), self._objects)
-        self._naming |= schema.namings(options, self._values, classed, Manifest() if self._whole else self._old)
+        self._naming |= schema.namings(options, self._values, classed, Snapshot() if self._whole else self._old)
         if options.classes and not any(own.names for own in self._naming.values()):
             raise ValueError("classes= is for 'labels' or masks or objects, but this update has neither")
         if not images and all(name in self._dropped for name in self._old.images):
@@ -275,7 +275,7 @@ class Update:
                 new = replace(new, types=old.types)
         return replace(new, columns=new.columns | kept)
 
-    def _changed(self, new: dict[str, StoredField]) -> Manifest:
+    def _changed(self, new: dict[str, StoredField]) -> Snapshot:
         fields = {name: stored for name, stored in (self._old.fields | new).items() if name not in self._dropped}
         fields = dict(sorted(fields.items(), key=lambda item: item[1].images is None))
         first, boxed = next(iter(fields.items())), [name for name, own in fields.items() if own.role is Role.OBJECTS]
@@ -287,7 +287,7 @@ class Update:
         spare = () if any(stored.classes for stored in new.values()) else self._old.classes
         return replace(self._old, fields=_rescaled(fields), ingests=ingests, classes=spare)
 
-    def _report(self, manifest: Manifest) -> str:
+    def _report(self, manifest: Snapshot) -> str:
         lines = [f"Updated {counted(len(self._view), 'sample')} in {self._store.url}"]
         for name in self._values:
             old, new = self._old.fields.get(name), manifest.fields[name]

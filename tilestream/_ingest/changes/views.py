@@ -12,7 +12,7 @@ from tilestream._dataset.frames import are_numbers, named_values
 from tilestream._dataset.masks import common_names
 from tilestream._dataset.view import View
 from tilestream._format.column import Spans
-from tilestream._format.manifest import Ingested, Manifest, Role, StoredField
+from tilestream._format.manifest import Ingested, Role, Snapshot, StoredField
 from tilestream._format.piece import CLASS_KINDS
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.changes import dropped
@@ -29,7 +29,7 @@ from tilestream.errors import SourceError
 _AT_ONCE = 4096
 
 
-def as_source(view: View, options: Options, base: Manifest) -> Source:
+def as_source(view: View, options: Options, base: Snapshot) -> Source:
     """Its records hold images and class labels. The collector copies the other columns."""
     catalog = view.catalog.uncached()
     for name in base.fields.keys() & catalog.fields:
@@ -140,7 +140,7 @@ def keep_in_place(view: View, commit: Commit) -> str:
     )
 
 
-def _thinned(manifest: Manifest, kept: np.ndarray) -> Iterator[Ingested]:
+def _thinned(manifest: Snapshot, kept: np.ndarray) -> Iterator[Ingested]:
     """The ingests that may still have samples here. Which samples those are is not known from now on."""
     survivors = np.diff(kept.searchsorted(np.cumsum([0, *(ingest.count for ingest in manifest.ingests)])))
     # Records of no samples are those of the next record that has some.

@@ -37,7 +37,7 @@ def _spellings(info: dict[str, Any]) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Root:
+class Folder:
     """What the files of one folder or zip have in common."""
 
     fs: Any = None
@@ -51,7 +51,7 @@ class Root:
     """The whole location of a lone file whose name is not the end of it, as in a signed URL."""
 
 
-class Member(NamedTuple):
+class ZipMember(NamedTuple):
     """What a zip's central directory says of a file, so that no reader has to parse the directory again."""
 
     offset: int
@@ -62,13 +62,13 @@ class Member(NamedTuple):
 
 @dataclass(slots=True)
 class File:
-    root: Root
+    root: Folder
     path: str
     size: int = 0
     """0 where it is not known."""
     stamp: int | str | None = None
     """Changes with the content: a modification time, an ETag or a checksum."""
-    member: Member | None = None
+    member: ZipMember | None = None
     content: bytes | None = None
     """A copy, which is read in the file's place."""
     sha1: str | None = None
@@ -224,7 +224,7 @@ class LocalCopy:
             with own.open(_BLOCK) as stream, open(os.path.join(folder, os.path.basename(own.path)), "wb") as copy:
                 _copy(stream, copy, own.name)
         name = os.path.basename(file.path)
-        self.file = File(Root(prefix=os.path.join(folder, ""), shown=file.name.removesuffix(name)), name, file.size)
+        self.file = File(Folder(prefix=os.path.join(folder, ""), shown=file.name.removesuffix(name)), name, file.size)
 
 
 def _remove(folder: str, owner: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tilestream._format.manifest import Manifest, StoredField
+from tilestream._format.manifest import Snapshot, StoredField
 from tilestream._ingest.options import Colours, Naming, Options
 from tilestream._ingest.schema.roles import Roles
 
@@ -26,7 +26,7 @@ def named_fields(options: Options, fields: Collection[str]) -> dict[str, Naming]
     return found
 
 
-def namings(options: Options, fields: Collection[str], classed: Classed, base: Manifest) -> dict[str, Naming]:
+def namings(options: Options, fields: Collection[str], classed: Classed, base: Snapshot) -> dict[str, Naming]:
     """What `classes=` says of each field. Plain names are for objects and masks, else for labels, else for masks."""
     found = named_fields(options, fields)
     for name, own in found.items():

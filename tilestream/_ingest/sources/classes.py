@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from tilestream._format.manifest import Manifest
+from tilestream._format.manifest import Snapshot
 from tilestream._ingest.readers.files import File
 from tilestream.errors import SourceError
 
@@ -24,7 +24,7 @@ class ClassFolders:
         self._depth = min((depth for depth, names in self._levels.items() if len(names) > 1), default=None)
         self._wrappers = min(file.path.count("/") for file in files) if self._depth is None else self._depth
 
-    def settle(self, base: Manifest, given: Collection[str]) -> int | None:
+    def settle(self, base: Snapshot, given: Collection[str]) -> int | None:
         """The level that has known class names, which may be a lone folder. Else the store's has to fit."""
         labels, stored = base.fields.get("labels"), base.class_depth
         if base.fields and not (labels and labels.classes):

@@ -10,7 +10,7 @@ from typing import Any
 from tilestream._ingest.readers.files import File
 from tilestream._ingest.readers.formats import named_as_array, named_as_image
 from tilestream._ingest.sources.places import Places, is_file_url, is_web, protocol, shown
-from tilestream._ingest.sources.search import Found, images_in, walk
+from tilestream._ingest.sources.search import FoundFiles, images_in, walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import SourceError
@@ -130,7 +130,9 @@ def _look_up(index: Index, path: str, root: Tree, arrays: bool, folder: str = ""
     name = posixpath.basename(path)
     files = having(composed(name))
     if not files and not named_as_image(name) and (files := having(composed(name) + "/")):
-        files = images_in(Found(root, files, [], [])).files + [f for f in files if arrays and named_as_array(f.path)]
+        files = images_in(FoundFiles(root, files, [], [])).files + [
+            f for f in files if arrays and named_as_array(f.path)
+        ]
     exact = [file for file in files if posixpath.basename(file.path) == name]
     return sorted(exact or files, key=lambda file: file.path)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilestream._ingest.readers.files import File, Root
+from tilestream._ingest.readers.files import File, Folder
 from tilestream._ingest.readers.formats import extension, named_as_array
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.schema.roles import Mask, Roles, unmarked
@@ -17,7 +17,7 @@ from tilestream._ingest.sources.fingerprint import file_source
 from tilestream._ingest.sources.items import is_path
 from tilestream._ingest.sources.lookup import other_split
 from tilestream._ingest.sources.places import Places, shown
-from tilestream._ingest.sources.search import Found, expand, images_in, require_images
+from tilestream._ingest.sources.search import FoundFiles, expand, images_in, require_images
 from tilestream._ingest.sources.threads import overlapped
 from tilestream.errors import SourceError
 
@@ -78,7 +78,10 @@ def for_paths(
 
     All paths are matched, so that none of those takes a file that belongs to another.
     """
-    images, found = [File(Root(), path) for path in paths], expand(location, places.find(location), places, repr(field))
+    images, found = (
+        [File(Folder(), path) for path in paths],
+        expand(location, places.find(location), places, repr(field)),
+    )
     every = _by_stem(field, found, images, roles, [])
     partners = [every[number] for number in chosen]
     records = [Record("", {}, {field: own}, 0, problem=own if isinstance(own, str) else None) for own in partners]
@@ -89,7 +92,7 @@ def for_paths(
     return [record.values[field] for record in records]
 
 
-def _expand(field: str, location: Any, places: Places) -> Found:
+def _expand(field: str, location: Any, places: Places) -> FoundFiles:
     location = os.fspath(location)
     return expand(location, places.find(location), places, f"source[{field!r}]")
 
@@ -106,7 +109,7 @@ def _by_function(field: str, function: Callable[[str], Any], images: list[File],
     ]
 
 
-def _by_stem(field: str, found: Found, images: list[File], roles: Roles, skipped: list[list[str]]) -> Partners:
+def _by_stem(field: str, found: FoundFiles, images: list[File], roles: Roles, skipped: list[list[str]]) -> Partners:
     own = {image.name for image in images}
     others = found._replace(files=[file for file in found.files if file.name not in own])
     candidates = images_in(others).files

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from tilestream._ingest.readers.faults import retried
-from tilestream._ingest.readers.files import File, Root, with_sidecars
+from tilestream._ingest.readers.files import File, Folder, with_sidecars
 from tilestream._ingest.readers.formats import sidecars
 from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipIndex, ZipTree, described
 from tilestream._storage.systems import file_system
@@ -53,8 +53,8 @@ class Places:
         self._destination = None if destination is None else os.fspath(destination)
         self._zips: dict[str, ZipIndex] = {}
         self._systems: dict[str, Any] = {}
-        self._relative = Root(None, os.path.join(os.getcwd(), ""))
-        self._absolute = Root()
+        self._relative = Folder(None, os.path.join(os.getcwd(), ""))
+        self._absolute = Folder()
 
     def find(self, location: str) -> Tree | File | None:
         """The folder, zip or file at a location, or None if there is nothing."""
@@ -131,8 +131,8 @@ class Places:
             return RemoteTree(fs, path, name)
         folder, slash, base = name.rpartition("/")
         if path.endswith(base):
-            return described(Root(fs, path.removesuffix(base), folder + slash), base, info)
-        return described(Root(fs, shown=folder + slash, exact=path), base, info)
+            return described(Folder(fs, path.removesuffix(base), folder + slash), base, info)
+        return described(Folder(fs, shown=folder + slash, exact=path), base, info)
 
     def _file_system(self, url: str) -> tuple[Any, str]:
         host = url if "::" in url else "/".join(url.split("/", 3)[:3])

@@ -36,7 +36,7 @@ _LEFT_OUT = (
 )
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     tree: Tree
     files: list[File]
     """In sorted order, folder by folder."""
@@ -45,7 +45,7 @@ class Found(NamedTuple):
     """As in `Source`."""
 
 
-def expand(location: str, found: Tree | File | None, places: Places, argument: str) -> Found:
+def expand(location: str, found: Tree | File | None, places: Places, argument: str) -> FoundFiles:
     """The files of a folder, zip or glob. `found` is what `places` found there: a real name wins over a pattern."""
     if isinstance(found, File):
         found = places.unzip(found, argument)
@@ -63,7 +63,7 @@ def expand(location: str, found: Tree | File | None, places: Places, argument: s
     return result
 
 
-def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> Found:
+def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> FoundFiles:
     files: list[File] = []
     skipped = []
     # Each folder with the real places of the folders above it, by which a link that leads back up is known.
@@ -86,10 +86,10 @@ def walk(tree: Tree, places: Places, pattern: tuple[str, ...] = ("**",)) -> Foun
                         below.append((child, (*above, identity)))
         level = below
     files.sort(key=lambda file: file.path.replace("/", "\0"))
-    return Found(tree, files, [], sorted(skipped))
+    return FoundFiles(tree, files, [], sorted(skipped))
 
 
-def images_in(found: Found) -> Found:
+def images_in(found: FoundFiles) -> FoundFiles:
     """Keep what is named as an image, broken or not, and what turns out to be one."""
     found = _without_parts_of_slides(found)
     unsure = [file for file in found.files if not _settled(file.path)]
@@ -111,10 +111,10 @@ def images_in(found: Found) -> Found:
     notes = [f"Ignored {counted(ignored.total(), 'non-image file')} in {found.tree.name} ({kinds})."] if ignored else []
     if ignored[".json"] or 2 * max(ignored[".xml"], ignored[".txt"]) > max(len(images), 2):
         notes[0] += " If those hold boxes, pass ts.Coco, ts.Voc or ts.Yolo, or --format on the command line."
-    return Found(found.tree, images, found.notes + notes, skipped)
+    return FoundFiles(found.tree, images, found.notes + notes, skipped)
 
 
-def _without_parts_of_slides(found: Found) -> Found:
+def _without_parts_of_slides(found: FoundFiles) -> FoundFiles:
     """Those are images too, or start as if they were."""
     folders = defaultdict(list)
     for file in found.files:
@@ -142,7 +142,7 @@ def _slides_and_rasters(files: list[File], alone: bool) -> set[str]:
     return {file.path for file in named if file.path not in dicom} | set(firsts.values())
 
 
-def require_images(found: Found) -> Found:
+def require_images(found: FoundFiles) -> FoundFiles:
     images = images_in(found)
     if not images.files:
         others = [*images.notes, *(reason for _, reason in images.skipped[:1])]

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from tilestream._ingest.readers import formats, gdal
-from tilestream._ingest.readers.files import File, Root
+from tilestream._ingest.readers.files import File, Folder
 from tilestream._ingest.records import digest
 
 Exists = Callable[[str], bool]
@@ -16,7 +16,7 @@ def beside(item: Any, exists: Exists = os.path.isfile) -> list[File]:
     if not isinstance(item, File):
         return []
     local = filter(exists, formats.sidecars(item.local_path)) if item.local_path else ()
-    found = [*item.beside, *(File(Root(), path, os.path.getsize(path)) for path in local)]
+    found = [*item.beside, *(File(Folder(), path, os.path.getsize(path)) for path in local)]
     return [file for file in found if gdal.is_telling(file.path, file.read)]
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tilestream._ingest.readers.faults import retried
-from tilestream._ingest.readers.files import File, Member, Root, stamp_of, with_sidecars
+from tilestream._ingest.readers.files import File, Folder, ZipMember, stamp_of, with_sidecars
 from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError, StorageError
 
@@ -24,7 +24,7 @@ class Listing(NamedTuple):
 class Tree(ABC):
     """A folder and all below it. Folders are named from there, with a final slash; the top one is ""."""
 
-    root: Root
+    root: Folder
     remote = False
 
     @property
@@ -42,7 +42,7 @@ class Tree(ABC):
 class LocalTree(Tree):
     def __init__(self, path: str) -> None:
         prefix = os.path.join(os.getcwd(), os.path.expanduser(path), "")  # Workers may have another working directory.
-        self.root = Root(None, prefix, os.path.join(path, ""))
+        self.root = Folder(None, prefix, os.path.join(path, ""))
 
     def list(self, folder: str) -> Listing:
         return retried(lambda: self._scan(folder), f"the folder {self.root.shown}{folder}", remote=False)
@@ -73,7 +73,7 @@ class RemoteTree(Tree):
     remote = True
 
     def __init__(self, fs: Any, path: str, shown: str) -> None:
-        self.root = Root(fs, path.rstrip("/") + "/" if path else "", shown.rstrip("/") + "/")
+        self.root = Folder(fs, path.rstrip("/") + "/" if path else "", shown.rstrip("/") + "/")
 
     def list(self, folder: str) -> Listing:
         return retried(lambda: self._scan(folder), f"the folder {self.root.shown}{folder}", remote=True)
@@ -98,7 +98,7 @@ class RemoteTree(Tree):
         return Listing(listing.folders, with_sidecars(listing.files))
 
 
-def described(root: Root, path: str, info: dict[str, Any]) -> File:
+def described(root: Folder, path: str, info: dict[str, Any]) -> File:
     return File(root, path, info.get("size") or 0, stamp_of(info))
 
 
@@ -108,7 +108,7 @@ class ZipIndex:
     def __init__(self, archive: File) -> None:
         self.archive = archive
         self.folders: dict[str, set[str]] = defaultdict(set)
-        self.files: dict[str, dict[str, tuple[int, Member]]] = defaultdict(dict)
+        self.files: dict[str, dict[str, tuple[int, ZipMember]]] = defaultdict(dict)
         for info in _directory(archive):
             *parents, name = [part for part in _member_name(info).split("/") if part != "."] or [""]
             folder = ""
@@ -116,7 +116,7 @@ class ZipIndex:
                 self.folders[folder].add(parent)
                 folder += parent + "/"
             if name:
-                member = Member(info.header_offset, info.compress_size, info.compress_type, info.CRC)
+                member = ZipMember(info.header_offset, info.compress_size, info.compress_type, info.CRC)
                 self.files[folder][name] = (info.file_size, member)
 
     def has_folder(self, folder: str) -> bool:
@@ -127,7 +127,7 @@ class ZipTree(Tree):
     def __init__(self, index: ZipIndex, inside: str) -> None:
         self._index = index
         self._inside = inside
-        self.root = Root(None, inside, f"{index.archive.name}/{inside}", index.archive)
+        self.root = Folder(None, inside, f"{index.archive.name}/{inside}", index.archive)
 
     def list(self, folder: str) -> Listing:
         here = self._inside + folder

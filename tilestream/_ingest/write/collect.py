@@ -10,7 +10,7 @@ import numpy as np
 
 from tilestream._dataset.masks import check_renaming
 from tilestream._format.column import Column, Spans
-from tilestream._format.manifest import Manifest, Role, StoredField
+from tilestream._format.manifest import Role, Snapshot, StoredField
 from tilestream._format.piece import CLASS_KINDS, Encoded
 from tilestream._ingest.annotations import Annotations
 from tilestream._ingest.changes import stamps
@@ -37,7 +37,7 @@ from tilestream.errors import SourceError
 class Collector:
     """Gathers samples to follow those of `base`, which is empty unless this is an append."""
 
-    def __init__(self, base: Manifest, options: Options, source: Source, table: TableWriter) -> None:
+    def __init__(self, base: Snapshot, options: Options, source: Source, table: TableWriter) -> None:
         self._base, self._view, self._table = base, source.view, table
         pictures = [images for name, images in base.images.items() if base.fields[name].role is not Role.MASK]
         if options.channels and any(images.channels != options.channels for images in pictures):
@@ -193,8 +193,10 @@ class Collector:
             if name not in self._objects:
                 self._values.setdefault(name, []).extend(record.values[name] for record in kept)
         for name, collector in self._objects.items() if kept else ():
-            for record, extent in zip(kept, receipt.fields[next(iter(self._images))].extents, strict=True):
-                collector.add(record.values[name], Extent(record.name, *extent))
+            for record, (height, width, turn) in zip(
+                kept, receipt.fields[next(iter(self._images))].extents, strict=True
+            ):
+                collector.add(record.values[name], Extent(record.name, height, width, turn))
         if "paths" in self._columns and self._view is None:
             self._add_stamps(kept, receipt)
         self.count += len(kept)
@@ -210,7 +212,7 @@ class Collector:
             if name not in unstamped:
                 self._stamps[name].extend(stamps.of_value(record.values[name]) for record in records)
 
-    def finish(self) -> Manifest:
+    def finish(self) -> Snapshot:
         """Write the table. The result has the new samples' fields, and the class names that none of them took."""
         if not self.count:
             reason = f" The first fault: {self.skipped[0][1]}" if self.skipped else ""
@@ -232,7 +234,7 @@ class Collector:
         if not (self._masks or self._objects or any(stored.has_class_labels for stored in fields.values())):
             own = view.catalog.members[0].manifest.classes if view is not None else ()
             spare = tuple(LabelSchema.of("labels", spare, Naming(self._options.classes)).fixed or spare or own)
-        return Manifest(fields=fields, classes=spare)
+        return Snapshot(fields=fields, classes=spare)
 
     def before(self, name: str) -> StoredField:
         """A field of the store. Its empty cells were missing numbers, if the first that are filled hold numbers."""

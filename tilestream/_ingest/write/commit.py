@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from tilestream._format.manifest import Manifest, Retired, folder_of
+from tilestream._format.manifest import Retired, Snapshot, folder_of
 from tilestream._format.piece import flatten
 from tilestream._format.root import read_root, write_root
 from tilestream._format.table import TableReader
@@ -20,7 +20,7 @@ _COMMITS_NAMED = 8
 class Commit:
     def __init__(self, store: Store) -> None:
         self.store, self.root = store, read_root(store)
-        self.current = self.root.manifest or Manifest()
+        self.current = self.root.manifest or Snapshot()
         self.generation = self.current.generation + 1
         self._folders: list[str] = []
         self._may_have_landed = False
@@ -31,10 +31,10 @@ class Commit:
         self._folders.append(new_folder(kind, self.generation))
         return self._folders[-1]
 
-    def is_based_on(self, opened: Manifest) -> bool:
+    def is_based_on(self, opened: Snapshot) -> bool:
         return (opened.fields, opened.ingests) == (self.current.fields, self.current.ingests)
 
-    def require(self, opened: Manifest) -> None:
+    def require(self, opened: Snapshot) -> None:
         """Positions in a dataset that was opened earlier may mean other samples now."""
         if not self.is_based_on(opened):
             raise ConflictError(
@@ -67,7 +67,7 @@ class Commit:
                 "run it again"
             ) from None
 
-    def finish(self, manifest: Manifest, keep_previous: bool = True) -> None:
+    def finish(self, manifest: Snapshot, keep_previous: bool = True) -> None:
         """Make these the store's contents. With `keep_previous`, datasets that are open now last until the next."""
         retired, expired = Retired(), still_listed(self.store, self.current.expired)
         if keep_previous:
@@ -79,7 +79,7 @@ class Commit:
         """Only a new generation, after which the folders of this one can be deleted."""
         self._land(self.current)
 
-    def _retire(self, manifest: Manifest) -> Retired:
+    def _retire(self, manifest: Snapshot) -> Retired:
         folders = sorted(self.current.folders - manifest.folders)
         keys = unused(self.reader, self.current, manifest, self.writer.written)
         drafts = [key for key in keys if folder_of(key) == self.writer.folder]  # which no reader has seen
@@ -90,7 +90,7 @@ class Commit:
         writer = TableWriter(self.store, self.own_folder("table"))
         return Retired((*folders, writer.folder), writer.write("", "retired", flatten("text", keys)).pieces[0])
 
-    def _land(self, manifest: Manifest) -> None:
+    def _land(self, manifest: Snapshot) -> None:
         name = secrets.token_hex(8)
         commits = (*self.current.commits, name)[-_COMMITS_NAMED:]
         manifest = replace(manifest, generation=self.generation, commits=commits)
@@ -99,6 +99,6 @@ class Commit:
             write_root(self.store, self.root, manifest)
         except OSError:
             # The write may have landed with its reply lost, and another writer may have followed it since.
-            if name not in (read_root(self.store).manifest or Manifest()).commits:
+            if name not in (read_root(self.store).manifest or Snapshot()).commits:
                 raise
         sweep(self.store, manifest)

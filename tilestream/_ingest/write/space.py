@@ -17,7 +17,7 @@ from tilestream._dataset.columns import ColumnReader
 from tilestream._dataset.verify import same_json
 from tilestream._format import zarr_metadata
 from tilestream._format.column import Column
-from tilestream._format.manifest import Manifest, StoredField, folder_of
+from tilestream._format.manifest import Snapshot, StoredField, folder_of
 from tilestream._format.piece import Piece
 from tilestream._format.table import TableReader
 from tilestream._schema.layout import from_column
@@ -32,7 +32,7 @@ def new_folder(kind: str, generation: int) -> str:
     return f"{kind}-{generation}-{secrets.token_hex(8)}"
 
 
-def unused(table: TableReader, before: Manifest, after: Manifest, drafts: Sequence[Piece]) -> list[str]:
+def unused(table: TableReader, before: Snapshot, after: Snapshot, drafts: Sequence[Piece]) -> list[str]:
     """The arrays, chunks and shards that `before` or the drafts have and `after` lacks, in the folders that stay."""
     paths = after.paths
     keys = {*before.paths, *(array.path for piece in drafts for array in piece.arrays)} - paths
@@ -79,7 +79,7 @@ def still_listed(store: Store, lists: Sequence[Piece]) -> tuple[Piece, ...]:
     return tuple(piece for piece in lists if folder_of(piece.values.path) in names)
 
 
-def sweep(store: Store, manifest: Manifest, generation: int | None = None) -> None:
+def sweep(store: Store, manifest: Snapshot, generation: int | None = None) -> None:
     """Delete what has expired, the folders of writers that can no longer commit, and half-written files.
 
     `generation` is the one that the caller wrote for, if that is not the manifest's.
@@ -105,7 +105,7 @@ def sweep(store: Store, manifest: Manifest, generation: int | None = None) -> No
         warn(f"{store.url} is whole, but files that it no longer needs remain until the next change: {error}")
 
 
-def _mend_documents(store: Store, manifest: Manifest, prefix: str) -> None:
+def _mend_documents(store: Store, manifest: Snapshot, prefix: str) -> None:
     """Writers that took the same receipts each describe those arrays, and the loser may have been the last to."""
     parts = ((name, part) for name, images in manifest.images.items() for part in images.used_parts)
     documents = dict(item for name, part in parts if part.path.startswith(prefix) for item in part.documents(name))
@@ -115,7 +115,7 @@ def _mend_documents(store: Store, manifest: Manifest, prefix: str) -> None:
             store.write(key, document)
 
 
-def _delete_unfinished_jobs(store: Store, manifest: Manifest) -> None:
+def _delete_unfinished_jobs(store: Store, manifest: Snapshot) -> None:
     """A resumed ingest takes only the finished jobs from the folder of an earlier run."""
     folders = [name for name in manifest.folders if name.startswith(f"tiles-{manifest.generation}-")]
     if len(folders) < 2:

@@ -30,7 +30,7 @@ _AWS = re.compile(r"https?://[^/]*\.(amazonaws\.(com|com\.cn|eu)|api\.aws)(:\d+)
 _sent: ContextVar[list[Any]] = ContextVar("sent")
 
 
-class Fetched(NamedTuple):
+class Download(NamedTuple):
     data: bytes
     etag: str
     request: Any
@@ -57,7 +57,7 @@ class S3Client(Client):
             async with self._slots, asyncio.timeout(limit):
                 return await self._fs._call_s3(method, Bucket=bucket, **self._fs.req_kw, **arguments)
 
-    async def get(self, bucket: str, key: str, name: str, span: Span, stalls: int) -> Fetched:
+    async def get(self, bucket: str, key: str, name: str, span: Span, stalls: int) -> Download:
         wanted = {"Range": range_header(span)} if span else {}
         sent: list[Any] = []
         _sent.set(sent)
@@ -79,8 +79,8 @@ class S3Client(Client):
         except Declined as declined:
             if declined.status != 416:
                 raise
-            return Fetched(b"", "", None)  # the range starts past the end
-        return Fetched(data, response.get("ETag", ""), sent[-1] if sent else None)
+            return Download(b"", "", None)  # the range starts past the end
+        return Download(data, response.get("ETag", ""), sent[-1] if sent else None)
 
     async def is_elsewhere(self, bucket: str, name: str) -> bool:
         with self._translated(name, bucket):

@@ -25,7 +25,7 @@ class Unsuitable(Exception):
     """This client cannot get the answer."""
 
 
-class Origin(NamedTuple):
+class Endpoint(NamedTuple):
     host: str
     port: int
     tls: ssl.SSLContext | None
@@ -122,7 +122,7 @@ class Connections:
     def __init__(self) -> None:
         self._limit = connection_limit()
         self._slots = asyncio.Semaphore(self._limit)
-        self._idle: dict[Origin, list[_Connection]] = {}
+        self._idle: dict[Endpoint, list[_Connection]] = {}
         self._busy: set[_Connection] = set()
         self._connecting = 0
         self._watching = False
@@ -134,7 +134,7 @@ class Connections:
             self._close_idle(keep=limit)
         return self._slots
 
-    async def get(self, origin: Origin, request: bytes, expected_status: int, patience: float) -> Response:
+    async def get(self, origin: Endpoint, request: bytes, expected_status: int, patience: float) -> Response:
         connection = self._take_idle(origin) or await self._connect(origin, patience)
         self._busy.add(connection)
         if not self._watching:
@@ -150,7 +150,7 @@ class Connections:
             else:
                 connection.transport.abort()
 
-    def _take_idle(self, origin: Origin) -> _Connection | None:
+    def _take_idle(self, origin: Endpoint) -> _Connection | None:
         idle = self._idle.get(origin)
         while idle:
             connection = idle.pop()
@@ -158,7 +158,7 @@ class Connections:
                 return connection
         return None
 
-    async def _connect(self, origin: Origin, patience: float) -> _Connection:
+    async def _connect(self, origin: Endpoint, patience: float) -> _Connection:
         self._close_idle(keep=self._limit - len(self._busy) - self._connecting - 1)
         connection = _Connection(self._buffer)
         self._connecting += 1

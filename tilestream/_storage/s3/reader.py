@@ -11,7 +11,7 @@ from contextlib import suppress
 from tilestream._storage import loop
 from tilestream._storage.responses import RETRIED_STATUSES, Span, passing_fault, promised_length
 from tilestream._storage.retry import Transient
-from tilestream._storage.s3.client import Fetched, S3Client
+from tilestream._storage.s3.client import Download, S3Client
 from tilestream._storage.s3.connections import Connections, Unsuitable
 from tilestream._storage.s3.route import Route
 from tilestream._storage.scope import Scope
@@ -40,7 +40,7 @@ class BucketReader:
 
     async def get_through_s3fs(
         self, key: str, name: str, span: Span, scope: Scope, stalls: int, refused: Route | None = None
-    ) -> Fetched:
+    ) -> Download:
         self._first_read = self._first_read or asyncio.Event()
         scope.add(requests=1)
         try:

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from tilestream._storage.responses import Span, range_header
-from tilestream._storage.s3.connections import Origin, Unsuitable
+from tilestream._storage.s3.connections import Endpoint, Unsuitable
 
 _EMPTY_HASH = hashlib.sha256(b"").hexdigest()
 _SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_request")
@@ -44,7 +44,7 @@ class Route:
         if parts.query or parts.username or not parts.hostname or not parts.path.endswith(suffix):
             raise Unsuitable
         usual_port = 443 if parts.scheme == "https" else 80
-        self.origin = Origin(parts.hostname, parts.port or usual_port, tls() if parts.scheme == "https" else None)
+        self.origin = Endpoint(parts.hostname, parts.port or usual_port, tls() if parts.scheme == "https" else None)
         self._host = parts.netloc.lower().removesuffix(f":{usual_port}")
         self._root = parts.path.removesuffix(suffix)
         self._region = signature[1] if signature else None

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tilestream._transforms.lazy.canvas import Canvas
 from tilestream._transforms.lazy.causes import Cause
-from tilestream._transforms.lazy.forms import PROBE, Form
+from tilestream._transforms.lazy.forms import PROBE, ImageForm
 from tilestream._transforms.lazy.graph import Box, Region, evaluate, size_of
 from tilestream._transforms.lazy.operands import Effect, Operand, Result, per_pixel
 
@@ -26,7 +26,7 @@ _TORCH_OPTIONS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 class Lazy:
     """Its names are private and unusual, since they stand beside those of the class that it imitates."""
 
-    _faces: ClassVar[dict[type[Form], Callable[[Result], "Lazy"]]] = {}
+    _faces: ClassVar[dict[type[ImageForm], Callable[[Result], "Lazy"]]] = {}
     """How a lazy image is made for each form."""
 
     def _place(self) -> tuple[Canvas, Box] | None:

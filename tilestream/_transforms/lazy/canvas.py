@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilestream._transforms.lazy.forms import Form
+from tilestream._transforms.lazy.forms import ImageForm
 from tilestream._transforms.lazy.graph import Box, Node, size_of
 from tilestream._transforms.lazy.resize import SMALL
 
@@ -19,7 +19,7 @@ class Canvas:
     While users' code runs, patches never overlap: a box that overlaps some replaces them with one that covers all.
     """
 
-    def __init__(self, node: Node, form: Form, shared: bool = False) -> None:
+    def __init__(self, node: Node, form: ImageForm, shared: bool = False) -> None:
         """`shared` says that users' code gets views of the patches, and so can change them."""
         self.node, self.form, self._shared = node, form, shared
         self.patches: dict[Box, np.ndarray] = {}

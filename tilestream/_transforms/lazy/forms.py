@@ -16,7 +16,7 @@ PROBE = (43, 47)
 """The size of the stand-in on which an operation is tried. Sides of this length in its result are the image's."""
 
 
-class Form(ABC):
+class ImageForm(ABC):
     dtype: np.dtype
     rest: tuple[int, ...]
     """The axes other than height and width."""
@@ -40,7 +40,7 @@ class Form(ABC):
         return pixels
 
 
-class ArrayForm(Form):
+class ArrayForm(ImageForm):
     """`axes` are those of height and width, and `order` has all axes from the outermost in memory to the innermost."""
 
     def __init__(self, rest: tuple[int, ...], axes: tuple[int, int], dtype: np.dtype, order: tuple[int, ...]) -> None:
@@ -88,7 +88,7 @@ class TensorForm(ArrayForm):
         return torch.empty_strided(self.shape(size), strides, dtype=self.torch_dtype, device="meta")
 
 
-class PictureForm(Form):
+class PictureForm(ImageForm):
     """PIL images with the mode, palette and `info` of `like`."""
 
     def __init__(self, like: Image.Image) -> None:
@@ -114,7 +114,7 @@ def _layout(mode: str) -> tuple[np.dtype, tuple[int, ...]]:
     return pixels.dtype, pixels.shape[2:]
 
 
-def form_of(result: Any) -> tuple[Form, bool] | None:
+def form_of(result: Any) -> tuple[ImageForm, bool] | None:
     """The form of what an operation made of a probe, and if height and width are swapped. None if it is no image."""
     if isinstance(result, Image.Image):
         return (PictureForm(result), result.size == PROBE) if sorted(result.size) == sorted(PROBE) else None
@@ -130,7 +130,7 @@ def form_of(result: Any) -> tuple[Form, bool] | None:
 @lru_cache(1024)
 def _array_form(
     kind: type[ArrayForm], shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
-) -> tuple[Form, bool] | None:
+) -> tuple[ImageForm, bool] | None:
     if any(shape.count(side) != 1 for side in PROBE):
         return None
     rows, columns = map(shape.index, PROBE)

@@ -77,7 +77,7 @@ def placing(down: float, across: float, top: float, left: float) -> np.ndarray:
 
 
 class Leaf(NamedTuple):
-    source: "Source"
+    source: "SourceNode"
     region: Region
     cause: Cause | None
     """None if these pixels are simply what the user's code returned."""
@@ -91,7 +91,7 @@ class Reader(Protocol):
         """Whether the leaf, which is reduced without antialiasing, would fall short if read from an overview."""
 
 
-class Source(Node):
+class SourceNode(Node):
     """A stored image. Its `reader` knows it by its `row` in the batch."""
 
     def __init__(self, reader: Reader, row: int, size: Size, overviews: Overviews) -> None:
@@ -115,7 +115,7 @@ class Source(Node):
         return inputs[0]
 
 
-class Crop(Node):
+class CropNode(Node):
     def __init__(self, inner: Node, box: Box) -> None:
         self._inner, self._corner, self.size, self.overviews = inner, box[:2], size_of(box), inner.overviews
 
@@ -131,7 +131,7 @@ class Crop(Node):
 
 
 def cropped(node: Node, box: Box) -> Node:
-    return node if box == node.box else Crop(node, box)
+    return node if box == node.box else CropNode(node, box)
 
 
 class Pad(Node):
@@ -228,7 +228,7 @@ class Evaluation:
             if inputs is not None:
                 self._steps[need] = inputs
                 self._uses.update(inputs)
-                if isinstance(node, Source):
+                if isinstance(node, SourceNode):
                     self.leaves.append(Leaf(node, region, cause))
             elif need not in self._steps:
                 inputs = node.needs(region)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilestream._transforms.lazy.forms import PROBE, Form, form_of
+from tilestream._transforms.lazy.forms import PROBE, ImageForm, form_of
 from tilestream._transforms.lazy.graph import Map, Node, Pad, Size, Turn
-from tilestream._transforms.lazy.resize import Resize, Resizing
+from tilestream._transforms.lazy.resize import ResizeNode, Resizing
 
 
 class Effect(Enum):
@@ -26,12 +26,12 @@ class Effect(Enum):
 
 class Operand(NamedTuple):
     node: Node
-    form: Form
+    form: ImageForm
 
 
 class Result(NamedTuple):
     node: Node
-    form: Form
+    form: ImageForm
     probe: Any
     """What the operation made of the probe."""
 
@@ -40,7 +40,7 @@ class Result(NamedTuple):
         return Operand(self.node, self.form)
 
 
-def tried(function: Callable[..., Any], *probes: Any) -> tuple[Any, Form, bool] | None:
+def tried(function: Callable[..., Any], *probes: Any) -> tuple[Any, ImageForm, bool] | None:
     """The function's result, its form, and whether height and width are swapped."""
     try:
         with np.errstate(all="ignore"):
@@ -86,7 +86,9 @@ def resized(function: Resizer, operand: Operand, resizing: Resizing, fitted: Res
     if min(resizing.size) < 1 or not (found := tried(function, old.wrap(old.arranged(old.probe()[:4, :4])), PROBE)):
         return None
     probe, new, _ = found
-    node: Node = Resize(operand.node, lambda pixels, size: old.unwrap(resize(old.wrap(pixels), size), size), resizing)
+    node: Node = ResizeNode(
+        operand.node, lambda pixels, size: old.unwrap(resize(old.wrap(pixels), size), size), resizing
+    )
     if new.rest != old.rest:  # OpenCV drops a single channel's axis
         node = Map(lambda pixels: pixels.reshape(*pixels.shape[:2], *new.rest), [node], Turn())
     return Result(node, new, probe)

@@ -22,7 +22,7 @@ from tilestream._transforms.lazy import array, picture, tensor  # noqa: F401  (e
 from tilestream._transforms.lazy.base import lazy
 from tilestream._transforms.lazy.causes import LARGE, Cautions
 from tilestream._transforms.lazy.forms import PROBE, TensorForm, form_of
-from tilestream._transforms.lazy.graph import Leaf, Map, Overviews, Region, Source, Turn
+from tilestream._transforms.lazy.graph import Leaf, Map, Overviews, Region, SourceNode, Turn
 from tilestream._transforms.lazy.operands import Result
 
 _MOST_PIXELS_INDEXED = 1 << 26
@@ -47,7 +47,7 @@ class LazyImages:
     def image(self, row: int) -> Any:
         field, (height, width) = self._field, self._sizes[row].tolist()
         kind = Overviews.NEAREST if field.mask else Overviews.FILTERED if field.dtype.kind in "iuf" else Overviews.NONE
-        source = Source(self, row, (height, width), kind)
+        source = SourceNode(self, row, (height, width), kind)
         probe = self._present(np.zeros((*PROBE, field.channels), field.dtype))
         if not (found := form_of(probe)):  # it has as many channels as the probe has pixels a side
             return self._present(self.read([Leaf(source, Region(source.box), None)], midway=False)[0])

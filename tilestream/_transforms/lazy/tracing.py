@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tilestream._transforms.lazy.graph import Node, Source
+from tilestream._transforms.lazy.graph import Node, SourceNode
 
 
-def trace(node: Node, source: Source) -> np.ndarray | None:
+def trace(node: Node, source: SourceNode) -> np.ndarray | None:
     """The matrix from (y, x, 1) in the node to the same in the source, in pixels. None if there is not just one."""
     found, seen, waiting = {}, set(), [(node, np.eye(3))]
     while waiting:

@@ -17,7 +17,7 @@ from tilestream._ingest.sources.annotations.annotated import Yolo
 from tilestream._ingest.sources.annotations.data_yaml import YAML, Config
 from tilestream._ingest.sources.annotations.labelled import Entry, Labelled
 from tilestream._ingest.sources.places import Places, shown
-from tilestream._ingest.sources.search import Found, images_in, walk
+from tilestream._ingest.sources.search import FoundFiles, images_in, walk
 from tilestream._ingest.sources.threads import overlapped
 from tilestream._ingest.sources.trees import Tree
 from tilestream.errors import MissingError, SourceError
@@ -95,7 +95,7 @@ def _config_of(files: list[File], yolo: Yolo, places: Places) -> Config:
 
 
 def _images(
-    found: Found, files: list[File], home: str, stated: list[str], split: str | None, places: Places, cwd: bool
+    found: FoundFiles, files: list[File], home: str, stated: list[str], split: str | None, places: Places, cwd: bool
 ) -> list[Entry]:
     """Those of the stated folders and lists. Without any: those of the split's own list, else of its folders."""
     images, name = {file.path: file for file in found.files}, found.tree.name

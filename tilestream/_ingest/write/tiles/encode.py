@@ -31,7 +31,7 @@ _WHOLE_SHARE = 240  # a whole number for each pixel under one of the first overv
 Window = tuple[slice, slice]
 
 
-class Block(NamedTuple):
+class ShardTiles(NamedTuple):
     """Some tiles of one shard."""
 
     level: Part
@@ -65,7 +65,7 @@ class _First(NamedTuple):
             self.shares[place] = np.broadcast_to(shares, reduced.shape).copy()
 
 
-def blocks(image: Prepared, part: Part, survey: Survey | None) -> Iterator[Block]:
+def blocks(image: Prepared, part: Part, survey: Survey | None) -> Iterator[ShardTiles]:
     """Every tile of the image, shard by shard. The source is read once. Raises as `JpegTiles.recut` does."""
     (height, width, _), cell = image.shape, survey.cell if survey else 0
     first: Any = None
@@ -96,22 +96,22 @@ def blocks(image: Prepared, part: Part, survey: Survey | None) -> Iterator[Block
         yield from blocks(Prepared(image.valid.shape, part.valid.content, image.valid), part.valid, None)
 
 
-def _photo_blocks(level: Part, pieces: list[bytes], width: int) -> Iterator[Block]:
+def _photo_blocks(level: Part, pieces: list[bytes], width: int) -> Iterator[ShardTiles]:
     shards: dict[tuple[int, int], dict[tuple[int, int], bytes]] = {}
     for number, data in enumerate(pieces):
         (y_shard, y), (x_shard, x) = (divmod(n, level.shard_tiles) for n in divmod(number, -(-width // level.tile)))
         shards.setdefault((y_shard, x_shard), {})[y, x] = data
-    return (Block(level, *at, inside) for at, inside in shards.items())
+    return (ShardTiles(level, *at, inside) for at, inside in shards.items())
 
 
 def _level_blocks(
     image: Prepared, level: Part, first: _First | None = None, survey: Survey | None = None
-) -> Iterator[Block]:
+) -> Iterator[ShardTiles]:
     """Also fills `first` with the first overview, and shows each block to the survey."""
     source = image.source
     assert not isinstance(source, list)
 
-    def encode(window: Window) -> tuple[Block, Any]:
+    def encode(window: Window) -> tuple[ShardTiles, Any]:
         pixels: np.ndarray | None = None
         validity = image.validity(window)
         if isinstance(source, JpegTiles):
@@ -133,7 +133,7 @@ def _level_blocks(
         (y_shard, top), (x_shard, left) = (divmod(side.start // level.tile, level.shard_tiles) for side in window)
         across = ceil_div(window[1].stop - window[1].start, level.tile)
         inside = {(top + n // across, left + n % across): data for n, data in enumerate(pieces)}
-        return Block(level, y_shard, x_shard, inside), survey and survey.look(window, pixels, validity)
+        return ShardTiles(level, y_shard, x_shard, inside), survey and survey.look(window, pixels, validity)
 
     for block, seen in ordered_map(encode, _windows(image, level)):
         if survey:

@@ -18,9 +18,9 @@ from tilestream._format.manifest import Role
 from tilestream._format.part import Part, design_part, size_class
 from tilestream._ingest.readers import decode
 from tilestream._ingest.records import JpegTiles, Picture, Raster, bounds, digest
-from tilestream._ingest.write.tiles.encode import Block
+from tilestream._ingest.write.tiles.encode import ShardTiles
 from tilestream._read.fetch import checked, fetch
-from tilestream._read.field import Field
+from tilestream._read.field import TiledField
 from tilestream._read.plan import WINDOW, Windows, locate, plan
 from tilestream._read.read import read_masks, read_now
 from tilestream._schema.box import Box
@@ -89,7 +89,7 @@ def stored_patches(images: Sequence[StoredImage]) -> list[np.ndarray | None]:
 
 
 class _Tiles(JpegTiles):
-    def __init__(self, field: Field, layout: np.ndarray) -> None:
+    def __init__(self, field: TiledField, layout: np.ndarray) -> None:
         self._field, self._layout = field, layout
         self.shape, self.side = (*layout["size"][0].tolist(), field.channels), field.part(layout["part"][0]).tile
 
@@ -152,7 +152,7 @@ def part_for(image: StoredImage, prefix: str, rows: int) -> Part:
     return design_part(f"{prefix}-{digest(tiles)[:8]}", source.content, side, tiles, rows)
 
 
-def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Iterator[tuple[int, Block]]:
+def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Iterator[tuple[int, ShardTiles]]:
     """Every tile of some images of one field, shard by shard of their new parts, with each image's place."""
     field, layout = images[0].catalog.images[images[0].field], np.array([image.layout for image in images])
     levels = [level for part in parts for level in part.levels]
@@ -176,4 +176,4 @@ def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Itera
         for place, level, y_shard, x_shard, width, count in blocks[some]:
             across = -(-width // levels[level].tile)
             inside = {divmod(n, across): data for n, data in enumerate(islice(tiles, count))}
-            yield place, Block(levels[level], y_shard, x_shard, inside)
+            yield place, ShardTiles(levels[level], y_shard, x_shard, inside)
