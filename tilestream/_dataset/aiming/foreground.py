@@ -45,7 +45,7 @@ class Foreground:
         if not len(ends):
             return -1
         if not ends[-1]:  # the region has only parts of cells, and not their points
-            window = View(self._catalog, np.array([sample]), np.array([[*region[:2], *(region[2:] - region[:2])]]))
+            window = View(self._catalog, np.array([sample]), region[None])
             found = self._valid_patches(window)
             found[:, [0, 2, 5]] += region[0]
             found[:, [1, 3, 6]] += region[1]
