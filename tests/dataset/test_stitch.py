@@ -127,6 +127,29 @@ def test_what_the_loader_did_is_undone_and_what_a_transform_did_is_refused(ds):
         next(ds[[2]].grid(40).stitch([torch.zeros(1, 1, 8, 8)]))
 
 
+@pytest.mark.parametrize(
+    ("transform", "workers"),
+    [
+        (v2.Pad(32), 0),
+        (v2.Compose([v2.Identity(), v2.CenterCrop(16)]), 0),
+        ({"images": lambda image: image[:, 8:24, 8:24]}, 0),
+        (lambda sample: v2.RandomHorizontalFlip()(sample), 0),
+        (lambda sample: v2.RandomHorizontalFlip()(sample), 1),
+    ],
+)
+def test_a_transform_that_crops_or_pads_by_a_whole_factor_or_flips_at_random(ds, transform, workers):
+    grid = ds[4:].grid(32, 8)
+    loader = grid.pytorch(4, shuffle=False, transform=transform, num_workers=workers)
+    with loader, pytest.raises(ValueError, match=r"transform (that crops or pads|moves them so)"):
+        list(grid.stitch(batch["images"] for batch in loader))
+
+
+def test_what_a_transform_did_may_be_undone_before_stitching(ds):
+    grid = ds[4:].grid(32, 16)
+    loader = grid.pytorch(4, shuffle=False, transform={"images": lambda x: v2.Pad(16)(x.flip(-1))}, num_workers=0)
+    assert_images(list(grid.stitch(b["images"][..., 16:48, 16:48].flip(-1) for b in loader)), as_floats(ds[4:]))
+
+
 CROPS = [None, ts.CenterCrop(24, pad=True), ts.RandomCrop(24, pad=True), ts.Resize((24, 24), "nearest")]
 
 

@@ -49,11 +49,9 @@ MOVING = {
     "quarter turn": lambda image: image.rot90(1, (1, 2)),
     "crop": lambda image: image[:, 20:180, 30:200],
     "narrow rim": lambda image: image[:, 3:, 5:],
-    "crop and blur": lambda image: F.gaussian_blur(image[:, 20:180, 30:200], 5),
+    "crop and jitter": lambda image: F.adjust_contrast(image[:, 20:180, 30:200], 1.5),
     "rotation": lambda image: F.rotate(image, 25),
     "shift": lambda image: image.roll(30, -1),
-    "zoom": lambda image: F.resized_crop(image, 20, 24, 150, 180, image.shape[1:]),
-    "padding": lambda image: F.pad(image, 20),
     "through NumPy": lambda image: image.numpy().transpose(1, 2, 0)[::-1].copy(),
 }
 
@@ -108,7 +106,6 @@ FORMS = {
     "PIL": {"transform": {"images": lambda image: image.rotate(180)}, "image_type": "pil"},
     "arrays": {"transform": {"images": np.fliplr}, "image_type": "numpy"},
     "lazy arrays": {"transform": {"images": lambda image: image[40:140, 50:150]}, "image_type": "lazy"},
-    "warped": {"transform": on_images(v1.RandomPerspective(0.9, 1))},
     "tuple": {"transform": lambda s: (s["images"].flip(-1), *(s[key] for key in FOLLOWERS[::2] if key in s))},
     "batch, by field": {"batch_transform": {"images": FLIP}},
     "batch, whole": {"batch_transform": on_images(lambda images: images.flip(-1))},
@@ -160,6 +157,7 @@ def test_what_may_rightly_stay(ds, tmp_path, source):
     for follower, transform in [
         ("objects", padded),
         ("masks", padded),
+        ("masks", {"images": lambda image: F.pad(image, 20, padding_mode="reflect")}),
         ("masks", {"images": v1.Resize(100)}),
         ("later_images", {"images": lambda image: F.resize(image, 100)}),
         ("masks", {"masks": lambda mask: (2 - mask.long())[20:-20, 20:-20]}),

@@ -8,6 +8,20 @@ from tilestream._sampling.crops import Chain
 _GRIDS_KEPT = 16
 
 
+@dataclass
+class Moves:
+    """What a loader's transforms are known to do to windows. It grows as they run."""
+
+    reframed: bool = False
+    """Whether they crop or pad."""
+    turns: set[tuple[float, ...]] = field(default_factory=set)
+    """The ways in which their results were flipped and turned."""
+
+    def update(self, other: "Moves") -> None:
+        self.reframed |= other.reframed
+        self.turns |= other.turns
+
+
 @dataclass(frozen=True, eq=False)
 class Reading:
     """One pass."""
@@ -17,6 +31,7 @@ class Reading:
     """None if it cannot be undone, as a user's function."""
     transformed: bool
     """Whether a user's code may have padded the windows."""
+    moves: Moves
     stitched: set[int] = field(default_factory=set)
     """Checksums of some of its outputs, once they were stitched."""
 
@@ -25,9 +40,9 @@ class Reading:
         return self.in_order, self.crop, self.transformed
 
     @classmethod
-    def of(cls, in_order: bool, crop: Chain, transformed: bool, at_random: bool) -> "Reading":
+    def of(cls, in_order: bool, crop: Chain, transformed: bool, at_random: bool, moves: Moves) -> "Reading":
         """`at_random` says that a transform moves the windows in a way of its own each time."""
-        return cls(in_order, None if crop.custom or at_random else crop, transformed)
+        return cls(in_order, None if crop.custom or at_random else crop, transformed, moves)
 
 
 @dataclass

@@ -66,7 +66,7 @@ class Loader:
                 "batch_transform", batch_transform, keys, builder.masks, builder.planner.several, builder.boxed
             )
             self._batch_transform.check_pipelines()
-            self._watcher = Watcher(self._batch_transform)
+            self._watcher = Watcher(self._batch_transform, self._builder.moves)
         self._cursor = Cursor()
         self._current_pass: object | None = None
         """The pass that moves the cursor. None while the next pass is to start from it."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._common import counted
-from tilestream._dataset.readings import Reading
+from tilestream._dataset.readings import Moves, Reading
 from tilestream._dataset.view import View
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import Boxes
@@ -27,6 +27,7 @@ _RANDOM_CROPS = (
 )
 _SHUFFLED = "stitch takes outputs in the grid's order, but its last loader has another; pass shuffle=False to that"
 _SEVERAL = "loaders have read this grid with different crops, and the outputs may be those of either"
+_REFRAMED = "its loader has a transform that crops or pads"
 _UNSEEN = "no loader has read this grid since the dataset was opened"
 
 
@@ -70,6 +71,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
         self._images, self._bounds = _by_image(view)
         self._outputs = each_output(outputs)
         self._finished = view.passes.finished
+        self._moves = Moves()
         self._sizes: set[Size] = set()
         self._in_strips = self._each_image()
 
@@ -80,6 +82,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
         earlier = self._view.passes.started
         ahead = list(islice(self._outputs, 1))  # which starts the loader, unless the outputs are made already
         readings, first = self._readings(earlier), ahead[0] if ahead else np.zeros((1, 1, 1))
+        self._moves = readings[0].moves if readings else self._moves
         crops = [own.crop for own in readings if own.crop] or [Chain()]
         if isinstance(first, dict):
             self._outputs = chain(ahead, self._outputs)
@@ -200,6 +203,9 @@ class Stitched(Iterator[np.ndarray | Detections]):
                 raise ValueError(f"the output for window {position} is {output.dtype}, but the first is {voted}")
             output = output.astype(np.float32 if voted is None else voted, copy=False)
             size, seen, y, x = _placement(own.tolist(), origins, (height, width), output, position)
+            if self._moves.reframed and output.shape[1:] != tuple(own[0, 4:]):
+                reason = f"its output is {output.shape[1]}x{output.shape[2]}, and {_REFRAMED}"
+                raise unknown_padding((height, width), position, reason)
             if (height, width) not in self._sizes and len(self._sizes) < _SIZES_NOTED:
                 self._sizes.add((height, width))
                 origins[0].stitched.add(_checksum(output))
@@ -215,6 +221,8 @@ class Stitched(Iterator[np.ndarray | Detections]):
                 f"stitch got {counted(position, 'output')} for {counted(len(self._view), 'window')}. It needs one "
                 "whole pass over the grid: no drop_last, and on several ranks pass rank=0, world_size=1"
             )
+        if len(self._moves.turns) > 1:
+            raise ValueError(_RANDOM_CROPS)
         if isinstance(output, dict) != (channels is None):
             raise ValueError(f"the output for window {position} is of another kind than the first")
         if channels is not None and len(output := output.reshape(-1, *output.shape[-2:])) != channels:

@@ -96,10 +96,10 @@ class Source(Node):
 
     def __init__(self, reader: Reader, row: int, size: Size, overviews: Overviews) -> None:
         self.reader, self.row, self.size, self.overviews = reader, row, size, overviews
-        self.reads: list[tuple[Box, np.ndarray]] | None = None
-        """While it is watched: what users' code has read of it."""
+        self.reads: list[tuple[Node, Box, np.ndarray]] | None = None
+        """While it is watched: what users' code has read of the nodes that are made from it."""
 
-    def stop_noting(self) -> list[tuple[Box, np.ndarray]]:
+    def stop_noting(self) -> list[tuple[Node, Box, np.ndarray]]:
         reads, self.reads = self.reads or [], None
         return reads
 
@@ -110,8 +110,6 @@ class Source(Node):
         return []
 
     def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
-        if self.reads is not None and len(self.reads) < _READS_NOTED:
-            self.reads.append((region.box, inputs[0].copy(order="K")))
         return inputs[0]
 
 
@@ -240,6 +238,9 @@ class Evaluation:
         for need, inputs in self._steps.items():
             given = [_taken(values, self._uses, inner) for inner in inputs] or [next(pixels)]
             values[need] = need[0].compute(need[1], given)
+        for source in {leaf.source for leaf in self.leaves}:
+            if source.reads is not None and len(source.reads) < _READS_NOTED:
+                source.reads.append((need[0], need[1].box, values[need].copy(order="K")))
         return values.pop(need)
 
 

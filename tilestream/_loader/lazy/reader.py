@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from tilestream._dataset.view import View
 from tilestream._format.manifest import HEIGHT, WIDTH
@@ -15,7 +16,7 @@ from tilestream._loader.failures import DAMAGE, blaming
 from tilestream._loader.lazy import array, picture, tensor  # noqa: F401  (each says which forms it is the face of)
 from tilestream._loader.lazy.base import lazy
 from tilestream._loader.lazy.causes import LARGE, Cautions
-from tilestream._loader.lazy.forms import PROBE, TensorForm, form_of
+from tilestream._loader.lazy.forms import PROBE, form_of
 from tilestream._loader.lazy.graph import Leaf, Map, Overviews, Region, Source, Turn
 from tilestream._loader.lazy.operands import Result
 from tilestream._loader.resample import resample_nearly
@@ -29,6 +30,37 @@ _MOST_PIXELS_INDEXED = 1 << 26
 _PATCH, _PATCH_GRID = 128, 4
 _PATCH_RANKS = [3, 9, 14], [1, 5, 7, 11, 13, 15]  # by their bytes, which follow their detail
 _DOUBTFUL_DECIBELS = 6  # by so much the first patches can flatter an image
+
+
+def _lazy_image(source: Source, channels: int, dtype: np.dtype, present: Callable[[np.ndarray], Any]) -> Any:
+    probe = present(np.zeros((*PROBE, channels), dtype))
+    if not (found := form_of(probe)):  # it has as many channels as the probe has pixels a side
+        return None
+    form = found[0]
+
+    def in_form(pixels: np.ndarray) -> np.ndarray:
+        return pixels.reshape(*pixels.shape[:2], *form.rest).astype(form.dtype, copy=False)
+
+    alike = form.rest == (channels,) and form.dtype == dtype
+    return lazy(Result(source if alike else Map(in_form, [source], Turn()), form, probe))
+
+
+class HeldImage:
+    """Pixels that were fetched ahead, behind a lazy image, so that what is done to them leaves a trace."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels = pixels
+
+    def image(self, present: Callable[[np.ndarray], Any]) -> Any:
+        height, width, channels = self._pixels.shape
+        image = _lazy_image(Source(self, 0, (height, width), Overviews.NONE), channels, self._pixels.dtype, present)
+        return present(self._pixels) if image is None else image
+
+    def read(self, leaves: Sequence[Leaf], midway: bool) -> list[np.ndarray]:
+        return [self._pixels[y0:y1, x0:x1].copy(order="K") for y0, x0, y1, x1 in (own.region.box for own in leaves)]
+
+    def aliases(self, leaf: Leaf, least_psnr: float) -> bool:
+        return True
 
 
 class LazyImages:
@@ -47,16 +79,11 @@ class LazyImages:
         field, (height, width) = self._field, self._frames[row, 2:].tolist()
         kind = Overviews.NEAREST if field.mask else Overviews.FILTERED if field.dtype.kind in "iuf" else Overviews.NONE
         source = Source(self, row, (height, width), kind)
-        probe = self._present(np.zeros((*PROBE, field.channels), field.dtype))
-        if not (found := form_of(probe)):  # it has as many channels as the probe has pixels a side
+        image = _lazy_image(source, field.channels, field.dtype, self._present)
+        if image is None:
             return self._present(self.read([Leaf(source, Region(source.box), None)], midway=False)[0])
-        form, self._planar = found[0], isinstance(found[0], TensorForm)
-
-        def in_form(pixels: np.ndarray) -> np.ndarray:
-            return pixels.reshape(*pixels.shape[:2], *form.rest).astype(form.dtype, copy=False)
-
-        alike = form.rest == (field.channels,) and form.dtype == field.dtype
-        return lazy(Result(source if alike else Map(in_form, [source], Turn()), form, probe))
+        self._planar = isinstance(image, torch.Tensor)
+        return image
 
     def read(self, leaves: Sequence[Leaf], midway: bool) -> list[np.ndarray]:
         found: dict[int, np.ndarray] = {}

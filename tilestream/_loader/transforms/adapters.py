@@ -20,7 +20,6 @@ _MOVING = frozenset((
 ))  # fmt: skip
 _IN_PLACE = re.compile("Dropout|Erasing|Masking|NoOp|Morphological|Lambda")
 _RESIZING = re.compile("(Random)?(Resize|ShortestSize|Scale)(KeepRatio)?|ScaleJitter|.*MaxSize")
-_WARPING = re.compile("Rotat(e|ion)$|Affine|Perspective|Elastic|Distortion|Spline|ResizedCrop|SizedCrop|Aug|Shuffle")
 _FIXED = re.compile(".*Flip|Transpose|(Center)?Crop|CenterCropOrPad|Pad(IfNeeded)?")
 _OWN_CODE = ("Lambda", "ToPureTensor", "FiveCrop", "TenCrop", "UniformTemporalSubsample")
 
@@ -69,9 +68,8 @@ def resizes(step: Any) -> bool:
     return moves_pixels(step) and bool(_RESIZING.fullmatch(type(step).__name__))
 
 
-def warps(step: Any) -> bool:
-    """Whether it moves pixels in a way that is hard to see in its results."""
-    return moves_pixels(step) and bool(_WARPING.search(type(step).__name__))
+def reframes(step: Any) -> bool:
+    return moves_pixels(step) and bool(re.search("Crop|Pad", type(step).__name__))
 
 
 def moves_at_random(step: Any) -> bool:

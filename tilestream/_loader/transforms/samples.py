@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._arrays import runs
-from tilestream._dataset.readings import Reading
+from tilestream._dataset.readings import Moves, Reading
 from tilestream._dataset.view import View
 from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, read_images
 from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
@@ -17,7 +17,7 @@ from tilestream._loader.failures import DAMAGE, named
 from tilestream._loader.lazy import bridges
 from tilestream._loader.lazy.base import delivered, loaded
 from tilestream._loader.lazy.causes import LARGE, Cause, Cautions
-from tilestream._loader.lazy.reader import LazyImages
+from tilestream._loader.lazy.reader import HeldImage, LazyImages
 from tilestream._loader.lazy.resize import SMALL
 from tilestream._loader.transforms import left_behind, objects, seeding
 from tilestream._loader.transforms.collate import Box, collate
@@ -73,10 +73,18 @@ class SampleBuilder:
             crop = self._transform.take_crop(resizes=not alpha)  # Pillow weights by alpha, and `crop=` does not
             self._took_crop = crop is not None
         self._transform.check_pipelines()
-        self._watcher = Watcher(self._transform)
+        self.moves = Moves() if view.windows is not None else None
+        self._watcher = Watcher(self._transform, self.moves)
+        self._collate_watcher = collate_fn and Watcher(
+            Transform(
+                "collate_fn", collate_fn, self.keys, self.masks, several, self.boxed._replace(plain=[], nested=[])
+            )
+        )
         lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
         lazy += [name for name in images if self._collate_crops and name not in self._seen]
         self.planner = planner = Planner(view, fields, crop, lazy)
+        traceable = crop is None and image_type not in ARRAY_TYPES and transform is not None
+        self._traceable = [name for name in self._seen if traceable and name not in planner.lazy]
         self._whole_arrays = [name for name in self._seen if self.needed and crop is None and name not in lazy]
 
         lists = [name for name in planner.columns if view.catalog.kind(name) in ("ragged", "npy", "json", "mixed")]
@@ -88,7 +96,9 @@ class SampleBuilder:
         """What `stitch` has to know of a pass."""
         transforms = [own for own in (self._transform, batch_transform) if own]
         may_pad = self.collate_fn is not None or any(own.may_pad for own in transforms)
-        return Reading.of(in_order, self.planner.crops[0], may_pad, any(own.at_random for own in transforms))
+        moves = self.moves or Moves()
+        moves.reframed |= any(own.reframes for own in transforms)
+        return Reading.of(in_order, self.planner.crops[0], may_pad, any(own.at_random for own in transforms), moves)
 
     def part(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
         """A batch if the plan is a `whole` one, else its samples."""
@@ -108,8 +118,10 @@ class SampleBuilder:
     def collate(self, samples: list[Any], items: Items) -> Any:
         with timed("transform"):
             if self.collate_fn is not None:
+                check = self._collate_watcher.samples(samples)
                 with self._bridged(), self._following():
                     batch = self.collate_fn(samples)
+                check(batch)
                 return delivered(batch) if self.planner.lazy else batch
             batch = collate(samples, self._list_keys, bool(self.boxed.objects))
         if isinstance(batch, dict) and items.padding is not None:
@@ -127,15 +139,17 @@ class SampleBuilder:
             with self._bridged():
                 for row, images in enumerate(self._decoded(planned, tiles)):
                     current_scope().check()
-                    with named(view, indices[row], transform.advice):
-                        sample = self._images(images, lazy, row) | self._values(planned, values, row)
+                    traced = self._traceable if self._watcher.wants_trace else []
+                    with named(view, indices[row], transform.advice), bridges.installed() if traced else nullcontext():
+                        sample = self._images(images, lazy, row, traced) | self._values(planned, values, row)
                         sample |= {key: self._objects(crops, planned.sizes[row], row) for key, crops in found.items()}
                         if transform.whole is not None:
                             sample["seed"] = seeds[row]
                         if reseed:
                             seeding.seed_globals(seeds[row])
                         transform.generators.seed(seeds[row])
-                        samples.append(self._transformed(sample))
+                        result = self._transformed(sample)
+                        samples.append(delivered(result) if traced and not lazy else result)
             if lazy and not self._collate_crops:
                 return delivered(samples)
             if lazy and transform.functions:  # what it has cropped will not be cropped much more
@@ -181,7 +195,7 @@ class SampleBuilder:
                     images.setdefault(read.field, []).append(out[row])
                 yield images
 
-    def _images(self, images: Images, lazy: dict[str, LazyImages], row: int) -> dict[str, Any]:
+    def _images(self, images: Images, lazy: dict[str, LazyImages], row: int, traced: list[str]) -> dict[str, Any]:
         for name in self._whole_arrays:
             height, width, _ = images[name][0].shape
             if height * width >= LARGE:
@@ -189,6 +203,8 @@ class SampleBuilder:
         return {
             name: lazy[name].image(row)
             if name in lazy
+            else HeldImage(images[name][0]).image(partial(self._present, name))
+            if name in traced
             else per_crop(self.planner, [self._present(name, one) for one in images[name]])
             for name in self.planner.image_fields
         }

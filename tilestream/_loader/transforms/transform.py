@@ -54,7 +54,6 @@ class _Found:
 
     def __init__(self) -> None:
         self.generators, self.searches, self.calls, self.v1, self.v2 = Generators(), 0, 0, False, False
-        self.warps = False
 
 
 class Boxed(NamedTuple):
@@ -124,7 +123,6 @@ class Transform:
             found.generators.add(things)
             if not found.searches:
                 found.v1, found.v2 = any(map(adapters.is_v1, things)), any(map(adapters.is_v2, things))
-                found.warps = any(map(adapters.warps, things))
             found.searches += 1
         return found
 
@@ -132,10 +130,6 @@ class Transform:
     def generators(self) -> Generators:
         """Those that the code keeps for itself, which every worker would otherwise replay."""
         return self._searched(1).generators
-
-    @property
-    def warps(self) -> bool:
-        return self._searched(1).warps
 
     def steps_on(self, field: str) -> list[Any]:
         """As `adapters.stock_steps`."""
@@ -161,6 +155,16 @@ class Transform:
         return any(
             step is None or (adapters.moves_pixels(step) and not adapters.resizes(step)) for step in self._first_steps
         )
+
+    @property
+    def own_code(self) -> bool:
+        """Whether the first image meets a step whose effect is not known."""
+        return None in self._first_steps
+
+    @property
+    def reframes(self) -> bool:
+        """Whether a library's step crops or pads the first image."""
+        return any(map(adapters.reframes, self._first_steps))
 
     @property
     def at_random(self) -> bool:

@@ -1,25 +1,28 @@
-"""Noticing that users' code has moved an image away from its masks, its other images or its boxes."""
+"""Noticing that users' code has moved an image away from its masks, its other images or its boxes.
+
+A false alarm would end a correct training, so only proof counts: the trace of a lazy image, or pixels that match.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from tilestream._dataset.readings import Moves
 from tilestream._loader.lazy.base import Lazy, read_together
-from tilestream._loader.lazy.graph import Evaluation, Region, Source
+from tilestream._loader.lazy.graph import Evaluation, Node, Region, Size, Source, placing
 from tilestream._loader.lazy.tracing import trace
 from tilestream._loader.transforms.left_behind import left_behind_error, size_of
-from tilestream._loader.transforms.motion import STILL, Change, Motion, Size, distance, scaling
+from tilestream._loader.transforms.motion import STILL, Change, MaskChange, Motion
 from tilestream._loader.transforms.transform import Transform
 
 _SLACK = 1.5  # pixels, for rounding
 _FIRST_SAMPLES, _THEN_EVERY = 128, 32  # a look costs more than a crop does
 _FIRST_SEARCHES, _SEARCH_EVERY = 12, 16  # of the results whose motion is not plain to see
-_CHANCE = 1 / 50
-"""So small a share of the results may seem to have moved, as a plain sky with a new colour can."""
+_CORNERS = np.array([[0, 0, 1, 1], [0, 1, 0, 1], [1, 1, 1, 1]])
 
 Check = Callable[[Any], list[str]]
 """Takes the result. It raises if a field stayed behind, and gives the plain columns whose boxes did."""
@@ -28,31 +31,50 @@ Check = Callable[[Any], list[str]]
 class Watcher:
     """Looks at the first samples that a transform gets in a process, and then at some."""
 
-    def __init__(self, transform: Transform) -> None:
-        self._transform = transform
-        self._samples = self._watched = self._suspects = self._unclear = 0
+    def __init__(self, transform: Transform, moves: Moves | None = None) -> None:
+        """In `moves`, it notes for `stitch` what users' own code does to the first image."""
+        self._transform, self._moves = transform, moves if transform.own_code else None
+        self._followed = len(transform.image_fields) > 1 or bool(transform.boxed.objects)
+        self._samples = self._unclear = 0
 
-    def sample(self, sample: Mapping[str, Any]) -> Check:
-        self._samples += 1
-        return self._watch(sample, self._samples <= _FIRST_SAMPLES or self._samples % _THEN_EVERY == 0)
+    @property
+    def _due(self) -> bool:
+        return self._samples < _FIRST_SAMPLES or self._samples % _THEN_EVERY == 0
+
+    @property
+    def wants_trace(self) -> bool:
+        """Of the next sample."""
+        return self._due and self._followed and self._transform.needs_watching
+
+    def sample(self, sample: Any) -> Check:
+        due, self._samples = self._due and isinstance(sample, Mapping), self._samples + 1
+        return self._watch(sample) if due else _unwatched
+
+    def samples(self, samples: list[Any]) -> Check:
+        """That are about to become a batch."""
+        return self._by_row(list(map(self.sample, samples)))
+
+    def _by_row(self, checks: list[Check]) -> Check:
+        due = [(row, check) for row, check in enumerate(checks) if check is not _unwatched]
+        return lambda result: [key for row, check in due for key in check(self._row(result, row))]
 
     def batch(self, batch: Any) -> Check:
         """After the first samples, one row of some batches: on a device, each look is a wait."""
         transform = self._transform
         images = batch.get(next(iter(transform.image_fields), None)) if isinstance(batch, Mapping) else None
         images = images[0] if transform.several and isinstance(images, list) and images else images
-        if not isinstance(images, torch.Tensor | list) or not (len(transform.image_fields) > 1 or any(transform.boxed)):
-            return lambda result: []
+        if not isinstance(images, torch.Tensor | list) or not (self._followed or any(transform.boxed) or self._moves):
+            return _unwatched
         self._samples += 1
         rows = min(len(images), max(_FIRST_SAMPLES - self._samples + 1, self._samples % _THEN_EVERY == 0))
         self._samples += max(rows - 1, 0)
-        checks = [self._watch(self._row(batch, row), True) for row in range(rows)]
-        return lambda result: [key for row, check in enumerate(checks) for key in check(self._row(result, row))]
+        return self._by_row([self._watch(self._row(batch, row)) for row in range(rows)])
 
     def _row(self, value: Any, row: int, views: bool = False) -> Any:
         if isinstance(value, Mapping):
             return {key: self._row(own, row, key in self._viewed) for key, own in value.items()}
-        if isinstance(value, tuple) or (views and isinstance(value, list)):
+        batches = isinstance(value, list) and (views or any(getattr(own, "ndim", 0) == 4 for own in value))
+        if isinstance(value, tuple) or batches:
             return [self._row(own, row) for own in value]
         return value[row] if getattr(value, "ndim", isinstance(value, list)) and row < len(value) else None
 
@@ -72,12 +94,10 @@ class Watcher:
         self._unclear += 1
         return self._unclear <= _FIRST_SEARCHES or self._unclear % _SEARCH_EVERY == 0
 
-    def _watch(self, sample: Mapping[str, Any], due: bool) -> Check:
+    def _watch(self, sample: Mapping[str, Any]) -> Check:
         transform = self._transform
-        if not due:
-            return lambda result: []
         plain = list(transform.boxed.plain_in(sample))
-        if not transform.needs_watching or not (plain or transform.boxed.objects or len(transform.image_fields) > 1):
+        if not transform.needs_watching or not (plain or self._followed or self._moves):
             taken = getattr(transform.whole, "available_keys", ())
             return lambda result: [key for key in plain if transform.moves and key not in taken]
         watches = [_Watch(transform, view, self._may_search) for view in self._views(sample)]
@@ -85,15 +105,16 @@ class Watcher:
         def check(result: Any) -> list[str]:
             found: list[str] = []
             for watch, view in zip(watches, self._views(result), strict=False):
-                found += watch.left_behind(view)
-                behind = [key for key in found if key not in plain]
-                self._watched, self._suspects = self._watched + 1, self._suspects + bool(behind)
-                if behind and (watch.exact or self._suspects >= _CHANCE * self._watched):
-                    raise left_behind_error(transform.argument, behind[0], behind[0] in transform.boxed.objects)
-                found = [key for key in found if key in plain]
+                found += watch.left_behind(view, self._moves)
+            for key in (key for key in found if key not in plain):
+                raise left_behind_error(transform.argument, key, key in transform.boxed.objects)
             return found
 
         return check
+
+
+def _unwatched(result: Any) -> list[str]:
+    return []
 
 
 def _array(value: Any) -> np.ndarray:
@@ -129,124 +150,108 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(inner) if not isinstance(inner, int | float | str) else ()
 
 
+def _shares(size: Size) -> np.ndarray:
+    return placing(1 / size[0], 1 / size[1], 0, 0)
+
+
 class _Watched:
     """One image: as it was before users' code ran, which may change it in place, and what has become of it."""
 
-    def __init__(self, image: Any) -> None:
+    def __init__(self, image: Any, mask: bool) -> None:
         self._source: Source | None = None
-        self._before: np.ndarray | None = None
+        self._parts: list[tuple[Motion, np.ndarray]] = []
+        """The pixels that the code has had, each with their place in the image."""
+        self._kind, self.size = MaskChange if mask else Change, (0, 0)
         if isinstance(image, Lazy) and (operand := image._operand()):
             self._source = Evaluation((operand.node, Region(operand.node.box))).leaves[0].source
-            self._source.reads, self.size = [], operand.node.size
-        else:
-            pixels = _pixels(image)
-            self._before = None if pixels is None else pixels.copy(order="K")
-            self.size = (0, 0) if pixels is None else pixels.shape[:2]
+            self._source.reads, self.size, self._start = [], operand.node.size, trace(operand.node, self._source)
+        elif (pixels := _pixels(image)) is not None:
+            self._parts, self.size = [(STILL, pixels.copy(order="K"))], pixels.shape[:2]
         self.result_size: Size | None = None
-        self._traced: Motion | None = None
-        self._change: Change | None = None
-        self._part = STILL
-        """Of the image, that was read."""
+        self._traced: list[Motion] = []
+        self._changes: list[tuple[Motion, Change]] = []
+
+    def _trace(self, node: Node, box: tuple[int, ...]) -> list[Motion]:
+        if not self._source or self._start is None or (matrix := trace(node, self._source)) is None:
+            return []
+        part = placing(box[2] - box[0], box[3] - box[1], *box[:2])
+        return [_shares(self.size) @ np.linalg.inv(self._start) @ matrix @ part]
 
     def became(self, result: Any) -> None:
-        source, before = self._source, self._before
-        reads = source.stop_noting() if source else []
+        reads = self._source.stop_noting() if self._source else []
         if isinstance(result, Lazy) and (operand := result._operand()):
-            if source and (matrix := trace(operand.node, source)) is not None:
-                self.result_size = operand.node.size
-                self._traced = scaling(1 / self.size[0], 1 / self.size[1]) @ matrix @ scaling(*self.result_size)
+            self.result_size, self._traced = operand.node.size, self._trace(operand.node, operand.node.box)
             return
         if isinstance(result, Lazy):
             read_together([result], None)
             result = result._settled()
-        if len(reads) > 1:  # from which of them it was made is not known, unless one is the whole image
-            reads = [own for own in reads if source and own[0] == source.box][-1:]
-        for (y0, x0, y1, x1), before in reads:  # noqa: B007
-            self._part = scaling(1 / self.size[0], 1 / self.size[1]) @ scaling(y1 - y0, x1 - x0, y0, x0)
-        if before is not None and (after := _pixels(result, before)) is not None:
-            self._change, self.result_size = Change(before, after), after.shape[:2]
-
-    @cached_property
-    def exact(self) -> Motion | None:
-        return self._in_image(self._change.exact()) if self._change else self._traced
-
-    @cached_property
-    def motion(self) -> Motion | None:
-        return self._in_image(self._change.roughly()) if self.exact is None and self._change else self.exact
-
-    def _in_image(self, motion: Motion | None) -> Motion | None:
-        return None if motion is None else self._part @ motion
-
-    def locate(self) -> None:
-        if self._change and (found := self._in_image(self._change.located())) is not None:
-            self.exact = self.motion = found
-
-    def search(self) -> None:
-        self.motion = self._in_image(self._change.searched()) if self._change else None
+        read = [
+            (own, pixels.reshape(*pixels.shape[:2], -1))
+            for node, box, pixels in reads
+            for own in self._trace(node, box)
+        ]
+        for place, before in self._parts + read:
+            if before.dtype.kind in "biuf" and (after := _pixels(result, before)) is not None:
+                self._changes.append((place, self._kind(before, after)))
+                self.result_size = after.shape[:2]
 
     @property
-    def resized(self) -> bool:
-        return self.result_size != self.size
+    def motions(self) -> list[Motion]:
+        """Those that are proven to give the result."""
+        return self._traced or [place @ own for place, change in self._changes for own in change.motions]
 
-    @property
-    def growth(self) -> np.ndarray:
-        return np.divide(self.result_size or 0, self.size)
+    def search(self, allowed: Callable[[], bool]) -> list[Motion]:
+        if self._changes and not self.motions and allowed():
+            self._changes[-1][1].search()
+        return self.motions
 
-    @property
-    def untouched(self) -> bool:
-        return not self.resized and (self._change is None or self._change.unchanged) and self.stayed
+    def rules_out(self, motion: Motion) -> bool:
+        return all(change.rules_out(np.linalg.inv(place) @ motion) for place, change in self._changes if change.motions)
 
-    @property
-    def stayed(self) -> bool:
-        return not self.resized and self.motion is not None and distance(self.motion, STILL) * max(self.size) < 0.5
-
-    @property
-    def blank(self) -> bool:
-        return bool(self._change and self._change.blank and distance(self._part, STILL) == 0)
-
-    def fits(self, other: "_Watched", mask: bool) -> bool:
-        """Whether it may have moved as the other did. A mask's ids may have been changed, in any order."""
-        if not self._change or self.motion is None or other.motion is None:
-            return False
-        undo, signed = np.linalg.inv(self._part), self.exact is not None and (not mask or self.untouched)
-        return self._change.fits(undo @ other.motion, undo @ self.motion, other.exact is not None, signed)
+    def allows(self, motion: Motion, other: "_Watched") -> bool:
+        """Whether it may have moved so, as far as the coarser of the two can show."""
+        pixel = 1 / np.minimum(self.size, other.size)[:, None]
+        near = any((np.abs((own - motion) @ _CORNERS)[:2] <= _SLACK * pixel).all() for own in self.motions)
+        return near or not self.rules_out(motion)
 
 
 class _Watch:
     """One view of a sample, from before users' code runs on it."""
 
     def __init__(self, transform: Transform, sample: Mapping[str, Any], may_search: Callable[[], bool]) -> None:
-        self._transform, self._may_search = transform, may_search
-        self._images = {name: _Watched(sample[name]) for name in transform.image_fields if name in sample}
+        self._transform, self._may_search, self._keys = transform, may_search, set(sample)
+        names = [name for name in transform.image_fields if name in sample]
+        self._images = {name: _Watched(sample[name], name in transform.masks) for name in names}
         self._first = next((name for name in transform.pictures if name in sample), next(iter(self._images), ""))
         given: dict[str, Any] = {
             key: own.get("boxes") for key in transform.boxed.objects if isinstance(own := sample.get(key), Mapping)
         }
-        self._boxes = {key: (own, _array(own).copy()) for key, own in given.items() if _is_image(own) and len(own)}
+        self._boxes = {key: (own, rows.copy()) for key, own in given.items() if (rows := _rows(own)) is not None}
         self._plain = {key: _content(own) for key, own in transform.boxed.plain_in(sample).items()}
 
-    @property
-    def exact(self) -> bool:
-        return all(own.exact is not None for own in self._images.values() if own.result_size)
-
-    def left_behind(self, result: Any) -> list[str]:
+    def left_behind(self, result: Any, moves: Moves | None) -> list[str]:
         """The keys that are in the result, and no longer lie on its first image."""
         for name, own in self._results(result).items():
             self._images[name].became(own)
         if not (image := self._images.get(self._first)) or not image.result_size:
             return []
-        others = {name: own for name, own in self._images.items() if own is not image and own.result_size}
-        found = [name for name, own in others.items() if self._apart(image, own, name in self._transform.masks)]
-        leaves = [own for own in _leaves(result) if not isinstance(own, Lazy)] if self._boxes or self._plain else []
+        if moves and len(motions := image.search(self._may_search)) == 1:
+            turn = np.sign(motions[0][:2, :2].round(2))
+            moves.turns.add(tuple(turn.flat))
+            moves.reframed |= not np.allclose(np.abs(motions[0][:2, :2]), np.abs(turn))
+        found = [name for name, own in self._images.items() if own is not image and self._apart(image, own)]
         for key, (given, boxes) in self._boxes.items():
-            alike = (own for own in leaves if _is_image(own) and getattr(own, "shape", 0) == boxes.shape)
-            same = [own for own in alike if np.array_equal(_array(own), boxes)]
-            if same and self._moves_boxes(image, boxes, any(own is given for own in same)):
+            own = (
+                {k: v for k, v in result.items() if k == key or k not in self._keys}
+                if isinstance(result, Mapping)
+                else result
+            )
+            if self._boxes_stayed(image, boxes, list(_leaves(own)), given):
                 found.append(key)
         for key, content in self._plain.items():
             now = self._transform.boxed.plain_in(result).get(key) if isinstance(result, Mapping) else None
-            kept = content and any(_content(own) == content for own in (leaves if now is None else [now]))
-            if kept and self._moved(image):
+            places = [own for own in _leaves(result) if not isinstance(own, Lazy)] if now is None else [now]
+            if content and any(_content(own) == content for own in places) and self._moved(image):
                 found.append(key)
         return found
 
@@ -266,78 +271,81 @@ class _Watch:
             flat = [own for own in flat if own is not pictures[0]]
         return found | (dict(zip(masks, flat, strict=True)) if len(masks) == len(flat) else {})
 
-    def _apart(self, image: _Watched, other: _Watched, mask: bool) -> bool:
-        if other.resized and not image.resized and mask:  # for a model whose output is smaller than its input
+    def _apart(self, image: _Watched, other: _Watched) -> bool:
+        if not other.result_size or not (image.search(self._may_search) and other.search(self._may_search)):
             return False
-        both = image.resized and other.resized
-        if both and not np.allclose(image.growth, other.growth):
-            return False
-        for own in (image, other):
-            if own.resized and own.exact is None and (own is image or image.exact is not None) and self._may_search():
-                own.locate()
-        if image.exact is None or other.exact is None:
-            still, moving = (other, image) if other.stayed else (image, other)
-            if still.stayed and self._unexplained(moving, still.untouched):
-                return not still.blank or moving.resized
-            if not still.stayed and (both or not self._each_searched(image, other)):
+        for ours, theirs in product(image.motions, other.motions):
+            if image.allows(theirs, other) or other.allows(ours, image):
                 return False
-        if image.motion is None or other.motion is None:
-            return False
-        if other.stayed and _only_padded(image):
-            return False
-        pixel = 1 / min(*image.size, *other.size)
-        if distance(image.motion, other.motion) <= _SLACK * pixel:
-            return False
-        if other.stayed and image.resized and image.exact is not None:
-            return True
-        return not (other.fits(image, mask) or image.fits(other, self._first in self._transform.masks))
-
-    def _each_searched(self, image: _Watched, other: _Watched) -> bool:
-        """For two that have both moved, and may each have drawn an angle of its own."""
-        if image.motion is not None or other.motion is not None or not self._may_search():
-            return False
-        image.search()
-        if image.motion is not None:
-            other.search()
+            if image.result_size != other.result_size and _only_a_margin(ours, theirs, _SLACK / min(other.size)):
+                return False
         return True
 
-    def _unexplained(self, image: _Watched, certain: bool) -> bool:
-        """Whether it has surely moved, though it is not known how. `certain` says that the other was not touched."""
-        if image.motion is not None or image.blank:
-            return False
-        if image.resized or (certain and self._transform.warps):
-            return True
-        if self._may_search():
-            image.search()
-        return False
-
     def _moved(self, image: _Watched) -> bool:
-        return image.resized or self._unexplained(image, True) or (image.motion is not None and not image.stayed)
+        return image.result_size != image.size or bool(
+            image.search(self._may_search) and not image.allows(STILL, image)
+        )
 
-    def _moves_boxes(self, image: _Watched, boxes: np.ndarray, same_object: bool) -> bool:
-        """Boxes may rightly stay: in the middle of a flipped image, or if only its far sides were cut or padded."""
-        if image.stayed:
+    def _boxes_stayed(self, image: _Watched, boxes: np.ndarray, leaves: list[Any], given: Any) -> bool:
+        """Whether all that may be boxes in the result are the old ones, at most scaled, and those no longer fit."""
+        tables = [rows for rows in map(_rows, leaves) if rows is not None]
+        scales = [_scale(boxes, rows) for rows in tables]
+        if not scales or any(own is None for own in scales) or not image.result_size:
             return False
-        if image.resized and image.exact is None and self._may_search():
-            image.locate()
-        if image.resized and image.exact is None and not same_object:
-            return False  # the crop may have started at the corner
-        if self._unexplained(image, same_object):
-            return True
-        if image.motion is None or not image.result_size:
+        if not image.search(self._may_search) or (image.result_size == image.size and image.allows(STILL, image)):
             return False
-        matrix = scaling(*image.size) @ image.motion @ scaling(1 / image.result_size[0], 1 / image.result_size[1])
-        corners = boxes[:, [[1, 0], [1, 2], [3, 0], [3, 2]]] @ matrix[:2, :2].T + matrix[:2, 2]
-        covered = np.hstack([corners.min(axis=1), corners.max(axis=1)])[:, [1, 0, 3, 2]]
-        slack = _SLACK if image.exact is not None else max(image.size) / 20
-        outside = (boxes[:, 2:] > np.add(image.result_size[::-1], _SLACK)).any()
-        return bool(np.abs(covered - boxes).max() > slack or (outside and same_object))
+        corners, frame = boxes[:, [[1, 0], [1, 2], [3, 0], [3, 2]]], np.tile(image.result_size[::-1], 2)
+        for motion, scale in product(image.motions, scales):
+            matrix = np.linalg.inv(_shares(image.result_size)) @ np.linalg.inv(motion) @ _shares(image.size)
+            points = corners @ matrix[:2, :2].T + matrix[:2, 2]
+            moved = np.hstack([points.min(axis=1), points.max(axis=1)])[:, [1, 0, 3, 2]]
+            # Code that hands the very boxes back has not cut them to a crop, and so has not thought of them.
+            for own in [
+                moved.clip(0, frame),
+                *(
+                    []
+                    if any(own is given for own in leaves) and (boxes <= np.tile(image.size[::-1], 2)).all()
+                    else [moved]
+                ),
+            ]:
+                unit = 1 if np.allclose(scale, 1) else _axis_scales(boxes, own)
+                if np.abs(boxes * unit - own).max() <= _SLACK * max(1, np.abs(matrix[:2, :2]).max()):
+                    return False
+        return True
 
 
-def _only_padded(image: _Watched) -> bool:
-    """Right and below, so that every pixel keeps its place."""
-    down, across = image.growth
-    return min(down, across) >= 1 and image.motion is not None and distance(image.motion, scaling(down, across)) < 1e-6
+def _only_a_margin(image: Motion, other: Motion, slack: float) -> bool:
+    """Whether the image has a border that the other lacks: all round for valid convolutions, or right and below."""
+    (down, shear, top), (_, across, left), _ = np.linalg.inv(image) @ other
+    centred = max(abs(2 * top + down - 1), abs(2 * left + across - 1)) <= 2 * slack
+    uncut = (np.abs(np.linalg.inv(image) @ _CORNERS - 0.5) <= 0.5 + slack).all()
+    placed = abs(shear) < 1e-6 and min(down, across) > 0 and (centred or max(abs(top), abs(left)) <= slack)
+    return bool(placed and (uncut or max(down, across) <= 1 + slack))
+
+
+def _rows(value: Any) -> np.ndarray | None:
+    """A table that may hold a box in each row, perhaps beside a label or a score."""
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(row, list | tuple) and len(row) == len(value[0]) for row in value)
+    ):
+        value = np.array(value) if all(isinstance(own, int | float) for row in value for own in row) else None
+    fits = (
+        _is_image(value) and not isinstance(value, Lazy | Image.Image) and value.ndim == 2 and 4 <= value.shape[1] <= 6
+    )
+    return rows.astype(float) if fits and len(value) and (rows := _array(value)).dtype.kind in "iuf" else None
+
+
+def _axis_scales(boxes: np.ndarray, scaled: np.ndarray) -> np.ndarray:
+    x, y = (scaled[:, axis::2].sum() / max(boxes[:, axis::2].sum(), 1e-9) for axis in range(2))
+    return np.array([x, y, x, y])
+
+
+def _scale(boxes: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+    """By which four of the columns are these boxes."""
+    tables = (rows[:, start : start + 4] for start in range(rows.shape[1] - 3) if len(rows) == len(boxes))
+    return next((k for own in tables if np.allclose(boxes * (k := _axis_scales(boxes, own)), own, atol=0)), None)
 
 
 def _is_flat(image: Any) -> bool:

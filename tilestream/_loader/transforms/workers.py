@@ -86,7 +86,7 @@ class WorkerPool:
                 _reply(worker)
             channel.send(worker.channel, (plan, tiles, whole))
             worker.unanswered = True
-            result, error, counts, cautions = _reply(worker)
+            result, error, counts, (cautions, moves) = _reply(worker)
         except (EOFError, ConnectionError):
             self.broken = True
             raise WorkerError(self._death_report(worker, plan)) from None
@@ -94,6 +94,8 @@ class WorkerPool:
             self._idle.put(worker)
         current_scope().add(**counts)
         self._builder.cautions.messages = cautions | self._builder.cautions.messages
+        if moves and self._builder.moves:
+            self._builder.moves.update(moves)
         if error is not None:
             raise error
         return result
@@ -184,9 +186,9 @@ def _answer(builder: SampleBuilder, own: socket.socket) -> None:
     try:
         with scope.entered():
             result = builder.part(*request)
-        channel.send(own, (result, None, scope.counts(), builder.cautions.messages))
+        channel.send(own, (result, None, scope.counts(), (builder.cautions.messages, builder.moves)))
     except Exception as error:
-        channel.send(own, (None, _portable(error), scope.counts(), {}))
+        channel.send(own, (None, _portable(error), scope.counts(), ({}, None)))
 
 
 def _portable(error: Exception) -> Exception:
