@@ -29,13 +29,14 @@ _FEWEST_POINTS = 6  # so many must stand out from the rest, since fewer could ma
 _MATCH, _MISMATCH = np.array([0.985, 0.5]), np.array([0.9, 0.4])
 """Correlations of the pixels' values, and of their steps to the next pixel, which outlast a change of colours."""
 _EXACT, _INEXACT = 1 - 1e-6, 0.998
+_NEAREST = ("nearest", False), ("nearest-exact", False)
 _MOST_PIXELS, _ANGLES = 1 << 20, 2880
 
 
 class Change:
     """An image and its result, both (height, width, channels)."""
 
-    _resizes = ("bilinear", True), ("bilinear", False), ("nearest", False), ("nearest-exact", False)
+    _resizes: tuple[tuple[str, bool], ...] = ("bilinear", True), ("bilinear", False), *_NEAREST
 
     def __init__(self, before: np.ndarray, after: np.ndarray) -> None:
         self._before, self._after, self._size = before, after, np.array(after.shape[:2])[:, None]
@@ -78,8 +79,9 @@ class Change:
 
     def rules_out(self, motion: Motion) -> bool:
         """Whether a motion surely is not the one, where `motions` are known. In a symmetric image, several may be."""
-        own, other = self._correlations(np.array([self.motions[0], motion]))
-        far_worse = ((own > _MATCH) & (other < _MISMATCH * own)).any() and other[0] < own[0]
+        nudged = self.motions[0] @ placing(0.9, 0.9, 0.1, 0.1)  # a smooth image matches this too, which proves little
+        own, other, near = self._correlations(np.array([self.motions[0], motion, nudged]))
+        far_worse = ((own > _MATCH) & (np.maximum(other, near) < _MISMATCH * own)).any() and other[0] < own[0]
         return bool(far_worse or (own[0] > _EXACT and other[0] < _INEXACT))
 
     def _correlations(self, motions: np.ndarray, count: int | None = None, fewest: int = _FEWEST_POINTS) -> np.ndarray:
@@ -89,7 +91,7 @@ class Change:
         before, after = _at(self._matched, moved), _at(self._after, points[None])
         if before.shape[-1] != after.shape[-1]:
             before, after = before.mean(axis=-1, keepdims=True), after.mean(axis=-1, keepdims=True)
-        inside = _inside(moved, 1 / min(self._matched.shape[:2])).all(axis=1)[:, None, None]
+        inside = _inside(moved, 1 / min(self._matched.shape[:2])).all(axis=1, keepdims=True)[:, None]
         number = np.maximum(inside.sum(axis=-1, keepdims=True), 1)
         pair = [np.moveaxis(own, -1, 1).copy() for own in (before, after)]  # motion, channel, neighbour, point
         values = (own[:, :, :1] - (own[:, :, :1] * inside).sum(axis=-1, keepdims=True) / number for own in pair)
@@ -135,7 +137,7 @@ class Change:
 class MaskChange(Change):
     """Its ids may have been renamed, merged or made one-hot, but each must have become one thing."""
 
-    _resizes = ("nearest", False), ("nearest-exact", False)
+    _resizes = _NEAREST
 
     @cached_property
     def _results(self) -> np.ndarray:
@@ -172,7 +174,7 @@ class MaskChange(Change):
         )
         places = known.searchsorted(near[..., 0]).clip(max=len(known) - 1)
         differs = (known[places] == near[..., 0]) & (self._results[_inside(own)][first][places] != self._results)
-        return np.count_nonzero(differs.all(axis=0) & _inside(points)) >= _FEWEST_POINTS / 2
+        return bool((differs.all(axis=0) & _inside(points)).sum() >= _FEWEST_POINTS / 2)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
