@@ -26,6 +26,7 @@ _POINTS = (np.arange(1, 769) * np.array([[0.7548776662], [0.5698402910]])) % 1
 _NEIGHBOURS = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]])[..., None]
 _FIRST_POINTS = 96  # which discard most motions
 _FEWEST_POINTS = 6  # so many must stand out from the rest, since fewer could match by chance
+_FEWEST_EDGES = 100  # between a crop's pixels. One with fewer is found somewhere by chance.
 _MATCH, _MISMATCH = np.array([0.985, 0.5]), np.array([0.9, 0.4])
 """Correlations of the pixels' values, and of their steps to the next pixel, which outlast a change of colours."""
 _EXACT, _INEXACT = 1 - 1e-6, 0.998
@@ -91,7 +92,7 @@ class Change:
         before, after = _at(self._matched, moved), _at(self._after, points[None])
         if before.shape[-1] != after.shape[-1]:
             before, after = before.mean(axis=-1, keepdims=True), after.mean(axis=-1, keepdims=True)
-        inside = _inside(moved, 1 / min(self._matched.shape[:2])).all(axis=1, keepdims=True)[:, None]
+        inside = _inside(moved, 1 / min(self._matched.shape[:2])).min(axis=1)[:, None, None]
         number = np.maximum(inside.sum(axis=-1, keepdims=True), 1)
         pair = [np.moveaxis(own, -1, 1).copy() for own in (before, after)]  # motion, channel, neighbour, point
         values = (own[:, :, :1] - (own[:, :, :1] * inside).sum(axis=-1, keepdims=True) / number for own in pair)
@@ -102,6 +103,8 @@ class Change:
     def _shifts(self) -> list[Motion]:
         """The one place at which the result, perhaps flipped, lies in the image. That wraps around, for a roll."""
         image, crop = (_finite(own.mean(axis=2, dtype=float)) for own in (self._before, self._after))
+        if sum(np.count_nonzero(np.diff(crop, axis=axis)) for axis in range(2)) < _FEWEST_EDGES:
+            return []
         image, crop = image - image.mean(), crop - crop.mean()
         spare = image.shape if self._ratio == (1, 1) else np.subtract(image.shape, crop.shape) + 1
 

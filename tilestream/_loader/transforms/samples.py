@@ -117,7 +117,7 @@ class SampleBuilder:
 
     def collate(self, samples: list[Any], items: Items) -> Any:
         with timed("transform"):
-            if self._collate_watcher:
+            if self.collate_fn and self._collate_watcher:
                 check = self._collate_watcher.samples(samples)
                 with self._bridged(), self._following():
                     batch = self.collate_fn(samples)
