@@ -266,7 +266,7 @@ class Dataset:
         """
         from tilestream._loader.epoch import Schedule
         from tilestream._loader.loader import Loader
-        from tilestream._transforms.samples import SampleBuilder
+        from tilestream._loader.samples import SampleBuilder
 
         for name in unknown:
             ours = f"; tilestream has {_OTHER_LOADERS_NAMES[name]}" if name in _OTHER_LOADERS_NAMES else ""
@@ -291,8 +291,8 @@ class Dataset:
         image_type: str = "tensor",
     ) -> "TorchDataset":
         """A map-style dataset for a stock `DataLoader`, with torch's own randomness. Arguments as for `pytorch`."""
+        from tilestream._loader.samples import SampleBuilder
         from tilestream._loader.torch_dataset import TorchDataset
-        from tilestream._transforms.samples import SampleBuilder
 
         return TorchDataset(SampleBuilder(self._view, crop, fields, transform, image_type))
 

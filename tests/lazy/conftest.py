@@ -2,7 +2,7 @@ import pytest
 
 from tests.lazy.support import IDS, PIXELS, Bench
 from tests.support.pictures import store
-from tilestream._transforms.lazy.reader import LazyImages
+from tilestream._loader.lazy_images import LazyImages
 
 
 @pytest.fixture(scope="session")

@@ -13,11 +13,11 @@ from tilestream._loader import trainers
 from tilestream._loader.device import check_device, mover_for, transform_batch
 from tilestream._loader.epoch import Cursor, Epoch, Schedule
 from tilestream._loader.pipeline import Pipeline
+from tilestream._loader.samples import SampleBuilder
 from tilestream._loader.stats import Stats
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.scope import Scope
 from tilestream._transforms.left_behind import plain_warning
-from tilestream._transforms.samples import SampleBuilder
 from tilestream._transforms.transform import Transform
 from tilestream._transforms.watch import Watcher
 from tilestream._transforms.workers import WorkerPool

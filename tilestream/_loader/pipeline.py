@@ -18,10 +18,10 @@ from tilestream._loader.batch import BatchTask
 from tilestream._loader.budget import Budget, most_processes
 from tilestream._loader.epoch import Epoch
 from tilestream._loader.prefetch import Fetched, Prefetcher
+from tilestream._loader.samples import SampleBuilder
 from tilestream._loader.stats import midway_wait
 from tilestream._storage.scope import Scope
 from tilestream._transforms.collate import tensor_bytes
-from tilestream._transforms.samples import SampleBuilder
 from tilestream._transforms.workers import SampleTask, WorkerPool
 
 _SPARE_THREADS = 2  # beside one for each process, to have the next parts' tiles at hand

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tilestream._loader.epoch import Items
+from tilestream._loader.samples import SampleBuilder
 from tilestream._transforms.collate import Box
-from tilestream._transforms.samples import SampleBuilder
 
 
 class TorchDataset(torch.utils.data.Dataset[Any]):

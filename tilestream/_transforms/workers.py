@@ -29,10 +29,10 @@ import torch
 
 from tilestream._loader.batch_plan import BatchPlan
 from tilestream._loader.prefetch import Fetched
+from tilestream._loader.samples import SampleBuilder
 from tilestream._read.fetch import TileBytes
 from tilestream._storage.scope import Scope, current_scope
 from tilestream._transforms import channel
-from tilestream._transforms.samples import SampleBuilder
 from tilestream.errors import WorkerError
 
 _POLL_SECONDS = 0.05

@@ -14,6 +14,7 @@ from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, rea
 from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
 from tilestream._loader.epoch import Items
 from tilestream._loader.failures import DAMAGE, named
+from tilestream._loader.lazy_images import HeldImage, LazyImages
 from tilestream._read.fetch import TileBytes, fetch
 from tilestream._storage.scope import current_scope, timed
 from tilestream._transforms import left_behind, objects, seeding
@@ -21,7 +22,6 @@ from tilestream._transforms.collate import Box, collate
 from tilestream._transforms.lazy import bridges
 from tilestream._transforms.lazy.base import delivered, loaded
 from tilestream._transforms.lazy.causes import LARGE, Cause, Cautions
-from tilestream._transforms.lazy.reader import HeldImage, LazyImages
 from tilestream._transforms.lazy.resize import SMALL
 from tilestream._transforms.transform import ARRAY_TYPES, Boxed, SampleTransform, Transform
 from tilestream._transforms.watch import Watcher
