@@ -54,5 +54,5 @@ def needed(dataset):
         keys |= {array.chunk_key(n) for array, numbers in column.chunks(member.table) for n in numbers}
     for name, field in catalog.images.items():
         layout = catalog.layout(name, np.arange(len(catalog)))
-        keys |= {shard.key for shard in whole_images(field, layout, overviews=True).shards}
+        keys |= {key for _, key in whole_images(field, layout, overviews=True).files}
     return keys

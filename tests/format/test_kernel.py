@@ -14,9 +14,9 @@ import tilestream as ts
 from tests.format import kernel_fuzz
 from tests.support.compiled import BUILDS, checked_kernel
 from tests.support.pictures import jpeg, noise, photo, reference, same, store
+from tilestream._codecs.jpeg import codec
 from tilestream._codecs.jpeg.kernel import call, loading
 from tilestream._format import chunks
-from tilestream._read import decode
 from tilestream._read.reduce import between
 from tilestream._schema.validity import ALL_VALID
 
@@ -32,8 +32,8 @@ def python(*arguments, **options):
 @pytest.fixture
 def left_to_libjpeg(monkeypatch):
     """The number of windows in each call."""
-    calls, libjpeg = [], decode._libjpeg
-    monkeypatch.setattr(decode, "_libjpeg", lambda *arguments: (calls.append(len(arguments[1])), libjpeg(*arguments)))
+    calls, libjpeg = [], codec._libjpeg
+    monkeypatch.setattr(codec, "_libjpeg", lambda *arguments: (calls.append(len(arguments[0])), libjpeg(*arguments)))
     return calls
 
 

@@ -1,1 +1,13 @@
-"""From a tile's bytes to its pixels."""
+"""From tiles' bytes to their pixels. A codec is one `Codec` class, listed here under the name that its parts give."""
+
+from collections.abc import Callable
+
+from tilestream._codecs.base import Codec
+from tilestream._codecs.jpeg.codec import JpegCodec
+from tilestream._codecs.zstd import ZstdCodec
+from tilestream._format.part import Part
+
+CODECS: dict[str, Callable[[Part], Codec]] = {
+    "jpeg": lambda part: JpegCodec(part.independent),
+    "zstd": lambda part: ZstdCodec(part.channels, part.dtype, part.tile),
+}

@@ -234,9 +234,8 @@ class Catalog:
         layout = from_column(reader.read(samples))
         entry, turn = layout["part"] + parts.firsts[member], layout["orientation"]
         limits = parts.limits.take(entry, axis=0, mode="clip")
-        inside = (layout["row"] <= limits[:, 0]) & ((layout["size"] > 0) & (layout["size"] <= limits[:, 1:])).all(
-            axis=1
-        )
+        rows, sizes = layout["row"], layout["size"]
+        inside = (rows <= limits[:, 0]) & ((sizes > 0) & (sizes <= limits[:, 1:])).all(axis=1)
         sound = inside & (entry < parts.firsts[member + 1]) & (turn > 0) & (turn <= 8)
         if not sound.all():
             piece = reader.column.pieces[reader.column.locate(samples[~sound])[0][0]]
@@ -246,7 +245,7 @@ class Catalog:
         if self.downsampled:
             factors, rescaled = self.factors(samples), float(self.stored_scale(field) / self.scale(field))
             layout["factor"] = factors * rescaled
-            layout["shown"] = self._shown_sizes(field, layout["size"], factors[:, None])
+            layout["shown"] = self._shown_sizes(field, sizes, factors[:, None])
         return layout
 
     def _shown_sizes(self, field: str, sizes: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
@@ -299,9 +298,9 @@ class Catalog:
 
     def kind(self, field: str) -> str:
         """That of a column's `Form`, or "images" or "objects"."""
-        return (
-            "images" if field in self.images else "objects" if field in self.objects else self.column(field).form.kind
-        )
+        if field in self.images:
+            return "images"
+        return "objects" if field in self.objects else self.column(field).form.kind
 
     def shared_ids(self, field: str, ids: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Class ids, each of one sample's store, as `classes` numbers them."""

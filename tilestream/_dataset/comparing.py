@@ -83,11 +83,9 @@ def ordered(view: View, field: str, compare: Callable[[Any, Any], Any], other: A
 def is_in(view: View, field: str, wanted: Any) -> np.ndarray:
     """With several labels a sample: whether any of them is wanted."""
     kind, wanted = view.catalog.kind(field), [wanted] if np.isscalar(wanted) else wanted
-    wanted = (
-        np.ravel(wanted.tolist()).tolist()
-        if getattr(wanted, "ndim", 1) != 1 or hasattr(wanted, "detach")
-        else list(wanted)
-    )
+    if getattr(wanted, "ndim", 1) != 1 or hasattr(wanted, "detach"):
+        wanted = np.ravel(wanted.tolist()).tolist()
+    wanted = list(wanted)
     if kind in ("class", "classes"):
         ids = class_ids(view.catalog.classes[field], field, [own for own in wanted if isinstance(own, str)])
         wanted = ids + [own for own in wanted if not isinstance(own, str)]

@@ -169,9 +169,8 @@ class ValueField(Field, NDArrayOperatorsMixin):
 
     def isin(self, values: Any) -> np.ndarray:
         """Whether each sample has one of the values. Classes may be given by name."""
-        return comparing.is_in(
-            self._view, self._name, values._with_class_names() if isinstance(values, ValueField) else values
-        )
+        values = values._with_class_names() if isinstance(values, ValueField) else values
+        return comparing.is_in(self._view, self._name, values)
 
     def __eq__(self, other: object) -> Any:
         """Elementwise, so that ``ds[ds.labels == 2]`` selects as it would in NumPy. A class may be given by name."""
@@ -203,11 +202,9 @@ class ValueField(Field, NDArrayOperatorsMixin):
         """Its values, with names in place of class ids. `numbers_too` is for classes named only by their ids."""
         names = self._view.catalog.classes[self._name]
         numbered = self._view.catalog.kind(self._name) == "class" and are_numbers(names)
-        return (
-            named_values(self._view, self._name, np.arange(len(self)))
-            if names and (numbers_too or not numbered)
-            else self
-        )
+        if names and (numbers_too or not numbered):
+            return named_values(self._view, self._name, np.arange(len(self)))
+        return self
 
     def __repr__(self) -> str:
         return f"<field {self._name!r}: {len(self)} values>"

@@ -12,7 +12,7 @@ from tilestream._format.manifest import StoredField, united_ids
 
 MOST_CLASSES = 100_000
 _MOST_CELLS = 1 << 29  # 4 GB
-_IGNORE_IDS = (255, 65535)
+IGNORE_IDS = (255, 65535)
 _AT_ONCE = 4096
 
 
@@ -62,12 +62,12 @@ def class_names(catalog: Catalog, field: str) -> list[str]:
     """Those that were given. Else the ids as text, up to the greatest that is not no-data."""
     if names := common_names(field, catalog.stored(field)):
         return list(names)
-    if (greatest := max({*stored_ids(catalog, field)} - _nodata_ids(catalog, field), default=0)) >= MOST_CLASSES:
+    if (greatest := max({*stored_ids(catalog, field)} - nodata_ids(catalog, field), default=0)) >= MOST_CLASSES:
         raise ValueError(f"field {field!r} holds the id {greatest:,}, and classes end at {MOST_CLASSES:,}")
     return list(map(str, range(max(greatest, 0) + 1)))
 
 
-def _nodata_ids(catalog: Catalog, field: str) -> set[int]:
+def nodata_ids(catalog: Catalog, field: str) -> set[int]:
     return {int(own) for own in catalog.images[field].nodata if own is not None}
 
 
@@ -82,7 +82,7 @@ def class_counts(view: View, field: str, progress: bool) -> np.ndarray:
         named = (ids >= 0) & (ids < classes)
         np.add.at(counts, (positions[named], ids[named]), pixels[named])
         unnamed.update(np.unique(ids[ids >= classes]).tolist())
-    if unnamed := unnamed.difference(_IGNORE_IDS, _nodata_ids(view.catalog, field)):
+    if unnamed := unnamed.difference(IGNORE_IDS, nodata_ids(view.catalog, field)):
         shown = f"{sorted(unnamed)!r:.80}"
         warn(f"{field!r} has {classes} classes, so its ids {shown} are not counted; name them in classes=")
     return counts
@@ -115,7 +115,6 @@ def _count_ids(blocks: list[Block]) -> list[np.ndarray]:
         block = pixels.ravel() if validity.mask is None else pixels[validity.mask]
         starts = np.flatnonzero(np.append(True, block[1:] != block[:-1])[: len(block)])  # a mask has few runs
         ids, own = np.unique(block[starts], return_inverse=True)
-        found.append(
-            np.array([ids.astype(np.int64), np.bincount(own, np.diff(starts, append=len(block))).astype(np.int64)])
-        )
+        counts = np.bincount(own, np.diff(starts, append=len(block)))
+        found.append(np.array([ids.astype(np.int64), counts.astype(np.int64)]))
     return found

@@ -12,6 +12,7 @@ from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
 from tilestream._format.objects import ATTRIBUTE, VALUES, default_of
 from tilestream._sampling.boxes import Boxes
+from tilestream._schema import box
 
 _MANY = 4096
 """Objects in an image, from which they are kept sorted, so that a crop looks only at those in its rows."""
@@ -38,7 +39,7 @@ class ObjectRows:
 
 
 class Near(NamedTuple):
-    """The stored objects that may reach into some regions."""
+    """The stored objects that may overlap some regions."""
 
     rows: np.ndarray
     """Each one's region."""
@@ -74,7 +75,7 @@ def near(catalog: Catalog, field: str, samples: np.ndarray, regions: np.ndarray)
 
 def _outwards(regions: np.ndarray) -> np.ndarray:
     """As float32, which is compared twice as fast."""
-    return np.hstack([np.floor(regions[:, :2]), np.ceil(regions[:, 2:])]).astype(np.float32)
+    return box.rounded_out(regions).astype(np.float32)
 
 
 def _column(catalog: Catalog, field: str, key: str, samples: np.ndarray) -> list[np.ndarray]:
@@ -96,9 +97,9 @@ def _nearby(catalog: Catalog, name: str, values: np.ndarray, region: np.ndarray)
         lefts, tops, rights, bottoms = _outwards(values[order, :4]).astype(np.int32).T
         index = np.array([order, tops, np.maximum.accumulate(bottoms), lefts, rights])
         catalog.class_indexes.put(f"{name}/by top", index)
-    top, left, bottom, right = _outwards(region[None])[0].astype(np.int32)
-    order, _, _, lefts, rights = index[:, index[2].searchsorted(top) : index[1].searchsorted(bottom, "right")]
-    return np.sort(order[(lefts <= right) & (rights >= left)])
+    y0, x0, y1, x1 = _outwards(region[None])[0].astype(np.int32)
+    order, _, _, lefts, rights = index[:, index[2].searchsorted(y0) : index[1].searchsorted(y1, "right")]
+    return np.sort(order[(lefts <= x1) & (rights >= x0)])
 
 
 def attributes(catalog: Catalog, field: str) -> dict[str, np.dtype]:
@@ -127,9 +128,9 @@ def _gathered(catalog: Catalog, field: str, samples: np.ndarray, kept: Near, box
     return ObjectRows(columns, bounds)
 
 
-def _joined(parts: list[Near]) -> Near:
+def _joined(found: list[Near]) -> Near:
     empty = Near(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 5), np.float32))
-    return Near(*map(np.concatenate, zip(empty, *parts, strict=True)))
+    return Near(*map(np.concatenate, zip(empty, *found, strict=True)))
 
 
 def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: Boxes) -> ObjectRows:
@@ -138,8 +139,7 @@ def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: Boxes) ->
     visible, origin, pitch = (own * factors for own in boxes.mapping())
     found = _joined(list(near(catalog, field, samples, visible)))
     stored, rows = found.values[:, :4].astype(np.float64), found.rows
-    low, high = np.tile(visible[rows, 1::-1], 2), np.tile(visible[rows, :1:-1], 2)
-    clipped = stored.clip(low, high)
+    clipped = box.clipped(stored, box.swapped(visible)[rows])
     shown = (clipped - np.tile(origin[rows, ::-1], 2)) / np.tile(pitch[rows, ::-1], 2)
     shown = shown.clip(0, np.tile(boxes.sizes[rows, ::-1], 2)).astype(np.float32)
     keep = np.flatnonzero((shown[:, 2] > shown[:, 0]) & (shown[:, 3] > shown[:, 1]))

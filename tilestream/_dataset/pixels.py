@@ -93,9 +93,8 @@ class _Moments(NamedTuple):
 def mean_std(view: View, field: str, progress: bool) -> tuple[np.ndarray, np.ndarray]:
     images = view.catalog.images[field]
     if not len(view) or images.dtype.kind == "c":
-        raise ValueError(
-            f"field {field!r} has no mean and standard deviation: it is {'complex' if len(view) else 'empty'}"
-        )
+        reason = "complex" if len(view) else "empty"
+        raise ValueError(f"field {field!r} has no mean and standard deviation: it is {reason}")
     total = _Moments(*np.zeros((3, images.channels)))
     for _, moments in map_blocks(view, field, _moments, "mean and std", progress):
         total = total.merged(moments)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._arrays import groups
+from tilestream._dataset.subsets import snap
 from tilestream._dataset.view import View
 from tilestream._format.manifest import MAX_SIDE
 from tilestream._schema import box
@@ -97,7 +98,7 @@ def _shown_by(view: View, images: View) -> View:
     if view.windows is None:
         return images
     catalog, positions = images.catalog, np.arange(len(view))
-    samples, step = view.samples(positions), math.lcm(*(catalog.scale(name).denominator for name in catalog.images))
+    samples, step = view.samples(positions), snap(images, list(catalog.images))
     ratios = (view.catalog.factors(samples) / catalog.factors(samples))[:, None]
     limits, ends = (own.sizes(catalog.first_field) for own in (images, View(view.catalog, view.chosen)))
     sizes = np.minimum(np.ceil((box.sizes(view.windows) * ratios / step).round(6)).clip(1) * step, limits)

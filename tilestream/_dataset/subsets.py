@@ -33,9 +33,8 @@ def windows(view: View, rows: Any) -> View:
     step = _checked_snap(view, sizes)
     height, width = sizes.max(axis=0, initial=1).tolist()
     tiling = Tiling(view, positions.astype(np.uint32), (height, width), every_image=False)
-    return View(
-        view.catalog, view.samples(positions), box.at((box.starts(images) + starts) // step * step, sizes), tiling
-    )
+    boxes = box.at((box.starts(images) + starts) // step * step, sizes)
+    return View(view.catalog, view.samples(positions), boxes, tiling)
 
 
 def grid(view: View, size: int | tuple[int, int], stride: int | tuple[int, int] | None, aim: Aim | None) -> View:

@@ -19,6 +19,7 @@ from tilestream._format.part import Part
 from tilestream._format.piece import Piece
 from tilestream._format.root import read_root
 from tilestream._format.table import TableArray, TableReader
+from tilestream._index.shards import ShardIndex
 from tilestream._storage import Store
 from tilestream._storage.base import REOPEN
 from tilestream.errors import CorruptError, MissingError
@@ -151,9 +152,8 @@ def _check_images(catalog: Catalog, name: str, samples: np.ndarray, damage: _Dam
     layout = catalog.layout(name, samples)
     images = catalog.images[name]
     for number, at in zip(*groups(layout["part"]), strict=True):
-        member, part = images.levels[images.first_level[number]]
-        store = catalog.stores[member]
-        for level in part.levels:
+        store = catalog.stores[images.levels[images.first_level[number]].store]
+        for level in images.part(number).levels:
             grid = level.tile_grid(layout["size"][at])
             owner, place, _ = expand(grid.prod(axis=1))
             cells = np.array([layout["row"][at][owner], *np.divmod(place, grid[owner, 1])])
@@ -169,10 +169,7 @@ def _check_images(catalog: Catalog, name: str, samples: np.ndarray, damage: _Dam
 def _check_shard(
     store: Store, level: Part, key: str, entries: np.ndarray, owners: np.ndarray, damage: _Damage, read_tiles: bool
 ) -> None:
-    (index,) = store.read_ranges([(key, 0, level.index_size)])
-    if not chunks.intact(index):
-        index = chunks.read_again(store, key, (0, level.index_size))
-    spans = shard.parse_index(index)[entries]
+    spans = next(ShardIndex([store], [(0, level)]).indexes([(0, key)], [level]))[entries]
     if (absent := shard.absent(spans)).any():
         damage.add(f"{store.describe(key)} is corrupt: it lacks {counted(absent.sum(), 'tile')}", owners[absent])
     if not read_tiles or absent.all():

@@ -23,9 +23,8 @@ def drawn(
     result, font = image.copy(), ImageFont.load_default(10)
     draw = ImageDraw.Draw(result)
     for number in largest:
-        draw.rectangle(
-            np.sort(boxes[number].reshape(2, 2), axis=0).ravel().tolist(), outline=colours.of_class(labels[number])
-        )
+        corners = np.sort(boxes[number].reshape(2, 2), axis=0).ravel().tolist()
+        draw.rectangle(corners, outline=colours.of_class(labels[number]))
     for number in largest[: _MOST_NAMES * image.width // 512]:
         label, (x, y) = labels[number], boxes[number, :2]
         name = markup.shorten(str(classes[label] if classes is not None and 0 <= label < len(classes) else label), 20)

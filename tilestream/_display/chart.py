@@ -33,9 +33,9 @@ def stats_html(figures: Mapping[str, float], verdict: str) -> str:
 
 
 def _traffic(figures: Mapping[str, float]) -> str:
-    facts = [f"{format_bytes(figures['bytes'])} in {counted(int(figures['requests']), 'request')}"]
+    notes = [f"{format_bytes(figures['bytes'])} in {counted(int(figures['requests']), 'request')}"]
     if figures["retries"]:
-        facts.append(counted(int(figures["retries"]), "retry", "retries"))
+        notes.append(counted(int(figures["retries"]), "retry", "retries"))
     if asked := figures["cache_hits"] + figures["cache_misses"]:
-        facts.append(f"{figures['cache_hits'] / asked:.0%} of reads from a cache")
-    return "; ".join([*facts, f"buffer {figures['buffer_fill']:.0%} full"])
+        notes.append(f"{figures['cache_hits'] / asked:.0%} of reads from a cache")
+    return "; ".join([*notes, f"buffer {figures['buffer_fill']:.0%} full"])

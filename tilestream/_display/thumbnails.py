@@ -31,7 +31,7 @@ def sample_panels(view: View, positions: np.ndarray, side: int, most_pixels: int
     no_overviews = np.array([not part.overviews for part in view.catalog.parts(first)])
     costly = (sizes.prod(axis=1) > most_pixels) & no_overviews[layout["part"]]
     extents = np.where(costly[:, None], np.minimum(sizes, _MIDDLE_SIDE), sizes)
-    corners = np.hstack([(sizes - extents) // 2, (sizes + extents) // 2])
+    corners = box.at((sizes - extents) // 2, extents)
     layers = read_layers(view, positions, corners, side)
 
     panels = []
@@ -66,15 +66,15 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
         if not view.catalog.images[field].mask
     }
     masks = [name for name, field in view.catalog.images.items() if field.mask]
-    blank = [Image.new("RGB", colours.fit(box[2:] - box[:2], side)[::-1]) for box in corners]
+    blank = [Image.new("RGB", colours.fit(size, side)[::-1]) for size in box.sizes(corners)]
     name, under = next(iter(layers.items()), (None, blank))
     for field in masks:
         tinted = [colours.overlay(image, mask[..., 0]) for image, mask in zip(under, read(field), strict=True)]
         layers[name if name and len(masks) == 1 else field] = tinted
     name, under = next(iter(layers.items()))
     for field in view.catalog.objects:
-        catalog, sizes = view.catalog, corners[:, 2:] - corners[:, :2]
-        shown = Boxes.whole(sizes).moved(box.starts(view.boxes(catalog.first_field, positions)) + corners[:, :2])
+        catalog, sizes = view.catalog, box.sizes(corners)
+        shown = Boxes.whole(sizes).moved(box.starts(view.boxes(catalog.first_field, positions)) + box.starts(corners))
         found = objects.in_boxes(catalog, field, view.samples(positions), shown).each()
         layers[name if len(catalog.objects) == 1 else field] = [
             boxes.drawn(*own, catalog.classes[field]) for own in zip(under, found, sizes, strict=True)

@@ -28,28 +28,24 @@ def tile_map(view: View, position: int, box: Sequence[int]) -> Figure:
     size = whole.sizes(field)[0]
     image = _first_layer(whole, 0, np.array([0, 0, *size]), _SIDE)
     planned, factor = view.plan(field, positions, corners[None]), layout["factor"][0]
-    part = view.catalog.images[field].levels[planned.windows["level"][0]][1]
+    level = view.catalog.images[field].levels[planned.windows["level"][0]]
+    part = level.part
     edges = grid_edges(layout["size"][0], int(layout["orientation"][0]), part.tile * part.reduction)
     edges = [
         np.unique(np.append(np.rint(own[:-1] / factor).clip(0, end), end)).astype(int)
         for own, end in zip(edges, size, strict=True)
     ]
-    touched = touched_area(edges, in_image, part.margin)
+    touched = touched_area(edges, in_image, level.codec.margin)
 
     total = (len(edges[0]) - 1) * (len(edges[1]) - 1)
     count = int(np.prod([((e >= touched[axis]) & (e < touched[axis + 2])).sum() for axis, e in enumerate(edges)]))
     tiles = planned.tiles
     stored = f", {format_bytes((tiles['end'] - tiles['start']).sum())}" if len(tiles) == count else ""  # not if cached
     title = f"The box touches {count:,} of {counted(total, 'tile')} ({count / total:.1%}){stored}"
-    facts = f"{size[0]:,} x {size[1]:,}, {part.codec} tiles of {part.tile} x {part.tile}"
-    place = "{} x {} at top {}, left {}".format(*(corners[2:] - corners[:2]), *corners[:2])
-    return Figure(
-        title,
-        [
-            Panel(_draw(image, edges, touched, in_image), [*captions(view, positions)[0], facts]),
-            Panel(_first_layer(view, position, corners, _CROP_SIDE), [place]),
-        ],
-    )
+    tiling = f"{size[0]:,} x {size[1]:,}, {part.codec} tiles of {part.tile} x {part.tile}"
+    place = "{} x {} at top {}, left {}".format(*sizes(corners), *starts(corners))
+    grid = Panel(_draw(image, edges, touched, in_image), [*captions(view, positions)[0], tiling])
+    return Figure(title, [grid, Panel(_first_layer(view, position, corners, _CROP_SIDE), [place])])
 
 
 def grid_edges(stored_size: np.ndarray, turn: int, tile: int) -> list[np.ndarray]:

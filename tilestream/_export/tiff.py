@@ -16,6 +16,7 @@ from tilestream._dataset.jpeg_files import tiles_under
 from tilestream._ingest.readers import exif, gdal
 from tilestream._ingest.readers.tiff.info import GDAL_METADATA, GDAL_NODATA
 from tilestream._read.field import TiledField
+from tilestream._schema.box import Box
 from tilestream._schema.info import Info
 
 _STRETCH_BYTES = 16 * MB
@@ -87,7 +88,7 @@ def write_jpeg_tiles(file: BinaryIO, field: TiledField, layout: np.ndarray, info
         layout["size"][0].tolist(),
         int(layout["orientation"][0]),
     )
-    rows = (tiles_under(field, layout, (y, 0, y + 1, width)) for y in range(0, height, part.tile))
+    rows = (tiles_under(field, layout, Box(y, 0, y + 1, width)) for y in range(0, height, part.tile))
     first = next(rows)
     found = list(markers.walk(first[0]))
     colour: dict[str, Any] = {"photometric": "minisblack"}

@@ -3,11 +3,12 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+_ENTRY_OVERHEAD = 400
 _lock = threading.Lock()
 
 
@@ -20,34 +21,20 @@ os.register_at_fork(after_in_child=_renew_lock)  # another thread may have held 
 
 
 class BoundedCache:
-    """Arrays by key, the least recently used dropped beyond `limit` bytes. It pickles empty."""
-
-    _ENTRY_OVERHEAD = 400
+    """Arrays by key, the oldest dropped beyond `limit` bytes, so that a `get` needs no lock. It pickles empty."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._size = 0
+        self._limit, self._size = limit, 0
         self._entries: OrderedDict[Hashable, np.ndarray] = OrderedDict()
-
-    def get(self, key: Hashable) -> np.ndarray | None:
-        return self.get_all([key])[0]
-
-    def get_all(self, keys: Sequence[Hashable]) -> list[Any]:
-        """An array or None for each."""
-        with _lock:
-            found = list(map(self._entries.get, keys))
-            for key, value in zip(keys, found, strict=True):
-                if value is not None:
-                    self._entries.move_to_end(key)
-            return found
+        self.get = self._entries.get
 
     def put(self, key: Hashable, value: np.ndarray) -> None:
         with _lock:
             if key not in self._entries:
                 self._entries[key] = value
-                self._size += value.nbytes + self._ENTRY_OVERHEAD
+                self._size += value.nbytes + _ENTRY_OVERHEAD
             while self._size > self._limit and self._entries:
-                self._size -= self._entries.popitem(last=False)[1].nbytes + self._ENTRY_OVERHEAD
+                self._size -= self._entries.popitem(last=False)[1].nbytes + _ENTRY_OVERHEAD
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BoundedCache, (self._limit,)

@@ -1,6 +1,6 @@
 """Zarr's `crc32c` and `zstd` codecs on plain bytes, and reads that insist on a good checksum."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import google_crc32c
@@ -14,7 +14,7 @@ ZSTD_LEVEL = 1
 CHECKSUM_SIZE = 4
 REPAIR = "restore the store from a copy, or ingest its source again with mode='overwrite'"
 
-_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes followed by their own CRC-32C
+RESIDUE = 0x48674BC7  # the CRC-32C of any bytes followed by their own CRC-32C
 
 
 def seal(data: bytes) -> bytes:
@@ -22,21 +22,21 @@ def seal(data: bytes) -> bytes:
 
 
 def intact(chunk: bytes) -> bool:
-    return google_crc32c.value(chunk) == _RESIDUE
+    return google_crc32c.value(chunk) == RESIDUE
 
 
-def all_intact(chunks: Iterable[bytes]) -> bool:
-    return set(map(google_crc32c.value, chunks)) <= {_RESIDUE}
+def unseal(store: Store, key: str, chunk: bytes, span: Sequence[int] | None = None) -> bytes:
+    """An object, or a (start, length) of it, without its checksum.
 
-
-def read_again(store: Store, key: str, span: tuple[int, int] | None = None) -> bytes:
-    """Fetch a chunk that failed its checksum once more, in case only a cache or the network damaged it."""
-    store.forget(key)
-    (chunk,) = store.read_ranges([(key, *span)]) if span else store.read_objects([key])
+    If that fails, the chunk is fetched once more, in case only a cache or the network damaged it.
+    """
     if not intact(chunk):
-        where = f" in the {span[1]} bytes at {span[0]}" if span else ""
-        raise CorruptError(f"{store.describe(key)} is corrupt: checksum mismatch{where}; {REPAIR}")
-    return chunk
+        store.forget(key)
+        (chunk,) = store.read_ranges([(key, span[0], span[1])]) if span else store.read_objects([key])
+        if not intact(chunk):
+            where = f" in the {span[1]} bytes at {span[0]}" if span else ""
+            raise CorruptError(f"{store.describe(key)} is corrupt: checksum mismatch{where}; {REPAIR}")
+    return chunk[:-CHECKSUM_SIZE]
 
 
 def compress(values: np.ndarray, level: int = ZSTD_LEVEL) -> bytes:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from tilestream._codecs.jpeg.splice import MARGIN
 from tilestream._format import zarr_metadata
 from tilestream._format.chunks import CHECKSUM_SIZE
 
@@ -65,6 +64,9 @@ class Part:
     valid: "Part | None" = field(default=None, repr=False)
     """Its images' own masks, in the same rows and at the same reductions: 0 where a pixel is not valid, else 255."""
 
+    container: ClassVar[str] = "shards"
+    """What its tiles lie in, which decides their `TileIndex`."""
+
     @property
     def content(self) -> Content:
         lossless = any(level.codec != self.codec for level in self.overviews)
@@ -95,11 +97,6 @@ class Part:
     def tile_grid(self, sizes: np.ndarray) -> np.ndarray:
         """The tiles down and across that this level has for images of these full (height, width)."""
         return -(-sizes.astype(np.int64) // (self.reduction * self.tile))
-
-    @property
-    def margin(self) -> int:
-        """Pixels around a window that have to be read with it."""
-        return MARGIN if self.codec == "jpeg" and not self.independent else 0
 
     @property
     def band(self) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilestream._format.chunks import CHECKSUM_SIZE, seal
+from tilestream._format.chunks import seal
 from tilestream._format.part import Part
 
 ABSENT = -1
@@ -18,11 +18,6 @@ def assemble(part: Part, tiles: dict[tuple[int, int, int], bytes]) -> bytes:
     lengths = np.array([len(chunk) for chunk in chunks])
     index[tuple(np.array(order).T)] = np.stack([part.index_size + lengths.cumsum() - lengths, lengths], axis=1)
     return b"".join([seal(index.tobytes()), *chunks])
-
-
-def parse_index(chunk: bytes) -> np.ndarray:
-    """Rows of (offset, length), in the order of row, tile row and tile column."""
-    return np.frombuffer(chunk, "<i8", (len(chunk) - CHECKSUM_SIZE) // 8).reshape(-1, 2)
 
 
 def absent(spans: np.ndarray) -> np.ndarray:

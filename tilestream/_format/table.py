@@ -136,7 +136,7 @@ class TableReader:
 
     def _read(self, wanted: list[tuple[TableArray, int]]) -> list[np.ndarray]:
         keys = [array.chunk_key(number) for array, number in wanted]
-        held = self._cache.get_all(keys)
+        held: list[Any] = list(map(self._cache.get, keys))
         if missing := [at for at, chunk in enumerate(held) if chunk is None]:
             with advising_to_reopen():
                 found = self._store.read_objects([keys[at] for at in missing])
@@ -147,16 +147,11 @@ class TableReader:
         return held
 
     def _decode(self, arrays: list[TableArray], keys: list[str], found: list[bytes]) -> list[np.ndarray]:
-        sound = [
-            own if chunks.intact(own) else chunks.read_again(self._store, key)
-            for key, own in zip(keys, found, strict=True)
-        ]
+        coded = [chunks.unseal(self._store, key, own) for key, own in zip(keys, found, strict=True)]
         try:
-            plain = chunks.decompress_each(
-                [own[: -chunks.CHECKSUM_SIZE] for own in sound], [own.chunk_bytes for own in arrays]
-            )
+            plain = chunks.decompress_each(coded, [own.chunk_bytes for own in arrays])
         except (ValueError, RuntimeError, IndexError) as error:
             for at in range(len(keys)) if len(keys) > 1 else ():  # so that the damaged one raises
-                self._decode(arrays[at : at + 1], keys[at : at + 1], sound[at : at + 1])
+                self._decode(arrays[at : at + 1], keys[at : at + 1], found[at : at + 1])
             raise CorruptError(f"{self._store.describe(keys[0])} is corrupt: {error}") from error
         return [np.ndarray(array.chunk_shape, array.dtype, data) for array, data in zip(arrays, plain, strict=True)]

@@ -23,8 +23,8 @@ def shown_sizes(sizes: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
 class Levels(NamedTuple):
     """For each window, where its pixels come from."""
 
-    rung: np.ndarray
-    """The level's place among its part's."""
+    overview: np.ndarray
+    """Counted from 1, with 0 for the full size."""
     unit: np.ndarray
     """Shown pixels to a side of the means that are taken: 1, unless the window is then made far smaller."""
     step: np.ndarray
@@ -40,9 +40,10 @@ def choose_levels(field: TiledField, layout: np.ndarray, scale: np.ndarray) -> L
     usable = reductions <= wanted * tolerance
     if field.mask:  # the id that an overview holds must lie within the shown pixel
         usable &= (wanted % reductions == 0) | (reductions <= wanted / 2)
-    rung = np.maximum(usable.sum(axis=1) - 1, 0)
-    reduction = reductions[np.arange(len(rung)), rung, None]
-    unit = 1 << np.ceil(np.log2(np.maximum(reduction / (factors * tolerance), 1)) * (rung > 0)[:, None]).astype(int)
+    overview = np.maximum(usable.sum(axis=1) - 1, 0)
+    reduction = reductions[np.arange(len(overview)), overview, None]
+    doublings = np.log2(np.maximum(reduction / (factors * tolerance), 1)) * (overview > 0)[:, None]
+    unit = 1 << np.ceil(doublings).astype(int)
     overhang = layout["shown"] * factors - layout["size"]
     origin = -overhang * orientation.flipped_axes(layout["orientation"]) / reduction
-    return Levels(rung, unit, factors * unit / reduction, origin)
+    return Levels(overview, unit, factors * unit / reduction, origin)

@@ -1,59 +1,58 @@
 """What reading needs to know of an image field."""
 
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from tilestream._format.bounded_cache import BoundedCache
+from tilestream._codecs import CODECS
+from tilestream._codecs.base import Codec
 from tilestream._format.manifest import Role
 from tilestream._format.part import Part
+from tilestream._index import INDEXES
+from tilestream._index.base import TileIndex
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._schema import nodata
 from tilestream._schema.nodata import NoData
 from tilestream._schema.validity import Validity, has_alpha
 from tilestream._storage import Store
 
-_INDEX_CACHE_BYTES = 64 << 20
-_NUMBERS = ("reduction", "tile", "shard_rows", "shard_tiles", "band", "margin")
-_FACTS = np.dtype([("jpeg", bool), ("shrinks", bool), ("independent", bool), *((name, np.int64) for name in _NUMBERS)])
+_LEVEL = np.dtype([
+    ("reduction", np.int64),
+    ("tile_size", np.int64, 2),
+    ("margin", np.int64),
+    ("max_shrink", np.int64),
+    ("pads_rgb", bool),
+    ("same_index", np.int64),  # the first level with its index
+    ("same_codec", np.int64),  # and the first with its codec as well
+])  # fmt: skip
 
 
-_tile_form = attrgetter("tile", "channels", "dtype")
+@dataclass(frozen=True)
+class Level:
+    """One array of tiles: a part, one of its overviews, or the mask of either."""
 
-
-def _facts(level: Part, masked: bool) -> tuple[int, ...]:
-    jpeg = level.codec == "jpeg"
-    shrinks = jpeg and level.nodata is None and not masked  # libjpeg would blend the gaps in
-    return jpeg, shrinks, level.independent, *attrgetter(*_NUMBERS)(level)
-
-
-class Shard(NamedTuple):
     store: int
-    """Its place in `TiledField.stores`."""
-    key: str
+    part: Part
+    index: TileIndex
+    codec: Codec
 
 
 class TiledField:
-    """Its `parts` come with their store's number, in the order in which layouts number them.
-
-    A *level* is a part, one of its overviews, or the mask of either. Levels are numbered through all parts.
-    """
+    """Its `parts` come with their store's number, in the order in which layouts number them."""
 
     def __init__(
         self, role: Role, channels: int, dtype: np.dtype, stores: Sequence[Store], parts: Sequence[tuple[int, Part]]
     ) -> None:
         self.role, self.channels, self.dtype, self.stores = role, channels, dtype, stores
         self.mask = role is Role.MASK
-        self.levels = [(store, level) for store, part in parts for level in part.levels]
-        self.nodata = [nodata.value(level.nodata, level.dtype) for _, level in self.levels]
-        masked = [part.valid is not None for _, part in parts for _ in part.levels]
-        self.facts = np.array([_facts(own, mask) for (_, own), mask in zip(self.levels, masked, strict=True)], _FACTS)
-        """Of each level, for looking up many at once."""
-        shapes: dict[object, int] = {}
-        self.tile_forms = np.array([shapes.setdefault(_tile_form(own), len(shapes)) for _, own in self.levels])
-        """Levels with the same number have tiles of one shape and dtype."""
+        arrays = [(store, own) for store, part in parts for own in part.levels]
+        indexes = {name: INDEXES[name](stores, arrays) for name in {own.container for _, own in arrays}}
+        self.levels = [Level(store, own, indexes[own.container], CODECS[own.codec](own)) for store, own in arrays]
+        """Numbered through all parts."""
+        self.level_table = _tabulate(self.levels, [part.valid is not None for _, part in parts for _ in part.levels])
+        """For looking up many at once."""
+        self.nodata = [nodata.value(own.nodata, own.dtype) for _, own in arrays]
         self.level_counts = counts = np.array([len(part.levels) for _, part in parts])
         self.first_level = counts.cumsum() - counts
         self.reductions = np.full((len(parts), max(len(part.pyramid) for _, part in parts)), np.iinfo(np.int64).max)
@@ -62,15 +61,14 @@ class TiledField:
         """For each level whose pixels do not show which are valid, the one whose last channel does."""
         for number, (_, part) in enumerate(parts):
             own = self.first_level[number] + np.arange(len(part.pyramid))
-            self.reductions[number, : len(own)] = self.facts["reduction"][own]
+            self.reductions[number, : len(own)] = self.level_table["reduction"][own]
             if part.valid or (part.alpha and part.nodata is None and channels % 2):
                 self.mask_levels[own] = own + (len(own) if part.valid else 0)
         self.alpha = has_alpha(dtype, channels, role is not Role.PICTURE)
-        self.indexes = BoundedCache(_INDEX_CACHE_BYTES)
         self.cache: PixelCache | None = None
 
     def part(self, number: int) -> Part:
-        return self.levels[self.first_level[number]][1]
+        return self.levels[self.first_level[number]].part
 
     def nodata_of(self, parts: np.ndarray) -> list[NoData]:
         return [self.nodata[level] for level in self.first_level[parts].tolist()]
@@ -81,7 +79,15 @@ class TiledField:
 
     def resizes_by_alpha(self, level: int) -> bool:
         """Only scenes are. A resize of a photo gives what torchvision's does."""
-        return self.alpha and self.levels[level][1].alpha
+        return self.alpha and self.levels[level].part.alpha
 
-    def describe(self, shard: Shard) -> str:
-        return self.stores[shard.store].describe(shard.key)
+
+def _tabulate(levels: list[Level], masked: list[bool]) -> np.ndarray:
+    first: dict[object, int] = {}
+    rows = []
+    for number, (level, has_mask) in enumerate(zip(levels, masked, strict=True)):
+        part, codec = level.part, level.codec
+        max_shrink = 1 if has_mask or part.nodata is not None else codec.max_shrink  # it would blend the gaps in
+        alike = first.setdefault(part.container, number), first.setdefault((part.container, codec), number)
+        rows.append((part.reduction, (part.tile, part.tile), codec.margin, max_shrink, codec.pads_rgb, *alike))
+    return np.array(rows, _LEVEL)

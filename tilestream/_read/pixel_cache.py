@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._codecs.base import Out, copy_pixels
+from tilestream._storage.scope import current_scope
 from tilestream._storage.shared_memory import SharedFile
 
 
@@ -19,7 +21,7 @@ class PixelCache:
         self._sizes, self._channels, self._dtype = sizes, channels, dtype
         self._starts = np.append(0, sizes.prod(axis=1).cumsum() * channels)
         self.nbytes = int(self._starts[-1]) * dtype.itemsize
-        self.uniform = bool((sizes == sizes[0]).all())
+        self._uniform = bool((sizes == sizes[0]).all())
         self._file = SharedFile(self.nbytes + len(sizes))
 
     @cached_property
@@ -35,9 +37,24 @@ class PixelCache:
         values = self._memory[: self.nbytes].view(self._dtype)[self._starts[sample] : self._starts[sample + 1]]
         return values.reshape(*self._sizes[sample], self._channels)
 
-    def stack(self) -> np.ndarray:
-        """All images as one array, if `uniform`."""
-        return self._memory[: self.nbytes].view(self._dtype).reshape(-1, *self._sizes[0], self._channels)
+    def serve(self, windows: np.ndarray, chosen: np.ndarray) -> None:
+        """Have these planned windows read from here. The first of an image that is not held brings the whole of it."""
+        lacking = np.flatnonzero(chosen & ~self.held[windows["sample"]])
+        first = lacking[np.unique(windows["sample"][lacking], return_index=True)[1]]
+        windows["cached"], windows["decoded"][chosen] = chosen, 0
+        windows["decoded"][first, 2:] = windows["image_size"][first]
+        current_scope().add(cache_hits=int(chosen.sum()) - len(first))
+
+    def copy_alike(self, windows: np.ndarray, out: Out) -> bool:
+        """Copy in one step, if all windows are the same plain box of held images of one size, as small images' are."""
+        if not (isinstance(out, np.ndarray) and self._uniform and (windows["box"] == windows["box"][0]).all()):
+            return False
+        plain = (windows["orientation"] == 1) & (windows["step"] == 0) & (windows["out_size"][:, 0] == 0)
+        if alike := bool((plain & (windows["cached"] == 1) & self.held[windows["sample"]]).all()):
+            y0, x0, y1, x1 = windows["box"][0].tolist()
+            stack = self._memory[: self.nbytes].view(self._dtype).reshape(-1, *self._sizes[0], self._channels)
+            copy_pixels(stack[windows["sample"], y0:y1, x0:x1], out)
+        return alike
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_memory"}

@@ -7,16 +7,31 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tilestream._codecs.jpeg.kernel import loading
-from tilestream._codecs.jpeg.kernel.call import MEANS_RUN
+from tilestream._codecs.means import compiled_means
 from tilestream._read.resize import cast
-from tilestream._schema.validity import ALL_VALID, Validity
+from tilestream._schema.validity import ALL_VALID, OF_MASKS, Validity
 
-SHARP_REACH = 5
+SHARP_RADIUS = 5
 """Sharp means take so many pixels past each side of their areas."""
 
 _VALUES_AT_ONCE = 1 << 20
 _ONE = 256
+
+
+def reduce_windows(
+    windows: np.ndarray, pixels: dict[int, np.ndarray], validities: dict[int, Validity], mask: bool
+) -> tuple[dict[int, np.ndarray], dict[int, Validity]]:
+    """The pixels of planned windows, by row, downsampled where they have a `step`; and which are valid then."""
+    pixels, validities = dict(pixels), dict(validities)
+    for i in pixels.keys() & np.flatnonzero(windows["step"]).tolist():
+        window, validity = windows[i], validities[i]
+        (y0, x0, y1, x1), (y, x), step = window["means"].tolist(), window["origin"].tolist(), window["step"]
+        ys = y + np.arange(y0, y1 + 1) * step - window["box"][0]
+        xs = x + np.arange(x0, x1 + 1) * step - window["box"][1]
+        pixels[i] = between(pixels[i], ys, xs, mask, validity, bool(window["sharp"]))
+        if validity.mask is not None and window["out_size"][0]:
+            validities[i] = validity._replace(mask=between(validity.mask.view(np.uint8), ys, xs, False, OF_MASKS) != 0)
+    return pixels, validities
 
 
 def reduce(pixels: np.ndarray, factor: int, mask: bool, validity: Validity = ALL_VALID) -> np.ndarray:
@@ -44,7 +59,7 @@ def between(
         return pixels[_centres(ys, pixels.shape[0])][:, _centres(xs, pixels.shape[1])]
     areas = _Grid(_taps(ys, pixels.shape[0]), _taps(xs, pixels.shape[1]))
     wide = _Grid(_sharp_taps(ys, pixels.shape[0]), _sharp_taps(xs, pixels.shape[1])) if sharp else areas
-    if pixels.dtype == np.uint8 and validity.trivial and loading.kernel():
+    if pixels.dtype == np.uint8 and validity.trivial and compiled_means(pixels.shape[1]):
         return wide.means(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
     out = np.empty((pixels.shape[2], len(ys) - 1, len(xs) - 1), pixels.dtype)
     step = max(_VALUES_AT_ONCE // (pixels[0].size * len(areas.down.places)), 1)
@@ -112,7 +127,7 @@ def _taps(edges: np.ndarray, length: int) -> _Taps:
 def _sharp_taps(edges: np.ndarray, length: int) -> _Taps:
     """An area's sum is the difference of the running sum at its edges, which a windowed sinc interpolates."""
     low, high = _inside(edges, length)
-    first, last = np.floor(low).astype(np.intp) + 1 - SHARP_REACH, np.ceil(high).astype(np.intp) - 2 + SHARP_REACH
+    first, last = np.floor(low).astype(np.intp) + 1 - SHARP_RADIUS, np.ceil(high).astype(np.intp) - 2 + SHARP_RADIUS
     places = first + np.arange((last - first).max() + 1)[:, None]
     ends = (np.interp(high - places, *_running_shares()) - np.interp(low - places, *_running_shares())).cumsum(axis=0)
     return _Taps(np.minimum(places, last).clip(0, length - 1), ends / ends[-1])
@@ -121,8 +136,8 @@ def _sharp_taps(edges: np.ndarray, length: int) -> _Taps:
 @functools.cache
 def _running_shares() -> tuple[np.ndarray, np.ndarray]:
     """Distances from where a pixel starts, and how much of that pixel the running sum holds there."""
-    distances = np.arange(-SHARP_REACH, SHARP_REACH)[:, None] + np.arange(32) / 32
-    window = np.sinc(distances / SHARP_REACH).clip(0) ** 0.5  # Lanczos's own loses detail halfway between pixels
+    distances = np.arange(-SHARP_RADIUS, SHARP_RADIUS)[:, None] + np.arange(32) / 32
+    window = np.sinc(distances / SHARP_RADIUS).clip(0) ** 0.5  # Lanczos's own loses detail halfway between pixels
     held = (np.sinc(distances) * window).cumsum(axis=0)
     return distances.ravel() + 1, (held / held[-1]).ravel()
 
@@ -146,9 +161,9 @@ class _Grid(NamedTuple):
             with np.errstate(over="ignore"):  # sharp taps overshoot a no-data value at the dtype's limit
                 return cast(self.sums(planes), planes.dtype)
         fixed = np.dtype(np.int32)
-        if planes.shape[2] >= MEANS_RUN and (kernel := loading.kernel()):
-            return kernel.means(planes, *(np.array([taps.places, taps.weights(fixed)]) for taps in self))
-        rows = (_along_rows(planes, self.down, fixed) + 2) >> 2  # in fixed point, as the kernel does it
+        if compiled := compiled_means(planes.shape[2]):
+            return compiled(planes, *(np.array([taps.places, taps.weights(fixed)]) for taps in self))
+        rows = (_along_rows(planes, self.down, fixed) + 2) >> 2  # in fixed point, as the compiled code does it
         sums = _along_rows(_turned(rows), self.across, fixed).swapaxes(1, 2)
         return ((sums + (1 << 13)) >> 14).clip(0, 255).astype(np.uint8)
 

@@ -1,18 +1,40 @@
 """Resizing a box of pixels whose corners may lie between pixels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
 
 from tilestream._format.part import FINEST_REDUCTION
-from tilestream._schema import nodata
+from tilestream._read.field import TiledField
+from tilestream._schema import nodata, orientation
 from tilestream._schema.validity import Validity
 
 UNFILTERED = "bilinear without antialiasing"
 _FAINT = 1e-3  # a share that 8-bit alpha cannot show
 
 Resampler = Callable[[np.ndarray, Sequence[float], Sequence[int], str], np.ndarray]
+
+
+def resize_windows(
+    field: TiledField,
+    windows: np.ndarray,
+    pixels: dict[int, np.ndarray],
+    validities: dict[int, Validity],
+    method: str,
+    resampler: Resampler,
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each row of planned windows that has pixels, with those at their `out_size` if they have one, and upright."""
+    boxes, sizes, turns, levels = (windows[name].tolist() for name in ("inner", "out_size", "orientation", "level"))
+    for i, own in pixels.items():
+        box, size, turn, (missing, alpha, mask) = boxes[i], sizes[i], turns[i], validities[i]
+        if size[0] and method == "nearest-floor":  # its steps count from the upright image's corner
+            (box,) = orientation.to_upright(np.array([box]), np.array([own.shape[:2]]), np.array([turn])).tolist()
+            own, size, turn = orientation.upright(own, turn), size[::-1] if turn > 4 else size, 1
+        if size[0]:
+            alpha = alpha and field.resizes_by_alpha(levels[i])
+            own = resample_valid(resampler, missing, own, box, size, method, alpha, mask)
+        yield i, orientation.upright(own, turn)
 
 
 def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:

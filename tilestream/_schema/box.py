@@ -15,6 +15,12 @@ class Box(NamedTuple):
     y1: int
     x1: int
 
+    @classmethod
+    def of(cls, window: tuple[slice, slice], shape: tuple[int, ...]) -> "Box":
+        """What `array[window]` takes of an array of this shape."""
+        (y0, y1, _), (x0, x1, _) = window[0].indices(shape[0]), window[1].indices(shape[1])
+        return cls(y0, x0, max(y0, y1), max(x0, x1))
+
     @property
     def size(self) -> tuple[int, int]:
         return self.y1 - self.y0, self.x1 - self.x0
@@ -38,6 +44,15 @@ def at(starts: np.ndarray | int, sizes: np.ndarray) -> np.ndarray:
 
 def moved(boxes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return boxes + np.tile(offsets, 2)
+
+
+def clipped(boxes: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return boxes.clip(np.tile(starts(limits), 2), np.tile(ends(limits), 2))
+
+
+def rounded_out(boxes: np.ndarray) -> np.ndarray:
+    """The whole pixels that they touch, as floats."""
+    return np.concatenate([np.floor(starts(boxes)), np.ceil(ends(boxes))], axis=-1)
 
 
 def as_windows(boxes: np.ndarray) -> np.ndarray:

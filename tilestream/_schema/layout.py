@@ -31,4 +31,5 @@ def to_column(layout: np.ndarray) -> np.ndarray:
 
 def upright_sizes(layout: np.ndarray) -> np.ndarray:
     """As the images are shown."""
-    return orientation.turned(layout["shown"], layout["orientation"])
+    sizes, turns = layout["shown"], layout["orientation"]
+    return orientation.turned(sizes, turns) if (turns != 1).any() else sizes.copy()

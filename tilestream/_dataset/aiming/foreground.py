@@ -12,7 +12,7 @@ from tilestream._dataset.view import View
 from tilestream._format import foreground
 from tilestream._format.foreground import BOX, PIXELS, POINT
 from tilestream._format.manifest import Role
-from tilestream._schema import orientation
+from tilestream._schema import box, orientation
 
 _SAMPLES_AT_ONCE = 128
 
@@ -27,7 +27,7 @@ class Foreground:
             raise ValueError(f"a mask has no foreground; aim at its classes with on={self._name!r}")
         self._bands = self._field.role is Role.BANDS
 
-    def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+    def choose(self, samples: np.ndarray, regions: np.ndarray, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
         points = np.full((len(samples), 2), -1)
         for patches, rows in self._each(samples):
             alike = (regions[rows] == regions[rows[0]]).all()
@@ -47,8 +47,8 @@ class Foreground:
         if not ends[-1]:  # the region has only parts of cells, and not their points
             window = View(self._catalog, np.array([sample]), region[None])
             found = self._valid_patches(window)
-            found[:, [0, 2, 5]] += region[0]
-            found[:, [1, 3, 6]] += region[1]
+            found[:, BOX] = box.moved(found[:, BOX], box.starts(region))
+            found[:, POINT] += box.starts(region)
             return self._choose_in(found, sample, region, random)
         chosen = ends.searchsorted(random[:, 0] * ends[-1], "right")
         anywhere = near[chosen] + (random[:, 1:] * (far - near)[chosen]).astype(np.int64)
@@ -110,12 +110,12 @@ class Foreground:
     def _valid_patches(self, image: View) -> np.ndarray:
         cells = foreground.Cells(*image.sizes(self._name)[0].tolist())
 
-        def survey(blocks: list[Block]) -> list[tuple[tuple[slice, slice], np.ndarray, np.ndarray]]:
+        def count(blocks: list[Block]) -> list[tuple[tuple[slice, slice], np.ndarray, np.ndarray]]:
             valid = (block.validity.of_pixels(block.pixels) for block in blocks)
             return [cells.survey(own, *block.box[:2].tolist()) for own, block in zip(valid, blocks, strict=True)]
 
-        for _, surveys in map_blocks(image, self._name, survey, "", progress=False):
-            for own in surveys:
+        for _, counts in map_blocks(image, self._name, count, "", progress=False):
+            for own in counts:
                 cells.add(*own)
         return cells.patches().astype(np.int64)
 
@@ -125,12 +125,12 @@ def _upright(patches: np.ndarray, layout: np.ndarray) -> np.ndarray:
     if layout["orientation"] != 1:
         frame = np.tile(layout["size"], (len(patches), 1)), np.full(len(patches), layout["orientation"])
         points = orientation.to_upright(np.hstack([patches[:, POINT], patches[:, POINT] + 1]), *frame)
-        patches[:, BOX], patches[:, POINT] = orientation.to_upright(patches[:, BOX], *frame), points[:, :2]
+        patches[:, BOX], patches[:, POINT] = orientation.to_upright(patches[:, BOX], *frame), box.starts(points)
     return patches
 
 
 def _pixels(patches: np.ndarray) -> np.ndarray:
-    return np.where(patches[:, PIXELS] > 0, patches[:, PIXELS], (patches[:, 2:4] - patches[:, :2]).prod(axis=1))
+    return np.where(patches[:, PIXELS] > 0, patches[:, PIXELS], box.sizes(patches[:, BOX]).prod(axis=1))
 
 
 def _areas_in(patches: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -147,7 +147,7 @@ def _areas_in(patches: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.nd
     for y, x, sign in ((y0, x0, 1), (y0, x1, -1), (y1, x0, -1), (y1, x1, 1)):
         np.add.at(steps, (y, x), sign * np.arange(1, len(patches) + 1))
     owners = steps.cumsum(axis=0).cumsum(axis=1)[:-1, :-1]
-    density = np.append(0, _pixels(patches) / (patches[:, 2:4] - patches[:, :2]).prod(axis=1))[owners]
+    density = np.append(0, _pixels(patches) / box.sizes(patches[:, BOX]).prod(axis=1))[owners]
     places = [np.interp(boxes[:, n], own, np.arange(len(own))) for n, own in enumerate(lines)]
     down, up = np.floor(places), np.ceil(places)
     touched, covered = [*down[:2], *up[2:]], [*up[:2], *np.maximum(down[2:], up[:2])]

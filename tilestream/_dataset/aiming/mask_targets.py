@@ -8,12 +8,14 @@ from tilestream._arrays import expand, groups, runs
 from tilestream._dataset import masks
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.comparing import class_ids
+from tilestream._dataset.masks import IGNORE_IDS
 from tilestream._dataset.pixels import Block, map_blocks
 from tilestream._dataset.view import View
 from tilestream._format.class_index import UNLISTED, ClassIndex, cell_side, index_classes
 from tilestream._read.plan import Windows
 from tilestream._read.read import read_now
 from tilestream._schema import box, orientation
+from tilestream._schema.box import Box
 
 OWNER, ID, Y, X, PIXELS = range(5)
 """The entries of a *spot*: the place of its mask among some, one pixel of a class, and how many that stands for."""
@@ -23,7 +25,6 @@ _USUAL_SPOTS = 1024
 _PIXELS_AT_ONCE = 1 << 22
 _SAMPLES_AT_ONCE = 4096
 _IDS_SHOWN = 20
-_IGNORE_IDS = (255, 65535)
 
 
 class MaskTargets:
@@ -44,14 +45,13 @@ class MaskTargets:
 
     def _unnamed_ignore_ids(self, listed: Sequence[int] | None) -> list[int]:
         """No-data, and 255 or 65,535 unless that is the only class, or one in a run of ids."""
-        field = self._catalog.images[self._field]
-        missing = {int(own) for own in field.nodata if own is not None}
+        field, missing = self._catalog.images[self._field], masks.nodata_ids(self._catalog, self._field)
         if listed is None and field.dtype.itemsize > 1:  # too many to list, so they are instances
-            return [*missing, _IGNORE_IDS[-1]]
+            return [*missing, IGNORE_IDS[-1]]
         held = masks.stored_ids(self._catalog, self._field, until=1)
-        if not any(own > 0 and own not in (*_IGNORE_IDS, *missing) for own in held):
+        if not any(own > 0 and own not in (*IGNORE_IDS, *missing) for own in held):
             return list(missing)
-        return [*missing, *(own for own in _IGNORE_IDS if own + 1 not in held and not {own - 1, own - 2} <= {*held})]
+        return [*missing, *(own for own in IGNORE_IDS if own + 1 not in held and not {own - 1, own - 2} <= {*held})]
 
     def _id(self, names: Sequence[str], own: int | str) -> int:
         if isinstance(own, str):
@@ -74,10 +74,10 @@ class MaskTargets:
         boxes = np.hstack([-(-regions[:, :2] * self._up // self._down), regions[:, 2:] * self._up // self._down])
         return orientation.to_stored(boxes, layout["size"], layout["orientation"])
 
-    def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+    def choose(self, samples: np.ndarray, regions: np.ndarray, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
         """In each region (y0, x0, y1, x1), a pixel (y, x) of a class that it has, or -1.
 
-        `reach` is each crop's shorter side, and `random` has three numbers for each.
+        `sides` has each crop's shorter side, and `random` has three numbers for each.
         """
         layout = self._catalog.layout(self._field, samples)
         sizes, boxes = layout["size"], self._to_stored(regions, layout)
@@ -91,7 +91,7 @@ class MaskTargets:
             picked[rows] = pick(spots, place[rows] - run.start, random[rows])
         points, rows = picked[:, [Y, X]], np.flatnonzero(picked[:, Y] >= 0)
         wanted = Windows(samples[rows], _as_stored(layout[rows]), boxes[rows])
-        points[rows] = self._within_cells(picked[rows], wanted, reach[rows] * self._up / self._down, random[rows, 2])
+        points[rows] = self._within_cells(picked[rows], wanted, sides[rows] * self._up / self._down, random[rows, 2])
         pixels = orientation.to_upright(np.hstack([points, points + 1]), sizes, layout["orientation"])
         return np.where(points < 0, -1, pixels[:, :2] * self._down // self._up)
 
@@ -101,13 +101,8 @@ class MaskTargets:
         sizes = np.array([0 if own is None else sum(own[:, 2].tolist()) for own in counts])
         for run in runs(np.where(sizes, sizes, _USUAL_SPOTS), _SPOTS_AT_ONCE):
             positions = self._catalog.column(self._field, "positions").read(samples[run])
-            yield (
-                run,
-                [
-                    ClassIndex(*own) if size else None
-                    for *own, size in zip(counts[run], positions, sizes[run], strict=True)
-                ],
-            )
+            found = zip(counts[run], positions, sizes[run], strict=True)
+            yield run, [ClassIndex(*own) if size else None for *own, size in found]
 
     def _spots_inside(
         self, stored: list[ClassIndex | None], samples: np.ndarray, layout: np.ndarray, boxes: np.ndarray
@@ -115,7 +110,7 @@ class MaskTargets:
         whole = box.at(0, layout["size"])
         indexes = [own or self._index_now(samples[i], layout[i], whole[i]) for i, own in enumerate(stored)]
         for i in np.flatnonzero((boxes != whole).any(axis=1)).tolist():
-            indexes[i] = _nearby(indexes[i], boxes[i].tolist(), cell_side(*whole[i, 2:].tolist()))
+            indexes[i] = _nearby(indexes[i], Box(*boxes[i].tolist()), cell_side(*whole[i, 2:].tolist()))
         spots, complete = self._spots(indexes)
         if (boxes == whole).all() or not len(spots):
             return spots
@@ -135,17 +130,17 @@ class MaskTargets:
         spots = np.concatenate(found)
         return spots[spots[:, OWNER].argsort(kind="stable")]
 
-    def _within_cells(self, spots: np.ndarray, wanted: Windows, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+    def _within_cells(self, spots: np.ndarray, wanted: Windows, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
         """In place of a spot's pixel, any of its class in its cell and region: where the class fills the cell, or
         where crops are so small that it is worth reading the cell, since they would never see most of it."""
         points, side = spots[:, [Y, X]], _cell_sides(wanted.layout)[:, None]
         near = np.maximum(points // side * side, wanted.boxes[:, :2])
         extent = np.minimum(points // side * side + side, wanted.boxes[:, 2:]) - near
         full, ranks = spots[:, PIXELS] == side[:, 0] ** 2, (random * extent.prod(axis=1)).astype(np.int64)
-        rows = np.flatnonzero(~full & (2 * reach < side[:, 0]))
+        rows = np.flatnonzero(~full & (2 * sides < side[:, 0]))
         for some in runs(extent[rows].prod(axis=1), _PIXELS_AT_ONCE):
             own = rows[some]
-            cells = Windows(wanted.samples[own], wanted.layout[own], np.hstack([near[own], (near + extent)[own]]))
+            cells = Windows(wanted.samples[own], wanted.layout[own], box.at(near[own], extent[own]))
             for row, cell in zip(own.tolist(), read_now(self._catalog.images[self._field], cells), strict=True):
                 same = np.flatnonzero(cell == cell[tuple(points[row] - near[row])])
                 ranks[row], full[row] = same[int(random[row] * len(same))], True
@@ -168,14 +163,13 @@ class MaskTargets:
         cache, key = self._catalog.class_indexes, f"{self._field}/{sample}/{region.tolist()}"
         if (counts := cache.get(key)) is not None and (positions := cache.get(f"{key}/positions")) is not None:
             return ClassIndex(counts, positions)
-        (height, width), corner = (region[2:] - region[:2]).tolist(), np.array([*region[:2], 0], np.uint32)
+        (height, width), corner = box.sizes(region).tolist(), np.array([*region[:2], 0], np.uint32)
         if min(height, width) <= 0:
             return UNLISTED
 
         def read(*corners: int) -> np.ndarray:
-            wanted = Windows(
-                np.array([sample]), _as_stored(np.array([layout])), np.add([corners], np.tile(region[:2], 2))
-            )
+            boxes = box.moved(np.array([corners]), box.starts(region))
+            wanted = Windows(np.array([sample]), _as_stored(np.array([layout])), boxes)
             return read_now(self._catalog.images[self._field], wanted)[0]
 
         counts, positions = index_classes(read, height, width)
@@ -232,12 +226,12 @@ class MaskTargets:
         return own * down // up
 
 
-def _nearby(index: ClassIndex, box: list[int], side: int) -> ClassIndex:
+def _nearby(index: ClassIndex, region: Box, side: int) -> ClassIndex:
     """An index of only the cells that a box touches. One that lacks cells stays as it is, so that this still shows."""
     counts, positions = index
     if positions[:, 2].sum() != counts[:, 1].sum():
         return index
-    y0, x0, y1, x1 = box
+    y0, x0, y1, x1 = region
     rows = np.flatnonzero((positions[:, 0] >= y0 - y0 % side) & (positions[:, 0] < y1 + -y1 % side))
     rows = rows[(positions[rows, 1] >= x0 - x0 % side) & (positions[rows, 1] < x1 + -x1 % side)]
     own = counts[:, 2].cumsum().searchsorted(rows, "right")

@@ -9,6 +9,7 @@ from tilestream._dataset.aiming.mask_targets import OWNER, Y, pick
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.comparing import class_ids
 from tilestream._dataset.view import View
+from tilestream._schema import box
 
 
 class ObjectTargets:
@@ -33,7 +34,7 @@ class ObjectTargets:
     def _near(self, samples: np.ndarray, regions: np.ndarray) -> Iterator[objects.Near]:
         return objects.near(self._catalog, self._field, samples, regions * self._catalog.factors(samples)[:, None])
 
-    def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+    def choose(self, samples: np.ndarray, regions: np.ndarray, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
         """Each class that a region has comes equally often. Of an object that it cuts, the part's centre counts."""
         _, first, place = np.unique(np.column_stack([samples, regions]), return_index=True, return_inverse=True, axis=0)
         samples, regions, place, points = samples[first], regions[first], place.ravel(), np.full((len(samples), 2), -1)
@@ -47,14 +48,10 @@ class ObjectTargets:
                 spots = np.column_stack([found.rows[order], ids[order], order, order, np.ones_like(order)])
                 rows = np.flatnonzero((place >= spots[0, OWNER]) & (place <= spots[-1, OWNER]))
                 chosen = pick(spots, place[rows], random[rows])[:, Y]
-                rows, box = rows[chosen >= 0], boxes[chosen[chosen >= 0]]
-                own = regions[place[rows]]
-                centres, inside = (
-                    (box[:, :2] + box[:, 2:]) / 2,
-                    box.clip(np.tile(own[:, :2], 2), np.tile(own[:, 2:], 2)),
-                )
-                cut = (centres < own[:, :2]) | (centres >= own[:, 2:])
-                points[rows] = np.where(cut, (inside[:, :2] + inside[:, 2:]) / 2, centres)
+                rows, own = rows[chosen >= 0], boxes[chosen[chosen >= 0]]
+                region = regions[place[rows]]
+                whole, inside = ((box.starts(b) + box.ends(b)) / 2 for b in (own, box.clipped(own, region)))
+                points[rows] = np.where((whole < box.starts(region)) | (whole >= box.ends(region)), inside, whole)
         return points
 
     def held_by(self, view: View) -> np.ndarray:

@@ -14,8 +14,8 @@ from tilestream._sampling.aim import FOREGROUND
 
 
 class Targets(Protocol):
-    def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
-        """A point in each region, or -1. `reach` is each crop's shorter side; `random` has three numbers for each."""
+    def choose(self, samples: np.ndarray, regions: np.ndarray, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
+        """A point in each region, or -1. `sides` has each crop's shorter side; `random` has three numbers for each."""
 
     def held_by(self, view: View) -> np.ndarray:
         """Whether each window holds some."""
@@ -45,9 +45,9 @@ class _Downsampled:
     def __init__(self, catalog: Catalog, targets: Foreground | MaskTargets) -> None:
         self._catalog, self._targets = catalog, targets
 
-    def choose(self, samples: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+    def choose(self, samples: np.ndarray, regions: np.ndarray, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
         factors = self._catalog.factors(samples)
-        found = self._targets.choose(samples, _covered(self._catalog, samples, regions), reach * factors, random)
+        found = self._targets.choose(samples, _covered(self._catalog, samples, regions), sides * factors, random)
         rows, points = np.flatnonzero(found[:, 0] >= 0), np.full_like(found, -1)
         points[rows] = ((found[rows] + 0.5) / factors[rows, None]).clip(regions[rows, :2], regions[rows, 2:] - 1)
         if isinstance(self._targets, MaskTargets) and len(rows):

@@ -11,8 +11,9 @@ from tilestream._arrays import groups
 from tilestream._common import counted, progress_bar
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
-from tilestream._format import chunks, shard
+from tilestream._format import shard
 from tilestream._format.manifest import Role, StoredField
+from tilestream._index.shards import ShardIndex
 from tilestream._ingest.changes import views
 from tilestream._ingest.options import Options
 from tilestream._ingest.write import edits
@@ -20,8 +21,6 @@ from tilestream._ingest.write.commit import Commit
 from tilestream._ingest.write.images import ImageCollector
 from tilestream._ingest.write.jobs import Target, Task, divide
 from tilestream._ingest.write.runner import run_jobs
-
-_INDEXES_AT_ONCE = 256
 
 
 def repack(catalog: Catalog, commit: Commit, options: Options, executor: Any, progress: bool) -> str:
@@ -45,15 +44,12 @@ def _beside_unused_rows(catalog: Catalog, name: str) -> np.ndarray:
     """The samples whose full-size shard also holds an image that no sample has."""
     layout, found = catalog.layout(name, np.arange(len(catalog))), [np.empty(0, np.int64)]
     for number, at in zip(*groups(layout["part"]), strict=True):
-        part, store, rows = catalog.images[name].part(number), catalog.stores[0], layout["row"][at]
+        part, rows = catalog.images[name].part(number), layout["row"][at]
         shards, used = np.unique(np.unique(rows) // part.shard_rows, return_counts=True)
         shards, used = shards[used < part.shard_rows], used[used < part.shard_rows]
-        held = []
-        for start in range(0, len(shards), _INDEXES_AT_ONCE):
-            keys = [part.shard_key(own, 0, 0) for own in shards[start : start + _INDEXES_AT_ONCE].tolist()]
-            for key, index in zip(keys, store.read_ranges([(key, 0, part.index_size) for key in keys]), strict=True):
-                index = index if chunks.intact(index) else chunks.read_again(store, key, (0, part.index_size))
-                held.append((~shard.absent(shard.parse_index(index)[:: part.shard_tiles**2])).sum())
+        files = [(0, part.shard_key(own, 0, 0)) for own in shards.tolist()]
+        indexes = ShardIndex(catalog.stores, [(0, part)]).indexes(files, [part] * len(files))
+        held = [(~shard.absent(index[:: part.shard_tiles**2])).sum() for index in indexes]
         found.append(np.arange(len(layout))[at][np.isin(rows // part.shard_rows, shards[used < held])])
     return np.sort(np.concatenate(found))
 

@@ -12,18 +12,17 @@ from tilestream._arrays import expand, runs
 from tilestream._common import MB
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.jpeg_files import jpeg_file, tiles_under
-from tilestream._format import chunks
 from tilestream._format.foreground import BOX, everything, may_have_gaps
 from tilestream._format.manifest import Role
 from tilestream._format.part import Part, design_part, size_class
 from tilestream._ingest.readers import decode
-from tilestream._ingest.records import JpegTiles, Picture, Raster, bounds, digest
+from tilestream._ingest.records import JpegTiles, Picture, Raster, digest
 from tilestream._ingest.write.tiles.encode import ShardTiles
-from tilestream._read.fetch import checked, fetch
+from tilestream._read.fetch import fetch_coded
 from tilestream._read.field import TiledField
-from tilestream._read.plan import WINDOW, Windows, locate, plan
+from tilestream._read.plan import Windows, plan, stored_tiles
 from tilestream._read.read import read_masks, read_now
-from tilestream._schema.box import Box
+from tilestream._schema.box import Box, rounded_out
 from tilestream._schema.info import Info
 
 _BYTES_AT_ONCE = 16 * MB
@@ -73,8 +72,7 @@ class StoredImage(NamedTuple):
 
     def windows(self, window: tuple[slice, slice]) -> Windows:
         """For a window of its box."""
-        top, bottom, left, right = bounds(window, self.box.size)
-        box = np.add([[top, left, bottom, right]], self.box[:2] * 2)
+        box = np.add([Box.of(window, self.box.size)], self.box[:2] * 2)
         return Windows(np.array([self.sample]), np.array([self.layout]), box)
 
 
@@ -94,8 +92,7 @@ class _Tiles(JpegTiles):
         self.shape, self.side = (*layout["size"][0].tolist(), field.channels), field.part(layout["part"][0]).tile
 
     def recut(self, window: tuple[slice, slice]) -> list[bytes]:
-        top, bottom, left, right = bounds(window, self.shape)
-        return tiles_under(self._field, self._layout, (top, left, bottom, right))
+        return tiles_under(self._field, self._layout, Box.of(window, self.shape))
 
 
 class _Patches:
@@ -104,14 +101,12 @@ class _Patches:
     dtype = np.dtype(bool)
 
     def __init__(self, image: StoredImage, patches: Any, factor: float) -> None:
-        boxes = patches[:, BOX] / factor - image.box[:2] * 2
-        self._boxes = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(np.int64)
+        self._boxes = rounded_out(patches[:, BOX] / factor - image.box[:2] * 2).astype(np.int64)
         self.shape = (*image.box.size, 1)
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, bottom, left, right = bounds(window, self.shape)
-        out = np.zeros((bottom - top, right - left, 1), bool)
-        boxes = (self._boxes - [top, left] * 2).clip(0, out.shape[:2] * 2)
+        box = Box.of(window, self.shape)
+        out, boxes = np.zeros((*box.size, 1), bool), (self._boxes - box[:2] * 2).clip(0, box.size * 2)
         for y0, x0, y1, x1 in boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)].tolist():
             out[y0:y1, x0:x1] = True
         return out
@@ -156,23 +151,21 @@ def copied_blocks(images: Sequence[StoredImage], parts: Sequence[Part]) -> Itera
     """Every tile of some images of one field, shard by shard of their new parts, with each image's place."""
     field, layout = images[0].catalog.images[images[0].field], np.array([image.layout for image in images])
     levels = [level for part in parts for level in part.levels]
-    image, rung, _ = expand(field.level_counts[layout["part"]])
-    source_level = field.first_level[layout["part"][image]] + rung
-    sizes = -(-layout["size"][image] // field.facts["reduction"][source_level, None])
+    image, number, _ = expand(field.level_counts[layout["part"]])
+    source_level = field.first_level[layout["part"][image]] + number
+    sizes = -(-layout["size"][image] // field.level_table["reduction"][source_level, None])
     sides = np.array([level.shard_side for level in levels])[:, None]
     grids = -(-sizes // sides)
     own, number, _ = expand(grids.prod(axis=1))
     cells = np.column_stack(np.divmod(number, grids[own, 1]))
 
-    windows = np.zeros(len(own), WINDOW)
-    windows["level"], windows["row"], windows["image_size"] = source_level[own], layout["row"][image[own]], sizes[own]
-    windows["decoded"] = np.hstack([cells * sides[own], np.minimum((cells + 1) * sides[own], sizes[own])])
-    located = locate(field, windows, margins=False)
+    near = cells * sides[own]
+    far = np.minimum(near + sides[own], sizes[own])
+    located = stored_tiles(field, layout[image[own]], source_level[own], np.hstack([near, far]))
     weights = np.add.reduceat(located.tiles["end"] - located.tiles["start"], located.first_tile[:-1])
-    widths = windows["decoded"][:, 3] - windows["decoded"][:, 1]
-    blocks = np.column_stack([image[own], own, cells, widths, windows["tile_count"]]).tolist()
+    blocks = np.column_stack([image[own], own, cells, (far - near)[:, 1], located.windows["tile_count"]]).tolist()
     for some in runs(weights, _BYTES_AT_ONCE):
-        tiles = checked(field, located[some], fetch(field, located[some])).each(chunks.CHECKSUM_SIZE)
+        tiles = iter(fetch_coded(field, located[some]))
         for place, level, y_shard, x_shard, width, count in blocks[some]:
             across = -(-width // levels[level].tile)
             inside = {divmod(n, across): data for n, data in enumerate(islice(tiles, count))}

@@ -1,0 +1,79 @@
+"""Our own container, the Zarr shard: an index of (offset, length) for each tile, then the tiles, all with checksums."""
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter, getitem
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from tilestream._arrays import gather, sorted_groups
+from tilestream._format import chunks
+from tilestream._format.bounded_cache import BoundedCache
+from tilestream._format.part import Part
+from tilestream._format.shard import absent
+from tilestream._index.base import TILE, ByteRanges, TileBytes, TileNumbers
+from tilestream._storage import Store, read_from
+from tilestream.errors import CorruptError
+
+_CACHE_BYTES = 64 << 20
+_INDEXES_AT_ONCE = 256
+
+
+class ShardIndex:
+    repair = chunks.REPAIR
+
+    def __init__(self, stores: Sequence[Store], levels: Sequence[tuple[int, Part]]) -> None:
+        self._stores, self._levels, self._cache = stores, levels, BoundedCache(_CACHE_BYTES)
+        self._shapes = np.array([attrgetter("shard_rows", "shard_tiles", "band")(part) for _, part in levels]).T
+
+    def locate(self, tiles: TileNumbers) -> ByteRanges:
+        """It makes one request for each shard whose index is not cached."""
+        rows, side, band = self._shapes[:, tiles.level]
+        row_shard, row = np.divmod(tiles.row, rows)
+        (y_shard, x_shard), (y, x) = np.divmod([tiles.y, tiles.x], side)
+        places = np.array([tiles.level, row_shard, y_shard, x_shard])
+        extent = tuple(places.max(axis=1) + 1)
+        order, distinct, bounds = sorted_groups(np.ravel_multi_index(tuple(places), extent))
+        files, parts = [], []
+        for level, *place in np.array(np.unravel_index(distinct, extent)).T.tolist():
+            store, part = self._levels[level]
+            files.append((store, part.shard_key(*place)))
+            parts.append(part)
+
+        found, spans = np.empty(len(order), TILE), np.empty((len(order), 2), np.int64)
+        gather(spans, self.indexes(files, parts), (row * side + y) * side + x, order, bounds)
+        found["file"][order] = np.arange(len(files)).repeat(np.diff(bounds))
+        if (lost := absent(spans)).any():
+            store, key = files[found["file"][lost.argmax()]]
+            where = self._stores[store].describe(key)
+            raise CorruptError(f"{where} is corrupt: a tile is absent. ds.verify() names the samples; {self.repair}")
+        found["start"], found["end"] = spans[:, 0], spans[:, 0] + spans[:, 1]
+
+        # A window reads each band of a shard as one range, other tiles in between included.
+        run = np.array([tiles.window, found["file"], y // band])
+        opens = np.append(True, (run[:, 1:] != run[:, :-1]).any(axis=0))
+        found["run_end"] = np.maximum.reduceat(found["end"], np.flatnonzero(opens))[opens.cumsum() - 1]
+        return ByteRanges(files, found)
+
+    def indexes(self, files: list[tuple[int, str]], parts: list[Part]) -> Iterator[np.ndarray]:
+        """For shards of these parts: rows of (offset, length), in the order of row, tile row and tile column."""
+        for start in range(0, len(files), _INDEXES_AT_ONCE):
+            held: list[Any] = list(map(self._cache.get, some := files[start : start + _INDEXES_AT_ONCE]))
+            missing = [at for at, index in enumerate(held) if index is None]
+            ranges = [(*some[at], 0, parts[start + at].index_size) for at in missing]
+            for at, (store, key, *span), data in zip(missing, ranges, read_from(self._stores, ranges), strict=True):
+                held[at] = np.frombuffer(chunks.unseal(self._stores[store], key, data, span), "<i8").reshape(-1, 2)
+                self._cache.put(some[at], held[at])
+            yield from held
+
+    def unwrap(self, ranges: ByteRanges, tiles: TileBytes) -> TileBytes:
+        """The tiles without their checksums, once those hold."""
+        sealed = map(getitem, tiles.buffers, map(slice, tiles.starts.tolist(), tiles.ends.tolist()))
+        if set(map(google_crc32c.value, sealed)) <= {chunks.RESIDUE}:
+            return TileBytes(tiles.buffers, tiles.starts, tiles.ends - chunks.CHECKSUM_SIZE)
+        mended = []
+        for data, (number, start, end, _) in zip(tiles, ranges.tiles.tolist(), strict=True):
+            store, key = ranges.files[number]
+            mended.append(chunks.unseal(self._stores[store], key, data, (start, end - start)))
+        return TileBytes(mended, np.zeros_like(tiles.starts), tiles.ends - tiles.starts - chunks.CHECKSUM_SIZE)
