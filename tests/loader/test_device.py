@@ -42,6 +42,14 @@ def test_cuda_resume_counts_only_batches_handed_over(photos):
     assert same(list(resumed), list(batches))
 
 
+def test_a_mover_that_works_ahead_changes_neither_batches_nor_the_saved_state(tiny, monkeypatch):
+    expected = list(tiny.pytorch(4))
+    monkeypatch.setattr(Mover, "works_ahead", True)
+    batches = iter(loader := tiny.pytorch(4, device="cpu"))
+    first = [next(batches) for _ in range(9)]
+    assert loader.state_dict()["consumed"] == 36 and same([*first, *batches], expected)
+
+
 @dataclass(frozen=True)
 class Pair:
     images: torch.Tensor

@@ -34,15 +34,13 @@ def test_workers_are_threads_unless_users_code_runs_on_samples(photos, options):
 @pytest.mark.parametrize("buffer_mb", [0, 256, 2048])
 @pytest.mark.parametrize("remote", [False, True])
 def test_every_worker_has_work_within_the_buffer_and_four_batches(workers, batch_mb, buffer_mb, remote):
-    ahead, parts, prefetched = Budget.divide(
-        buffer_mb * MB, batch_mb * MB, workers, processes=remote, remote=remote, splittable=True
-    )
-    assert parts * ahead >= workers
-    assert buffer_mb * MB / 5 <= prefetched <= (buffer_mb + (4 - ahead) * batch_mb) * MB
+    budget = Budget(buffer_mb * MB, batch_mb * MB, workers, processes=remote, remote=remote, splittable=True)
+    assert budget.slices * budget.ahead >= workers
+    assert buffer_mb * MB / 5 <= budget.prefetched_bytes <= (buffer_mb + (4 - budget.ahead) * batch_mb) * MB
 
 
 def test_sixteen_workers_get_whole_batches_of_crops_by_default():
-    assert Budget.divide(256 * MB, 32 * 3 * 224**2, 16, processes=False, remote=False, splittable=True).parts == 1
+    assert Budget(256 * MB, 32 * 3 * 224**2, 16, processes=False, remote=False, splittable=True).slices == 1
 
 
 def through_a_channel(message):

@@ -1,1 +1,1 @@
-"""The PyTorch loader. No other layer imports torch."""
+"""The PyTorch loader: a chain of stages, which `Loader._stages` puts together."""

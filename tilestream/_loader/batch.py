@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tilestream._loader.batch_plan import BatchPlan, Planner, Read, batch_key
-from tilestream._loader.failures import blaming
-from tilestream._loader.prefetch import Fetched
+from tilestream._loader.failures import DAMAGE, blame
+from tilestream._loader.prefetch import PrefetchedBatch
 from tilestream._loader.resample import resample_quickly
 from tilestream._read.decode import Out
 from tilestream._read.fetch import TileBytes, fetch
@@ -19,15 +19,15 @@ from tilestream._read.resize import resample_valid
 from tilestream._sampling.boxes import Boxes, DefaultFill
 
 
-class BatchTask:
-    """Its parts decode straight into the batch's own memory."""
+class DecodedBatch:
+    """The `BatchMaker` that decodes straight into the batch's own memory."""
 
-    def __init__(self, planner: Planner, fetched: Fetched) -> None:
+    def __init__(self, planner: Planner, fetched: PrefetchedBatch) -> None:
         self._planner, self._fetched, self._fields = planner, fetched, planner.view.catalog.images
         reads = fetched.plan.reads
         self._outs = [allocate(self._fields[r.field], r.boxes.sizes, bool(planner.sizes[r.crop])) for r in reads]
 
-    def part(self, rows: slice) -> None:
+    def run(self, rows: slice) -> None:
         read_images(self._planner, self._fetched.plan[rows], self._fetched.tiles(rows), [o[rows] for o in self._outs])
 
     def finish(self, _: list[None]) -> dict[str, Any]:
@@ -42,10 +42,10 @@ class BatchTask:
             batch[key] = copied(values) if isinstance(values, np.ndarray) else list(map(copied, values))
         for name, crops in plan.objects.items():
             batch[batch_key(name)] = per_crop(planner, [list(map(as_tensors, found.each())) for found in crops])
-        batch["index"] = copied(plan.items.indices)
+        batch["index"] = copied(plan.ids.indices)
         batch["box"] = per_crop(planner, [copied(boxes) for boxes in plan.boxes.swapaxes(0, 1)])
-        if plan.items.padding is not None:
-            batch["padding"] = copied(plan.items.padding)
+        if plan.ids.padding is not None:
+            batch["padding"] = copied(plan.ids.padding)
         return batch
 
 
@@ -83,17 +83,19 @@ def as_tensor(pixels: np.ndarray, mask: bool) -> torch.Tensor:
 def read_images(planner: Planner, plan: BatchPlan, tiles: list[TileBytes] | None, outs: list[Out]) -> None:
     """Fill an output for each of a plan's reads. Tiles that are not given are fetched now. Damage names its sample."""
 
-    def attempt(rows: slice) -> None:
-        whole = rows.stop - rows.start == len(plan)
-        for number, read in enumerate(plan.reads if whole else plan[rows].reads):
+    def attempt(reads: list[Read], tiles: list[TileBytes] | None, outs: list[Out]) -> None:
+        for number, (read, out) in enumerate(zip(reads, outs, strict=True)):
             field = planner.view.catalog.images[read.field]
-            _render(field, read, tiles[number] if tiles and whole else fetch(field, read.plan), outs[number][rows])
+            _render(field, read, tiles[number] if tiles else fetch(field, read.plan), out)
 
-    blaming(planner.view, plan.items.indices, attempt)
+    try:
+        attempt(plan.reads, tiles, outs)
+    except DAMAGE as error:
+        blame(error, planner.view, plan.ids.indices, lambda r: attempt(plan[r].reads, None, [out[r] for out in outs]))
 
 
 def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
-    first, *later = read.boxes.stages
+    first, *later = read.boxes.phases
     pixels = allocate(field, first.sizes, planar=False) if later else out
     levels = read.plan.windows["level"]
     read_into(
@@ -102,10 +104,10 @@ def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
     masks: list[np.ndarray | None] = [None] * len(out)
     if later and not field.mask:
         masks = read_masks(field, read.plan, first.treatment(False)[0])
-    for before, stage in pairwise(read.boxes.stages):
-        sources, pixels = pixels, out if stage is later[-1] else allocate(field, stage.sizes, planar=False)
-        method = stage.treatment(field.mask)[0] if stage.method else "nearest"
-        rows = zip(sources, stage.limits, _padded(stage, field, pixels, levels), levels, strict=True)
+    for before, phase in pairwise(read.boxes.phases):
+        sources, pixels = pixels, out if phase is later[-1] else allocate(field, phase.sizes, planar=False)
+        method = phase.treatment(field.mask)[0] if phase.method else "nearest"
+        rows = zip(sources, phase.limits, _padded(phase, field, pixels, levels), levels, strict=True)
         for i, (source, box, target, level) in enumerate(rows):
             resize, mask = (box.tolist(), target.shape[:2], method), masks[i]
             if mask is not None and mask.shape[:2] != source.shape[:2]:  # padding is not valid
@@ -118,11 +120,11 @@ def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
                 masks[i] = None if mask is None else resample_valid(resample_quickly, np.uint8(0), mask, *resize)
 
 
-def _padded(stage: Boxes, field: TiledField, out: Out, levels: np.ndarray) -> Out:
+def _padded(phase: Boxes, field: TiledField, out: Out, levels: np.ndarray) -> Out:
     """Pad the outputs, and return where their pixels go."""
-    if stage.fill is None:
+    if phase.fill is None:
         return out
-    insides, fill, contents = [], stage.treatment(field.mask)[1], np.hstack(stage.content()).tolist()
+    insides, fill, contents = [], phase.treatment(field.mask)[1], np.hstack(phase.content()).tolist()
     for whole, (top, left, height, width), level in zip(out, contents, levels, strict=True):
         if (height, width) != whole.shape[:2]:
             missing = field.nodata[level]

@@ -13,12 +13,12 @@ from tilestream._dataset.objects import ObjectRows, in_boxes
 from tilestream._dataset.subsets import snap
 from tilestream._dataset.view import View
 from tilestream._loader.crop_checks import CropChecks
-from tilestream._loader.epoch import Items
 from tilestream._read.plan import ReadPlan, Windows, on_reduced_pixels, plan
 from tilestream._sampling import hashing
 from tilestream._sampling.aim import Aim
 from tilestream._sampling.boxes import Boxes
 from tilestream._sampling.crops import Chain, Draw, RandomResizedCrop
+from tilestream._sampling.order import SampleIds
 from tilestream._schema import box
 from tilestream._storage.scope import timed
 from tilestream._transforms.adapters import as_crop
@@ -36,14 +36,14 @@ class Read(NamedTuple):
     crop: int
     boxes: Boxes
     plan: ReadPlan
-    """For the boxes' first stage."""
+    """For the boxes' first phase."""
 
 
 @dataclass(frozen=True)
 class BatchPlan:
     """All that is needed to make some samples, without the table."""
 
-    items: Items
+    ids: SampleIds
     boxes: np.ndarray
     """(samples, crops, 4), as batches report them."""
     values: dict[str, np.ndarray | list[Any]]
@@ -59,7 +59,7 @@ class BatchPlan:
 
     def __getitem__(self, rows: slice) -> "BatchPlan":
         return BatchPlan(
-            self.items[rows],
+            self.ids[rows],
             self.boxes[rows],
             {name: values[rows] for name, values in self.values.items()},
             [Read(field, crop, boxes[rows], planned[rows]) for field, crop, boxes, planned in self.reads],
@@ -117,6 +117,7 @@ class Planner:
         self._targets = {aim: targets_on(catalog, aim.on, aim.classes) for chain in self.crops for aim in chain.aims}
         self.sizes = list(map(checks.common_size, self.crops))
         self.lazy = list(lazy_fields) if crop is None and view.size_range()[1].max() > _EAGER_SIDE else []
+        self.resizes = any(chain._resizes() for chain in self.crops)
         self.remote = any(store.remote for store in catalog.stores)
         self.sample_bytes = self._estimate()
         self._snap = snap(view, self.image_fields)
@@ -136,37 +137,37 @@ class Planner:
                     fetched += catalog.stored_bytes(name) / len(catalog) * min(6 * own / whole, 1)
         for name, size in product(self.objects, self.sizes):  # as if crops were aimed at places four times as dense
             pixels = catalog.decoded_bytes(first := catalog.first_field) / len(catalog) / catalog.images[first].channels
-            share = min(4 * size[0] * size[1] / pixels, 1) if size and not any(c._resizes() for c in self.crops) else 1
+            share = min(4 * size[0] * size[1] / pixels, 1) if size and not self.resizes else 1
             values += 2 * catalog.stored_bytes(name) / len(catalog) * share
         reads = max(len(self.image_fields) * len(self.crops), 1)
         return SampleBytes(_PLANNING_BYTES * reads + values, fetched, delivered)
 
-    def plan(self, items: Items) -> BatchPlan:
+    def plan(self, ids: SampleIds) -> BatchPlan:
         """Reads the table and shard indexes, and no pixels."""
         view, catalog, first = self.view, self.view.catalog, self.view.catalog.first_field
-        samples = view.samples(items.indices)
+        samples = view.samples(ids.indices)
         layouts = {name: catalog.layout(name, samples) for name in dict.fromkeys([first, *self.image_fields])}
-        shown = view.boxes(first, items.indices, layouts[first])
+        shown = view.boxes(first, ids.indices, layouts[first])
 
-        def find(aim: Aim, rows: np.ndarray, regions: np.ndarray, reach: np.ndarray, random: np.ndarray) -> np.ndarray:
+        def find(aim: Aim, rows: np.ndarray, regions: np.ndarray, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
             corner = box.starts(shown[rows])
-            found = self._targets[aim].choose(samples[rows], regions + np.tile(corner, 2), reach, random)
+            found = self._targets[aim].choose(samples[rows], box.moved(regions, corner), sides, random)
             return np.where(found < 0, -1, found - corner)
 
-        draws = (Draw(hashing.mix(items.keys, n), items.indices, self._snap, find) for n in range(len(self.crops)))
+        draws = (Draw(hashing.mix(ids.keys, n), ids.indices, self._snap, find) for n in range(len(self.crops)))
         drawn = [self._draw(chain, draw, shown, layouts[first]) for chain, draw in zip(self.crops, draws, strict=True)]
         reads = []
         for name in self.image_fields:
             for number, boxes in enumerate(() if name in self.lazy else drawn):
                 boxes = boxes.scaled(catalog.scale(name))
-                stage = boxes.stages[0]
-                windows = Windows(samples, layouts[name], stage.limits, stage.content()[1], stage.resized_limits)
+                phase = boxes.phases[0]
+                windows = Windows(samples, layouts[name], phase.limits, phase.content()[1], phase.resized_limits)
                 reads.append(Read(name, number, boxes, plan(catalog.images[name], windows)))
         values = {name: catalog.values(name, samples, multi_hot=False) for name in self.columns}
         reported = np.stack([boxes.reported() for boxes in drawn], axis=1)
         found = {name: [in_boxes(catalog, name, samples, boxes) for boxes in drawn] for name in self.objects}
         layouts, sizes = {name: layouts[name] for name in self.image_fields}, np.stack([b.sizes for b in drawn], axis=1)
-        return BatchPlan(items, reported, values, reads, layouts, sizes, found)
+        return BatchPlan(ids, reported, values, reads, layouts, sizes, found)
 
     def _draw(self, chain: Chain, draw: Draw, shown: np.ndarray, layout: np.ndarray) -> Boxes:
         with timed("crop") if chain.custom else nullcontext():
@@ -176,7 +177,7 @@ class Planner:
             corners = on_reduced_pixels(boxes.corners, boxes.sizes, layout)
             if boxes.targets is not None:  # but not the one that it was aimed at
                 targets = boxes.targets + box.starts(shown)
-                lost = (boxes.targets >= 0) & ((targets < corners[:, :2]) | (targets >= corners[:, 2:]))
+                lost = (boxes.targets >= 0) & ((targets < box.starts(corners)) | (targets >= box.ends(corners)))
                 corners = np.where(lost.any(axis=1, keepdims=True), boxes.corners, corners)
             boxes = replace(boxes, corners=corners, limits=corners, resized_limits=None)
         return replace(boxes, targets=None)

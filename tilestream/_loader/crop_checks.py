@@ -21,7 +21,7 @@ class CropChecks:
         self._snap = snap(view, image_fields)
 
     def checked(self, chain: Chain) -> Chain:
-        """A crop that pads no image loses its padding, so that it can share a stage with a resize after it."""
+        """A crop that pads no image loses its padding, so that it can share a phase with a resize after it."""
         steps = list(chain.steps)
         for number, step in enumerate(steps):
             if isinstance(step, RandomCrop | CenterCrop) and step.pad:
@@ -61,12 +61,10 @@ class CropChecks:
                     )
 
     def _check_fit(self, chain: Chain) -> None:
-        size = chain._size()
+        size = chain._size
         if size and (size[0] % self._snap or size[1] % self._snap):
             raise ValueError(f"an image field is {self._snap} times smaller, so crop={size} must be a multiple of that")
-        if chain.custom:
-            return
-        if self._surely_fits(chain):
+        if chain.custom or self._surely_fits(chain):
             return
         sizes = self._view.sizes(self._view.catalog.first_field)  # only now is it worth reading the whole table
         try:
@@ -84,8 +82,8 @@ class CropChecks:
     def common_size(self, chain: Chain) -> tuple[int, int] | None:
         """The size that all samples get in the first image field, if there is one."""
         view, first = self._view, self._view.catalog.first_field
-        if chain._size() or not len(view):
-            return chain._size()
+        if chain._size or not len(view):
+            return chain._size
         least, most = view.size_range()
         if chain.custom:
             indices = np.linspace(0, len(view) - 1, _PROBES).astype(np.int64)

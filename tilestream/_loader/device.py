@@ -1,15 +1,12 @@
-"""Moving batches to a device, and transforming them there."""
+"""The stage that moves batches to a device."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
-from tilestream._transforms import left_behind, objects, seeding
+from tilestream._loader.stage import Stage
 from tilestream._transforms.collate import map_tensors
-from tilestream._transforms.transform import Transform
 
 
 def check_device(device: Any) -> torch.device | None:
@@ -29,7 +26,7 @@ class Mover:
 
     works_ahead = False
 
-    def __init__(self, device: torch.device | None) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def prepare(self, batch: Any) -> Any:
@@ -37,13 +34,13 @@ class Mover:
         return batch
 
     def start(self, batch: Any) -> Any:
-        return batch if self.device is None else map_tensors(self._moved, batch, self._moved_by_itself)
+        return map_tensors(self._moved, batch, self._moved_by_itself)
 
     def _moved_by_itself(self, item: Any) -> Any:
         return item if (moved := item.to(self.device)) is None else moved
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        on_mps = self.device is not None and self.device.type == "mps"  # which has no float64
+        on_mps = self.device.type == "mps"  # which has no float64
         return tensor.to(self.device, torch.float32 if on_mps and tensor.dtype == torch.float64 else tensor.dtype)
 
     def finish(self, started: Any) -> Any:
@@ -95,37 +92,18 @@ def _pinned_by_itself(item: Any) -> Any:
     return item if pinned is None else pinned
 
 
-def mover_for(device: torch.device | None) -> Mover:
-    return CudaMover(device) if device is not None and device.type == "cuda" else Mover(device)
+def mover_for(device: torch.device) -> Mover:
+    return CudaMover(device) if device.type == "cuda" else Mover(device)
 
 
-def transform_batch(transform: Transform, batch: Any, seed: int, device: torch.device | None) -> Any:
-    """Run `batch_transform` with randomness of its own, so that a resumed run draws the same."""
-    if isinstance(batch, Mapping):
-        images = [name for name in transform.image_fields if name in batch and transform.sees(name)]
-        batch = {**batch, **{n: map_tensors(lambda t, n=n: transform.tagged(n, t), batch[n]) for n in images}}  # type: ignore[misc]
-    elif transform.whole is None:
-        raise TypeError(f"batch_transform for fields needs batches that are dicts, not {type(batch).__name__}")
-    cuda = device if device is not None and device.type == "cuda" else None
-    with transform.generators.preserved(), torch.random.fork_rng([cuda]) if cuda else nullcontext():
-        seeding.seed_globals(seed)
-        transform.generators.seed(seed)
-        if cuda:
-            torch.cuda.default_generators[cuda.index].manual_seed(seed)
-        if not _takes_objects(transform) or not isinstance(batch, dict) or transform.image_fields[0] not in batch:
-            return transform(batch)
-        images = batch[transform.image_fields[0]]
-        batch |= {key: _on_canvas(batch[key], images) for key in transform.boxed.objects if key in batch}
-        with objects.following_v2():
-            return objects.map_targets(objects.settled, transform(batch))
+class ToDevice(Stage[Any]):
+    source: Stage[Any]
 
+    def __init__(self, source: Stage[Any], mover: Mover) -> None:
+        self.source, self._mover, self._moving = source, mover, list[Any]()
 
-def _takes_objects(transform: Transform) -> bool:
-    return bool(transform.boxed.objects and transform.image_fields and transform.whole)
-
-
-def _on_canvas(targets: Any, images: Any) -> Any:
-    """Each sample's objects, in each view, as torchvision v2 knows them."""
-    if objects.is_target(targets):
-        return objects.as_bounding_boxes(targets, left_behind.size_of(images))
-    return list(map(_on_canvas, targets, images))
+    def __next__(self) -> Any:
+        batch = self._mover.finish(self._moving.pop() if self._moving else self._mover.start(next(self.source)))
+        if self._mover.works_ahead and self.source.ready:
+            self._moving.append(self._mover.start(next(self.source)))
+        return batch

@@ -1,4 +1,4 @@
-"""Which samples a rank gets in an epoch, and the cursor that a checkpoint saves."""
+"""A loader's options for its order: the `Epoch` that they give a rank, and the state that a checkpoint saves."""
 
 import copy
 import os
@@ -16,90 +16,8 @@ from tilestream._dataset.view import View
 from tilestream._loader import trainers
 from tilestream._sampling import hashing, order, weighted
 from tilestream._sampling.aim import FOREGROUND
+from tilestream._sampling.order import Epoch, Progress
 from tilestream._transforms import seeding
-
-
-@dataclass(frozen=True)
-class Items:
-    """Some samples of an epoch."""
-
-    indices: np.ndarray
-    keys: np.ndarray
-    """All their randomness derives from these."""
-    padding: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, some: slice) -> "Items":
-        return Items(self.indices[some], self.keys[some], None if self.padding is None else self.padding[some])
-
-
-@dataclass(frozen=True)
-class Cursor:
-    epoch: int = 0
-    consumed: int = 0
-    """Positions of the epoch that all ranks together have been handed."""
-    layout: order.Layout | None = None
-    """Fixed by the epoch's first batch."""
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """What is left of one epoch for one rank."""
-
-    schedule: "Schedule"
-    start: Cursor
-    rank: int
-    ranks: int
-    """1 if the sampler divides the work itself."""
-    sequence: np.ndarray | None
-    total: int
-
-    def __len__(self) -> int:
-        schedule, remaining = self.schedule, self.total - self.start.consumed
-        count = schedule.per_rank(remaining, self.ranks)
-        ends_in_a_repeat = count > 0 and (count - 1) * self.ranks + self.rank >= remaining
-        needed = schedule.shuffle or schedule.even_batches or (count - 1) % schedule.batch_size == 0
-        return count - (ends_in_a_repeat and not needed)  # a batch is never empty
-
-    def items(self, start: int, stop: int) -> Items:
-        schedule, repeats = self.schedule, self.schedule.crops_per_image
-        positions = self.start.consumed + np.arange(start, stop) * self.ranks + self.rank
-        padding = positions >= self.total if self.ranks > 1 else None
-        numbers = positions % self.total
-        if self.sequence is not None:  # a sampler may repeat an index, so its place tells crops apart
-            spread = self.start.layout and self.start.layout.version > 1
-            indices = self.sequence[numbers % len(self.sequence) if spread else numbers // repeats]
-        else:
-            if schedule.shuffle and self.start.layout:
-                numbers = order.shuffled(numbers, self.total, self.start.layout, schedule.seed, self.start.epoch)
-            indices, numbers = np.divmod(numbers, repeats)
-        keys = hashing.mix(hashing.mix(hashing.key("sample", schedule.seed, self.start.epoch), indices), numbers)
-        return Items(indices, keys, padding)
-
-    @property
-    def in_order(self) -> bool:
-        if self.sequence is None:
-            return not self.schedule.shuffle or self.total == 1
-        return bool((self.sequence[1:] > self.sequence[:-1]).all())
-
-    @property
-    def window(self) -> int:
-        """If neighbours come in runs, the number of this rank's samples in which every run is whole. Else 1."""
-        in_runs = self.sequence is None and self.schedule.shuffle and self.start.layout
-        return self.start.layout.window if self.start.layout and in_runs else 1
-
-    def batch_seed(self, start: int) -> int:
-        """For the batch that begins with this rank's sample number `start`."""
-        position = self.start.consumed + start * self.ranks + self.rank
-        return int(seeding.seeds(hashing.key("batch", self.schedule.seed, self.start.epoch, position))[0])
-
-    def after(self, count: int) -> Cursor:
-        """The cursor once this rank has been handed `count` samples."""
-        if count >= len(self):
-            return Cursor(self.start.epoch + 1)
-        return Cursor(self.start.epoch, self.start.consumed + count * self.ranks, self.start.layout)
 
 
 @dataclass
@@ -158,16 +76,34 @@ class Schedule:
             return remaining // (ranks * self.batch_size) * self.batch_size
         return -(-remaining // ranks)
 
-    def epoch(self, cursor: Cursor) -> Epoch:
+    def epoch(self, progress: Progress) -> Epoch:
         rank, ranks = self.place()
-        sequence = self._sequence(cursor.epoch)
+        sequence = self._sequence(progress.epoch)
         total = self.total() if sequence is None else len(sequence) * self.crops_per_image
-        if cursor.layout is None:
+        if (layout := progress.layout) is None:
             catalog = self.view.catalog
             image_bytes = max(map(catalog.stored_bytes, catalog.images)) / len(catalog)
             layout = order.Layout.choose(total, ranks, self.batch_size, image_bytes / self.crops_per_image)
-            cursor = Cursor(cursor.epoch, cursor.consumed, layout)
-        return Epoch(self, cursor, rank, ranks, sequence, total)
+        return Epoch(
+            number=progress.epoch,
+            consumed=progress.consumed,
+            length=self._length(total - progress.consumed, rank, ranks),
+            total=total,
+            rank=rank,
+            ranks=ranks,
+            batch_size=self.batch_size,
+            crops_per_image=self.crops_per_image,
+            seed=self.seed,
+            layout=layout,
+            shuffle=self.shuffle,
+            sequence=sequence,
+        )
+
+    def _length(self, remaining: int, rank: int, ranks: int) -> int:
+        count = self.per_rank(remaining, ranks)
+        ends_in_a_repeat = count > 0 and (count - 1) * ranks + rank >= remaining
+        needed = self.shuffle or self.even_batches or (count - 1) % self.batch_size == 0  # a batch is never empty
+        return count - (ends_in_a_repeat and not needed)
 
     def _sequence(self, epoch: int) -> np.ndarray | None:
         """The sampler's indices for an epoch: the same on every rank, and after a restart."""
@@ -196,7 +132,7 @@ class Schedule:
         return self.view.positions(indices)
 
     def _identity(self) -> dict[str, Any]:
-        """What a saved state and this loader must share for the cursor to mean the same."""
+        """What a saved state and this loader must share for a position to mean the same."""
         sampler = self.sampler
         if isinstance(sampler, weighted.Weighted):
             sampler = f"Weighted({zlib.crc32(self._weights.tobytes()):08x})"
@@ -209,10 +145,10 @@ class Schedule:
             "sampler": sampler if sampler is None or isinstance(sampler, str) else type(sampler).__name__,
         }
 
-    def save(self, cursor: Cursor) -> dict[str, Any]:
-        return {**self._identity(), "seed": self.seed, **asdict(cursor)}
+    def save(self, progress: Progress) -> dict[str, Any]:
+        return {**self._identity(), "seed": self.seed, **asdict(progress)}
 
-    def restore(self, state: dict[str, Any]) -> Cursor:
+    def restore(self, state: dict[str, Any]) -> Progress:
         try:
             layout = state["layout"] and order.Layout(**{k: whole_number(k, v, 1) for k, v in state["layout"].items()})
             epoch, consumed = (whole_number(key, state[key], 0) for key in ("epoch", "consumed"))
@@ -228,7 +164,7 @@ class Schedule:
         if consumed > self.total():
             raise ValueError(f"this state has consumed {consumed} samples of an epoch that has {self.total()}")
         self.seed = seed
-        return Cursor(epoch, consumed, layout)
+        return Progress(epoch, consumed, layout)
 
 
 def _shards_itself(sampler: Any) -> bool:

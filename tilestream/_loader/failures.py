@@ -1,32 +1,30 @@
 """Errors that say which sample they are about."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn
 
 import numpy as np
 
 from tilestream._dataset.view import View
 from tilestream.errors import CorruptError, MissingError, WorkerError
 
-T = TypeVar("T")
-
 DAMAGE = (MissingError, CorruptError)
 
 
-def blaming(view: View, indices: np.ndarray, attempt: Callable[[slice], T], rows: slice | None = None) -> T:
-    """`attempt` for all rows. If it meets damage, halve the rows until the sample is found, and name that."""
-    rows = rows or slice(0, len(indices))
-    try:
-        return attempt(rows)
-    except DAMAGE as error:
-        if rows.stop - rows.start == 1:
-            with named(view, indices[rows.start]):
-                raise
-        failure = error
-    middle = (rows.start + rows.stop) // 2
-    blaming(view, indices, attempt, slice(rows.start, middle))
-    blaming(view, indices, attempt, slice(middle, rows.stop))
-    raise failure
+def blame(error: Exception, view: View, indices: np.ndarray, attempt: Callable[[slice], object]) -> NoReturn:
+    """Raise the damage that `attempt` met in all rows. They are halved until the sample is found, which is named."""
+    start, stop = 0, len(indices)
+    while stop - start > 1:
+        for rows in (slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)):
+            try:
+                attempt(rows)
+            except DAMAGE as again:
+                start, stop, error = rows.start, rows.stop, again
+                break
+        else:
+            raise error
+    with named(view, indices[start]):
+        raise error from error.__cause__
 
 
 class named:

@@ -11,7 +11,7 @@ import torch
 from tilestream._dataset.view import View
 from tilestream._loader.batch import allocate
 from tilestream._loader.batch_plan import BatchPlan
-from tilestream._loader.failures import DAMAGE, blaming
+from tilestream._loader.failures import DAMAGE, blame
 from tilestream._loader.resample import resample_nearly
 from tilestream._read.fetch import fetch
 from tilestream._read.plan import ReadPlan, Windows, plan, whole_images
@@ -69,7 +69,7 @@ class LazyImages:
     def __init__(
         self, view: View, planned: BatchPlan, name: str, present: Callable[[np.ndarray], Any], cautions: Cautions
     ) -> None:
-        self._view, self._indices, self._present, self._cautions = view, planned.items.indices, present, cautions
+        self._view, self._indices, self._present, self._cautions = view, planned.ids.indices, present, cautions
         self._field, self._layout = view.catalog.images[name], planned.layouts[name]
         self._samples, boxes = view.samples(self._indices), view.boxes(name, self._indices, self._layout)
         self._starts, self._sizes = box.starts(boxes), box.sizes(boxes)
@@ -90,11 +90,15 @@ class LazyImages:
         found: dict[int, np.ndarray] = {}
         for method in {leaf.region.size and leaf.region.method for leaf in leaves}:
             places = [n for n, leaf in enumerate(leaves) if (leaf.region.size and leaf.region.method) == method]
-            some = [leaves[place] for place in places]
-            indices = self._indices[[leaf.source.row for leaf in some]]
-            pixels = blaming(self._view, indices, lambda rows, some=some: self._read_alike(some[rows], midway))  # type: ignore[misc]
-            found.update(zip(places, pixels, strict=True))
+            found.update(zip(places, self._read_or_blame([leaves[place] for place in places], midway), strict=True))
         return [found[place] for place in range(len(leaves))]
+
+    def _read_or_blame(self, leaves: Sequence[Leaf], midway: bool) -> list[np.ndarray]:
+        try:
+            return self._read_alike(leaves, midway)
+        except DAMAGE as error:
+            indices = self._indices[[leaf.source.row for leaf in leaves]]
+            blame(error, self._view, indices, lambda rows: self._read_alike(leaves[rows], midway))
 
     def _read_alike(self, leaves: Sequence[Leaf], midway: bool) -> list[np.ndarray]:
         field, first, sizes = self._field, leaves[0].region, np.array([leaf.region.delivered for leaf in leaves])
@@ -131,7 +135,7 @@ class LazyImages:
     def _account(self, leaves: Sequence[Leaf], planned: ReadPlan) -> None:
         """Count the shares of their images that the reads took, and warn of a large one."""
         boxes, sizes = planned.windows["box"], self._sizes[[leaf.source.row for leaf in leaves]]
-        pixels = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+        pixels = box.sizes(boxes).prod(axis=1)
         shares = pixels / sizes.prod(axis=1)
         current_scope().add(lazy_reads=len(leaves), lazy_share=shares.sum())
         for place in np.flatnonzero((pixels >= LARGE) & (shares >= 0.5)).tolist():

@@ -1,6 +1,7 @@
 """The one read-ahead: a thread plans batches before they are needed and has their tiles read, within a budget of bytes.
 
-It plans in *spans* of whole batches, within which neighbouring tiles are merged into one range.
+The stage `Plan` gives *spans* of whole batches, within which neighbouring tiles are merged into one range. The stage
+`Prefetch` has those ranges read, and gives single batches.
 
 - The first spans are one batch long, so the first batch waits for nothing but itself. They then grow.
 - It gets further ahead only as batches are consumed, so an early `break` wastes little.
@@ -17,14 +18,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._common import clamp
 from tilestream._loader.batch_plan import BatchPlan, Planner
-from tilestream._loader.epoch import Epoch
-from tilestream._loader.failures import DAMAGE, blaming
+from tilestream._loader.budget import Budget
+from tilestream._loader.failures import DAMAGE, blame
+from tilestream._loader.stage import Stage
 from tilestream._read.fetch import Ranges, TileBytes, fill_caches, merge
+from tilestream._sampling.order import Epoch
 from tilestream._storage import Store, read_from
 from tilestream._storage.scope import Scope, timed
 
@@ -60,12 +63,12 @@ class _Request:
 
 
 @dataclass
-class Fetched:
+class PrefetchedBatch:
     """A batch whose tiles are read or on their way."""
 
     plan: BatchPlan
-    spans: list[np.ndarray]
-    """For each of its reads, as in `Ranges`."""
+    places: list[np.ndarray]
+    """For each of its reads, each tile's buffer, start and end."""
     buffers: list[bytes]
     requests: list[_Request]
     request_of: np.ndarray
@@ -76,12 +79,15 @@ class Fetched:
     """The buffers that no later batch needs."""
     freed_bytes: float
 
+    def __len__(self) -> int:
+        return len(self.plan)
+
     def tiles(self, rows: slice) -> list[TileBytes] | None:
         """Wait for some samples' tiles. None if a request met damage, which may be another sample's."""
         found = []
-        for read, spans in zip(self.plan.reads, self.spans, strict=True):
-            spans = spans[read.plan.tiles_of(rows)]
-            for number in set(self.request_of[spans[:, 0]].tolist()):
+        for read, places in zip(self.plan.reads, self.places, strict=True):
+            places = places[read.plan.tiles_of(rows)]
+            for number in set(self.request_of[places[:, 0]].tolist()):
                 if not (request := self.requests[number]).done:
                     with timed("fetch"):
                         request.read()
@@ -89,126 +95,172 @@ class Fetched:
                     return None
                 if request.error:
                     raise request.error
-            found.append(TileBytes([self.buffers[n] for n in spans[:, 0].tolist()], spans[:, 1], spans[:, 2]))
+            found.append(TileBytes([self.buffers[n] for n in places[:, 0].tolist()], places[:, 1], places[:, 2]))
         return found
 
 
-class Prefetcher:
-    """Yields an epoch's batches as `Fetched`. Call `release` whenever the oldest is consumed."""
+class ReadAhead:
+    """What is planned or read but not yet consumed. It holds the planning thread back while that is enough."""
 
-    def __init__(self, planner: Planner, epoch: Epoch, max_bytes: float, scope: Scope) -> None:
-        self.max_bytes = max_bytes
-        self._planner, self._epoch, self._scope = planner, epoch, scope
-        self._batch_size, self._small = epoch.schedule.batch_size, planner.sample_bytes.fetched < _SMALL_SAMPLE
-        self._slow, self._slow_requests = planner.remote, 0
-        self._queue: SimpleQueue[Fetched | BaseException] = SimpleQueue()
+    def __init__(self, budget: Budget, scope: Scope) -> None:
+        self.budget, self._scope = budget, scope
+        self.slow, self._slow_requests = budget.remote, 0
+        """Whether the storage is so slow that tiles are read ahead, and not only planned."""
+        self.batches: deque[PrefetchedBatch] = deque()
+        self._consumed, self._bytes = 0, 0.0
         self._changed = threading.Condition()
-        self._unreleased: deque[Fetched] = deque()
-        self._consumed, self._held = 0, 0.0
+
+    @property
+    def fill(self) -> float:
+        """The share of the budget that is read ahead."""
+        return min(self._bytes / max(self.budget.prefetched_bytes, 1), 1) if self.slow else 0
+
+    def _fits(self, size: float) -> bool:
+        return self._bytes + size <= self.budget.prefetched_bytes
+
+    def reserve(self, size: float) -> None:
+        with self._changed:
+            while len(self.batches) >= (2 + 3 * self._consumed if self._fits(size) else 2):
+                self._scope.check()
+                self._changed.wait()
+            self._bytes += size
+        self._scope.check()
+
+    def release(self, _: object) -> None:
+        """The hook for the moment when the oldest batch is finished."""
+        batch = self.batches.popleft()
+        for number in batch.last_use.tolist():
+            batch.buffers[number] = b""
+        for request in batch.own_requests:  # a mounted drive looks local, but has to be read ahead like a bucket
+            self._slow_requests = max(self._slow_requests + (1 if request.slow else -1), 0)
+        self.slow |= self._slow_requests >= _SLOW_REQUESTS
+        with self._changed:
+            self._consumed += 1
+            self._bytes -= batch.freed_bytes
+            self._changed.notify()
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
+
+
+class Span(NamedTuple):
+    plan: BatchPlan
+    ranges: Ranges
+    batch_size: int
+    planned_bytes: float
+    last: bool
+
+
+class Plan(Stage[Span]):
+    def __init__(self, epoch: Epoch, planner: Planner, ahead: ReadAhead) -> None:
+        self._epoch, self._planner, self._ahead = epoch, planner, ahead
+        self._start, self._small = 0, planner.sample_bytes.fetched < _SMALL_SAMPLE
+
+    def __next__(self) -> Span:
+        epoch, planner = self._epoch, self._planner
+        if self._start == epoch.length:
+            raise StopIteration
+        stop = self._stop(self._start)
+        self._ahead.reserve(planned_bytes := (stop - self._start) * planner.sample_bytes.planned)
+        ids = epoch.ids(self._start, stop)
+        try:
+            plan = planner.plan(ids)
+        except DAMAGE as error:
+            blame(error, planner.view, ids.indices, lambda rows: planner.plan(ids[rows]))
+        plan, ranges = self._merged(plan)
+        self._start += len(plan)
+        return Span(plan, ranges, epoch.batch_size, planned_bytes, self._start == epoch.length)
+
+    def _stop(self, start: int) -> int:
+        """A span grows with what came before, up to what the budget allows. Runs of neighbours are kept whole."""
+        estimate, window, size = self._planner.sample_bytes, self._epoch.window, self._epoch.batch_size
+        most = int(self._ahead.budget.prefetched_bytes * _SPAN_SHARE / (estimate.planned + estimate.fetched))
+        grown = start * (_SMALL_GROWTH if self._small else 1)
+        stop = start + (most if window > 1 and start >= max(_SAMPLES_READ_ALONE, 2 * size) else min(grown, most))
+        past_window = (stop + self._epoch.consumed // self._epoch.ranks) % window
+        stop -= past_window if stop - past_window >= start + size else 0
+        return min(max(stop // size * size, start + size), self._epoch.length)
+
+    def _merged(self, plan: BatchPlan) -> tuple[BatchPlan, Ranges]:
+        """The span is cut short if its samples turn out larger than expected."""
+        size, most_bytes = self._epoch.batch_size, self._ahead.budget.prefetched_bytes * (1 + _SPAN_SHARE) / 2
+        # Samples that are read at another time leave small holes. After a resume those are consumed, and stay unread.
+        holes = self._small and len(plan) > size and not self._epoch.consumed
+        gap = int((1.5 if self._planner.view.whole else 4) * self._planner.sample_bytes.fetched) if holes else 0
+        shared = self._ahead.slow or self._small  # else a batch's tiles are best read, used and dropped at once
+        while True:
+            ranges = merge([read.plan for read in plan.reads], gap, None if shared else size)
+            if not shared or len(plan) <= size or sum(length for *_, length in ranges.ranges) <= most_bytes:
+                return plan, ranges
+            plan = plan[0 : max(len(plan) // size // 2, 1) * size]
+
+
+class Prefetch(Stage[PrefetchedBatch]):
+    """Runs its source in a thread. Close it once the scope is cancelled."""
+
+    source: Stage[Span]
+
+    def __init__(self, source: Stage[Span], planner: Planner, ahead: ReadAhead, scope: Scope) -> None:
+        self.source, self._planner, self._ahead, self._scope = source, planner, ahead, scope
+        self._queue: SimpleQueue[PrefetchedBatch | BaseException | None] = SimpleQueue()
         self._readers = ThreadPoolExecutor(_READING_THREADS, "tilestream-fetch")
         self._thread = threading.Thread(target=self._run, name="tilestream-plan", daemon=True)
         self._thread.start()
 
     @property
-    def fill(self) -> float:
-        """The share of the budget that is read ahead."""
-        return min(self._held / max(self.max_bytes, 1), 1) if self._slow else 0
-
-    @property
     def ready(self) -> bool:
         return not self._queue.empty()
 
-    def __next__(self) -> Fetched:
+    def __next__(self) -> PrefetchedBatch:
         # A wait here is for the table and for indexes, unless it is for the user's crop function.
         started, before = time.perf_counter(), self._scope.counts().get("crop_seconds", 0)
         found = self._queue.get()
         cropping = self._scope.counts().get("crop_seconds", 0) - before
         self._scope.add(fetch_seconds=max(time.perf_counter() - started - cropping, 0))
-        if isinstance(found, BaseException):
-            raise found
+        if not isinstance(found, PrefetchedBatch):
+            raise StopIteration if found is None else found
         return found
 
-    def release(self) -> None:
-        fetched = self._unreleased.popleft()
-        for number in fetched.last_use.tolist():
-            fetched.buffers[number] = b""
-        # A mounted drive looks local, but has to be read ahead like a bucket.
-        for request in fetched.own_requests:
-            self._slow_requests = max(self._slow_requests + (1 if request.slow else -1), 0)
-        self._slow |= self._slow_requests >= _SLOW_REQUESTS
-        with self._changed:
-            self._consumed += 1
-            self._held -= fetched.freed_bytes
-            self._changed.notify()
-
     def close(self) -> None:
-        """Call it once the scope is cancelled."""
-        with self._changed:
-            self._changed.notify()
+        self._ahead.wake()
         self._thread.join()
         self._readers.shutdown()
-        for fetched in self._unreleased:  # tracebacks of cancelled reads would keep them until garbage is collected
-            fetched.buffers.clear()
+        for batch in self._ahead.batches:  # tracebacks of cancelled reads would keep them until garbage is collected
+            batch.buffers.clear()
 
     def _run(self) -> None:
         try:
             with self._scope.entered():
-                start = 0
-                while start < len(self._epoch):
-                    start = self._prefetch_span(start)
+                while not self._prefetch_span():
+                    pass
+            self._queue.put(None)
         except BaseException as error:
             self._queue.put(error)
 
-    def _prefetch_span(self, start: int) -> int:
-        stop = self._span_stop(start)
-        planned_bytes = (stop - start) * self._planner.sample_bytes.planned
-        self._reserve(planned_bytes)
-        items = self._epoch.items(start, stop)
-        span = blaming(self._planner.view, items.indices, lambda rows: self._planner.plan(items[rows]))
-        span, ranges = self._merged(span)
-        for fetched, new_bytes in self._batches(span, ranges, planned_bytes):
-            self._reserve(new_bytes)
-            if self._slow:
-                for request in fetched.own_requests:
-                    self._readers.submit(self._read, request)
-            self._unreleased.append(fetched)
-            start += len(fetched.plan)
-            if start == len(self._epoch):  # first, since the pass ends with this batch
-                self._fill_caches(span)
-            self._queue.put(fetched)
-        if start < len(self._epoch):
-            self._fill_caches(span)
-        return start
+    def _prefetch_span(self) -> bool:
+        """Returns whether it was the last."""
+        span, rows = next(self.source), 0
+        for batch, new_bytes in self._batches(span):
+            self._ahead.reserve(new_bytes)
+            for request in batch.own_requests if self._ahead.slow else ():
+                self._readers.submit(self._read, request)
+            self._ahead.batches.append(batch)
+            rows += len(batch)
+            if span.last and rows == len(span.plan):  # first, since the pass ends with this batch
+                self._fill_caches(span.plan)
+            self._queue.put(batch)
+        if not span.last:
+            self._fill_caches(span.plan)
+        return span.last
 
-    def _span_stop(self, start: int) -> int:
-        """It grows with what came before, up to what the budget allows. Runs of neighbours are kept whole."""
-        estimate, window, size = self._planner.sample_bytes, self._epoch.window, self._batch_size
-        most = int(self.max_bytes * _SPAN_SHARE / (estimate.planned + estimate.fetched))
-        grown = start * (_SMALL_GROWTH if self._small else 1)
-        stop = start + (most if window > 1 and start >= max(_SAMPLES_READ_ALONE, 2 * size) else min(grown, most))
-        past_window = (stop + self._epoch.start.consumed // self._epoch.ranks) % window
-        stop -= past_window if stop - past_window >= start + size else 0
-        return clamp(stop // size * size, min(start + size, len(self._epoch)), len(self._epoch))
-
-    def _merged(self, span: BatchPlan) -> tuple[BatchPlan, Ranges]:
-        """The span is cut short if its samples turn out larger than expected."""
-        # Samples that are read at another time leave small holes. After a resume those are consumed, and stay unread.
-        holes = self._small and len(span) > self._batch_size and not self._epoch.start.consumed
-        gap = int((1.5 if self._planner.view.whole else 4) * self._planner.sample_bytes.fetched) if holes else 0
-        shared = self._slow or self._small  # else a batch's tiles are best read, used and dropped at once
-        while True:
-            ranges = merge([read.plan for read in span.reads], gap, None if shared else self._batch_size)
-            too_large = shared and sum(length for *_, length in ranges.ranges) > self.max_bytes * (1 + _SPAN_SHARE) / 2
-            if not too_large or len(span) <= self._batch_size:
-                return span, ranges
-            span = span[0 : max(len(span) // self._batch_size // 2, 1) * self._batch_size]
-
-    def _batches(self, span: BatchPlan, ranges: Ranges, planned_bytes: float) -> Iterator[tuple[Fetched, float]]:
+    def _batches(self, span: Span) -> Iterator[tuple[PrefetchedBatch, float]]:
         """Each batch, and the bytes that it is the first to need."""
+        plan, ranges = span.plan, span.ranges
         buffers, lengths = [b""] * len(ranges.ranges), np.array([length for *_, length in ranges.ranges])
         request_of, requests = np.empty(len(buffers), np.int64), list[_Request]()
         by_last_row = ranges.last_row.argsort()
-        bounds = [*range(0, len(span), self._batch_size), len(span)]
+        bounds = [*range(0, len(plan), span.batch_size), len(plan)]
         first_needed = ranges.first_row.searchsorted(bounds).tolist()
         last_needed = ranges.last_row[by_last_row].searchsorted(bounds).tolist()
         for n in range(len(bounds) - 1):
@@ -217,29 +269,22 @@ class Prefetcher:
                 some = slice(first, min(first + _RANGES_A_REQUEST, new.stop))
                 request_of[some] = len(requests)
                 requests.append(_Request(self._planner.view.catalog.stores, ranges, some, buffers))
-            spans = [own[read.plan.tiles_of(rows)] for read, own in zip(span.reads, ranges.spans, strict=True)]
+            places = [own[read.plan.tiles_of(rows)] for read, own in zip(plan.reads, ranges.spans, strict=True)]
             last_use = by_last_row[last_needed[n] : last_needed[n + 1]]
-            freed = lengths[last_use].sum() + (planned_bytes if rows.stop == len(span) else 0)
+            freed = lengths[last_use].sum() + (span.planned_bytes if rows.stop == len(plan) else 0)
             own = requests[earlier:]
-            yield Fetched(span[rows], spans, buffers, requests, request_of, own, last_use, freed), lengths[new].sum()
-
-    def _reserve(self, size: float) -> None:
-        with self._changed:
-            while len(self._unreleased) >= (2 + 3 * self._consumed if self._held + size <= self.max_bytes else 2):
-                self._scope.check()
-                self._changed.wait()
-            self._held += size
-        self._scope.check()
+            batch = PrefetchedBatch(plan[rows], places, buffers, requests, request_of, own, last_use, freed)
+            yield batch, lengths[new].sum()
 
     def _read(self, request: _Request) -> None:
         if not self._scope.cancelled.is_set():
             with self._scope.entered():
                 request.read()
 
-    def _fill_caches(self, span: BatchPlan) -> None:
+    def _fill_caches(self, plan: BatchPlan) -> None:
         """A cache gets whole images, since the next epoch will crop them elsewhere."""
-        catalog, resizes = self._planner.view.catalog, any(chain._resizes() for chain in self._planner.crops)
-        for name, layout in span.layouts.items():
-            if catalog.images[name].cache is None or resizes:
+        fields, resizes = self._planner.view.catalog.images, self._planner.resizes
+        for name, layout in plan.layouts.items():
+            if fields[name].cache is None or resizes:
                 with suppress(*DAMAGE):  # a sample that needs those bytes will say so
-                    fill_caches(catalog.images[name], layout, resizes)
+                    fill_caches(fields[name], layout, resizes)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,19 +14,21 @@ from tilestream._dataset.readings import Moves, Reading
 from tilestream._dataset.view import View
 from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, read_images
 from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
-from tilestream._loader.epoch import Items
 from tilestream._loader.failures import DAMAGE, named
 from tilestream._loader.lazy_images import HeldImage, LazyImages
+from tilestream._loader.prefetch import PrefetchedBatch
 from tilestream._read.fetch import TileBytes, fetch
+from tilestream._sampling.order import SampleIds
 from tilestream._storage.scope import current_scope, timed
 from tilestream._transforms import left_behind, objects, seeding
-from tilestream._transforms.collate import Box, collate
+from tilestream._transforms.collate import SampleBox, collate
 from tilestream._transforms.lazy import bridges
 from tilestream._transforms.lazy.base import delivered, loaded
 from tilestream._transforms.lazy.causes import LARGE, Cause, Cautions
 from tilestream._transforms.lazy.resize import SMALL
 from tilestream._transforms.transform import ARRAY_TYPES, Boxed, SampleTransform, Transform
 from tilestream._transforms.watch import Watcher
+from tilestream._transforms.workers import WorkerPool
 
 _REAL_ARRAYS = Cause("image_type='numpy'", "Pass image_type='lazy', whose slices read only their tiles, or crop=.", "")
 _PIXELS_AT_ONCE = 1 << 20  # that are decoded before the transform has made them smaller
@@ -100,10 +104,14 @@ class SampleBuilder:
         moves.reframed |= any(own.reframes for own in transforms)
         return Reading.of(in_order, self.planner.crops[0], may_pad, any(own.at_random for own in transforms), moves)
 
-    def part(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
+    def make(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
         """A batch if the plan is a `whole` one, else its samples."""
         samples = self.samples(planned, tiles)
-        return self.collate(samples, planned.items) if whole else samples
+        return self.collate(samples, planned.ids) if whole else samples
+
+    def make_in_worker(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
+        """With what this process has learnt of users' code."""
+        return self.make(planned, tiles, whole), self.cautions.messages, self.moves
 
     def preserving(self, with_globals: bool = True) -> AbstractContextManager[None]:
         """For running users' code in the caller's own process."""
@@ -115,7 +123,7 @@ class SampleBuilder:
     def _following(self) -> AbstractContextManager[None]:
         return objects.following_v2() if self.boxed.objects else nullcontext()
 
-    def collate(self, samples: list[Any], items: Items) -> Any:
+    def collate(self, samples: list[Any], ids: SampleIds) -> Any:
         with timed("transform"):
             if self.collate_fn and self._collate_watcher:
                 check = self._collate_watcher.samples(samples)
@@ -124,15 +132,15 @@ class SampleBuilder:
                 check(batch)
                 return delivered(batch) if self.planner.lazy else batch
             batch = collate(samples, self._list_keys, bool(self.boxed.objects))
-        if isinstance(batch, dict) and items.padding is not None:
-            batch["padding"] = copied(items.padding)
+        if isinstance(batch, dict) and ids.padding is not None:
+            batch["padding"] = copied(ids.padding)
         return batch
 
     def samples(self, planned: BatchPlan, tiles: list[TileBytes] | None = None, reseed: bool = True) -> list[Any]:
         """The transformed samples, one after another. `reseed` seeds the global generators for each."""
-        view, transform, indices = self.planner.view, self._transform, planned.items.indices
+        view, transform, indices = self.planner.view, self._transform, planned.ids.indices
         lazy = {name: self._lazy(planned, name) for name in self.planner.lazy}
-        values, seeds = self.planner.values(planned), seeding.seeds(planned.items.keys).tolist()
+        values, seeds = self.planner.values(planned), seeding.seeds(planned.ids.keys).tolist()
         found = {batch_key(name): [own.each() for own in crops] for name, crops in planned.objects.items()}
         samples = []
         with timed("transform"):
@@ -218,8 +226,34 @@ class SampleBuilder:
             elif isinstance(value, np.ndarray):
                 value = value.copy() if self._transform.image_type in ARRAY_TYPES else copied(value)
             sample[key] = value
-        sample["index"] = int(planned.items.indices[row])
-        sample["box"] = per_crop(self.planner, [Box(*box) for box in planned.boxes[row].tolist()])
-        if planned.items.padding is not None:
-            sample["padding"] = bool(planned.items.padding[row])
+        sample["index"] = int(planned.ids.indices[row])
+        sample["box"] = per_crop(self.planner, [SampleBox(*box) for box in planned.boxes[row].tolist()])
+        if planned.ids.padding is not None:
+            sample["padding"] = bool(planned.ids.padding[row])
         return sample
+
+
+@dataclass
+class CollatedBatch:
+    """The `BatchMaker` for samples that users' code sees. A worker that makes a whole batch also collates it."""
+
+    builder: SampleBuilder
+    pool: WorkerPool | None
+    fetched: PrefetchedBatch
+
+    def run(self, rows: slice) -> Any:
+        builder, plan = self.builder, self.fetched.plan[rows]
+        work, indices = (plan, self.fetched.tiles(rows), len(plan) == len(self.fetched)), plan.ids.indices
+        if not self.pool:
+            with builder.preserving():
+                return builder.make(*work)
+        result, messages, moves = self.pool.call(
+            *work, describe=lambda: f"{builder.planner.view.describe(int(indices[0]))} among {indices.tolist()}"
+        )
+        builder.cautions.messages = messages | builder.cautions.messages
+        if moves and builder.moves:
+            builder.moves.update(moves)
+        return result
+
+    def finish(self, results: list[Any]) -> Any:
+        return results[0] if len(results) == 1 else self.builder.collate([*chain(*results)], self.fetched.plan.ids)

@@ -1,6 +1,6 @@
 """Who waited for whom in a pass, and what to change."""
 
-import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from tilestream._common import format_bytes
@@ -19,40 +19,31 @@ class Stats(Mapping[str, float]):
     Seconds of fetch, decode and transform are summed over workers. Fetch counts only the time that someone waited.
     """
 
-    def __init__(self, scope: Scope, remote: bool, whole_images: bool, workers: int) -> None:
-        self._scope = scope
-        self._remote, self._whole_images, self._workers = remote, whole_images, workers
-        self._started = self._first = self._last = time.perf_counter()
-        self._before_first: dict[str, float] = {}
-        self._waited = self._fill = 0.0
-        self._batches = self._samples = 0
+    def __init__(self, scope: Scope, remote: bool, whole_images: bool) -> None:
+        self._scope, self._remote, self._whole_images = scope, remote, whole_images
+        self._first: Counter[str] = Counter()
 
-    def _record(self, asked: float, samples: int, fill: float, workers: int) -> None:
-        self._last, self._workers = time.perf_counter(), workers
-        if self._batches:
-            self._waited += self._last - asked
-        else:
-            self._first, self._before_first = self._last, self._counts()
-        self._batches += 1
-        self._samples += samples
-        self._fill += fill
+    def _note_first_batch(self) -> None:
+        self._first = self._counts()
 
-    def _counts(self) -> dict[str, float]:
+    def _counts(self) -> Counter[str]:
         """A crop function is the user's code, as a transform is."""
-        counts = self._scope.counts()
-        return {**counts, "transform_seconds": counts.get("transform_seconds", 0.0) + counts.get("crop_seconds", 0)}
+        counts = Counter(self._scope.counts())
+        counts["transform_seconds"] += counts["crop_seconds"]
+        return counts
 
     def as_dict(self) -> dict[str, float]:
         counts = self._counts()
+        later = counts - self._first
         return {
-            "batches": self._batches,
-            "samples": self._samples,
-            "first_batch_seconds": self._first - self._started,
-            "samples_per_second": _ratio(self._samples, self._last - self._started),
-            "wait_share": _ratio(self._waited, self._last - self._first),
-            **{f"{stage}_seconds": counts.get(f"{stage}_seconds", 0.0) for stage in _STAGES},
-            **{name: int(counts.get(name, 0)) for name in _COUNTS},
-            "buffer_fill": _ratio(self._fill, self._batches),
+            "batches": counts["batches"],
+            "samples": counts["samples"],
+            "first_batch_seconds": float(self._first["pass_seconds"]),
+            "samples_per_second": _ratio(counts["samples"], counts["pass_seconds"]),
+            "wait_share": _ratio(later["wait_seconds"], later["pass_seconds"]),
+            **{f"{stage}_seconds": float(counts[f"{stage}_seconds"]) for stage in _STAGES},
+            **{name: int(counts[name]) for name in _COUNTS},
+            "buffer_fill": _ratio(counts["buffer_fill"], counts["batches"]),
         }
 
     def __getitem__(self, name: str) -> float:
@@ -67,13 +58,13 @@ class Stats(Mapping[str, float]):
     @property
     def bottleneck(self) -> str | None:
         """ "model", "fetch", "decode" or "transform". None before the second batch."""
-        if self._batches < 2:
+        if self["batches"] < 2:
             return None
         if self["wait_share"] < _TOLERABLE_WAIT:
             return "model"
         counts = self._counts()
         # What the first batch spent on starting up says little about the rest, unless nothing else was spent.
-        spent = {s: counts.get(f"{s}_seconds", 0) - 0.99 * self._before_first.get(f"{s}_seconds", 0) for s in _STAGES}
+        spent = {s: counts[f"{s}_seconds"] - 0.99 * self._first[f"{s}_seconds"] for s in _STAGES}
         return max(spent, key=spent.__getitem__)
 
     @property
@@ -83,20 +74,20 @@ class Stats(Mapping[str, float]):
             return "Too few batches to tell where the time goes."
         if stage == "model":
             return "The loader keeps up and your model is the bottleneck; nothing to change here."
-        if _ratio(counts.get("lazy_share", 0), counts.get("lazy_reads", 0)) > 0.5 or self._whole_images:
-            reader = "transform" if counts.get("transform_seconds") else "loader"
-            if stage != "transform" or counts.get("decode_seconds", 0) > counts["transform_seconds"] / 4:
+        if _ratio(counts["lazy_share"], counts["lazy_reads"]) > 0.5 or self._whole_images:
+            reader = "transform" if counts["transform_seconds"] else "loader"
+            if stage != "transform" or counts["decode_seconds"] > counts["transform_seconds"] / 4:
                 return f"Your {reader} reads whole images; pass crop=, so that only the pixels you use are read."
         if stage == "fetch" and midway_wait(counts):
             return (
                 "Your transform needs pixels midway, and a process can only wait for those reads; raise num_workers "
-                f"from {self._workers} for more processes, or pass crop=, which is read ahead."
+                f"from {counts['workers']} for more processes, or pass crop=, which is read ahead."
             )
         if stage == "fetch":
             source = "network" if self._remote else "disk"
             return f"The {source} is the bottleneck; raise shuffle_buffer_mb, or open the dataset with disk_cache=."
-        more = "raise num_workers" if self._workers < cores() else "use more cores"
-        if stage == "transform" and counts.get("crop_seconds", 0) > counts["transform_seconds"] / 2:
+        more = "raise num_workers" if counts["workers"] < cores() else "use more cores"
+        if stage == "transform" and counts["crop_seconds"] > counts["transform_seconds"] / 2:
             return "Your crop function is the bottleneck; it runs in one thread, so compute boxes once for ds.windows."
         if stage == "transform":
             return f"Your transform is the bottleneck; {more}, or move work to batch_transform."
@@ -127,5 +118,5 @@ def midway_wait(counts: Mapping[str, float]) -> float:
     return ratio if ratio > 1 and _ratio(waited, counts["midway_reads"]) > _SLOW_READ else 0
 
 
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0
+def _ratio(share: float, whole: float) -> float:
+    return share / whole if whole else 0.0

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilestream._loader.epoch import Items
 from tilestream._loader.samples import SampleBuilder
-from tilestream._transforms.collate import Box
+from tilestream._sampling.order import SampleIds
+from tilestream._transforms.collate import SampleBox
 
 
 class TorchDataset(torch.utils.data.Dataset[Any]):
@@ -30,10 +30,11 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
         """What a `DataLoader` calls for a batch, so that the batch's requests are in flight together."""
         planner = self._builder.planner
         keys = torch.randint(2**62, (len(indices),), device="cpu").numpy().astype(np.uint64)
+        ids = SampleIds(planner.view.positions(indices), keys)
         with self._builder.preserving(with_globals=False):
-            samples = self._builder.samples(planner.plan(Items(planner.view.positions(indices), keys)), reseed=False)
+            samples = self._builder.samples(planner.plan(ids), reseed=False)
         self._builder.cautions.warn()
         for sample in samples:
-            if isinstance(sample, dict) and isinstance(box := sample.get("box"), Box | list):
-                sample["box"] = torch.tensor(box) if isinstance(box, Box) else list(map(torch.as_tensor, box))
+            if isinstance(sample, dict) and isinstance(box := sample.get("box"), SampleBox | list):
+                sample["box"] = torch.tensor(box) if isinstance(box, SampleBox) else list(map(torch.as_tensor, box))
         return samples

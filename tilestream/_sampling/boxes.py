@@ -32,7 +32,7 @@ class Boxes:
     """For each image, a box of it and the size that the box is delivered at.
 
     That says all for crops, one resize and then one padding. A further resize or padding acts on the pixels that those
-    give, and so starts a new *stage*.
+    give, and so starts a new *phase*.
     """
 
     corners: np.ndarray
@@ -49,7 +49,7 @@ class Boxes:
     resized_limits: np.ndarray | None = None
     """The limits at the time of the resize, whose filter reaches past a later crop."""
     earlier: "Boxes | None" = None
-    """The stage whose result these are boxes of."""
+    """The phase whose result these are boxes of."""
     targets: np.ndarray | None = None
     """Right after an aimed crop: the delivered pixel (y, x) of the boxes before it that each has to hold, or -1."""
 
@@ -75,21 +75,21 @@ class Boxes:
         return replace(self, corners=corners, sizes=sizes, limits=corners.clip(low, high))
 
     def resized(self, sizes: np.ndarray | tuple[int, int], method: str, mask_method: str) -> "Boxes":
-        boxes = self if self.method is None and self.fill is None else self._next_stage()
+        boxes = self if self.method is None and self.fill is None else self._next_phase()
         sizes = np.broadcast_to(sizes, self.sizes.shape)
         return replace(boxes, sizes=sizes, method=method, mask_method=mask_method, resized_limits=boxes.limits)
 
     def padded(self, fill: float, mask_fill: int) -> "Boxes":
         """Ready for a crop that may reach outside."""
-        return replace(self if self.fill is None else self._next_stage(), fill=fill, mask_fill=mask_fill)
+        return replace(self if self.fill is None else self._next_phase(), fill=fill, mask_fill=mask_fill)
 
-    def _next_stage(self) -> "Boxes":
+    def _next_phase(self) -> "Boxes":
         return replace(Boxes.whole(self.sizes), earlier=self)
 
     @property
-    def stages(self) -> list["Boxes"]:
+    def phases(self) -> list["Boxes"]:
         """The first is read from the images."""
-        return [*self.earlier.stages, self] if self.earlier else [self]
+        return [*self.earlier.phases, self] if self.earlier else [self]
 
     def _with_corners(self, change: Callable[[np.ndarray], np.ndarray], **others: Any) -> "Boxes":
         resized = None if self.resized_limits is None else change(self.resized_limits)
@@ -133,13 +133,13 @@ class Boxes:
         return box.as_windows(np.rint(self._in_images(self.corners)).astype(np.int64))
 
     def _in_images(self, corners: np.ndarray) -> np.ndarray:
-        for stage in reversed(self.stages[:-1]):
-            corners = np.tile(stage.corners[:, :2], 2) + corners * np.tile(stage.pitch, 2)
+        for phase in reversed(self.phases[:-1]):
+            corners = np.tile(phase.corners[:, :2], 2) + corners * np.tile(phase.pitch, 2)
         return corners
 
     def mapping(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """In the images: the corners of what is delivered, where its first pixel starts, and the size of a pixel."""
-        each = np.array([stage._in_images(stage.limits) for stage in self.stages]).round(6)
+        each = np.array([phase._in_images(phase.limits) for phase in self.phases]).round(6)
         corners = self._in_images(self.corners)
         visible = np.hstack([each[..., :2].max(axis=0), each[..., 2:].min(axis=0)])
         return visible, corners[:, :2], (corners[:, 2:] - corners[:, :2]) / self.sizes
@@ -152,6 +152,6 @@ class Boxes:
     def delivered(self, pixels: np.ndarray) -> np.ndarray:
         """The delivered pixels (y, x) in which these pixels of the images would lie."""
         points = pixels + 0.5
-        for stage in self.stages:
-            points = (points - stage.corners[:, :2]) / stage.pitch
+        for phase in self.phases:
+            points = (points - phase.corners[:, :2]) / phase.pitch
         return points.astype(np.int64).clip(0, self.sizes - 1)

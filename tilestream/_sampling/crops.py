@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -37,6 +38,7 @@ class Crop(ABC):
     @abstractmethod
     def _apply(self, boxes: Boxes, draw: Draw) -> Boxes: ...
 
+    @cached_property
     def _size(self) -> tuple[int, int] | None:
         """The size that it delivers, if that is the same for all images."""
         return None
@@ -58,7 +60,7 @@ class Aiming:
         aim = as_aim(self.on, self.classes, self.p)
         object.__setattr__(self, "classes", aim and aim.classes)
 
-    @property
+    @cached_property
     def _aim(self) -> Aim | None:
         return as_aim(self.on, self.classes, self.p)
 
@@ -68,8 +70,8 @@ class Aiming:
             return None
         random, found = hashing.uniform(~draw.keys, 4), np.full((len(draw.keys), 2), -1)
         if len(rows := np.flatnonzero(random[:, 0] < aim.p)):
-            reach = (sizes * boxes.pitch).min(axis=1)
-            found[rows] = draw.find(aim, rows, boxes.shown()[rows], reach[rows], random[rows, 1:])
+            sides = (sizes * boxes.pitch).min(axis=1)
+            found[rows] = draw.find(aim, rows, boxes.shown()[rows], sides[rows], random[rows, 1:])
         return np.where(found < 0, -1, boxes.delivered(found))
 
 
@@ -87,6 +89,7 @@ class _FixedCrop(Crop):
         if not isinstance(self.fill, int | float):
             raise TypeError(f"fill must be one number, not {self.fill!r}")
 
+    @cached_property
     def _size(self) -> tuple[int, int]:
         return as_size("size", self.size)
 
@@ -95,11 +98,11 @@ class _FixedCrop(Crop):
         """Top and left, given by how much each image is larger than the crop."""
 
     def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
-        spare = boxes.sizes - self._size()
+        spare = boxes.sizes - self._size
         if not self.pad and (spare < 0).any():
             raise DoesNotFit((spare < 0).any(axis=1))
         boxes = boxes.padded(self.fill, self.mask_fill) if self.pad else boxes
-        return boxes.cropped(self._offsets(boxes, spare, draw), self._size(), draw.snap)
+        return boxes.cropped(self._offsets(boxes, spare, draw), self._size, draw.snap)
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,7 @@ class PaddedRandomCrop(Crop):
     if_needed: bool
     fill: float
 
+    @cached_property
     def _size(self) -> tuple[int, int]:
         return self.size
 
@@ -189,6 +193,7 @@ class RandomResizedCrop(Aiming, _Resizing):
             if np.shape(bounds) != (2,) or not 0 <= bounds[0] <= bounds[1] or not bounds[name == "scale"]:
                 raise ValueError(f"{name} must be a positive (least, greatest), not {bounds!r}")
 
+    @cached_property
     def _size(self) -> tuple[int, int]:
         return as_size("size", self.size)
 
@@ -208,7 +213,7 @@ class RandomResizedCrop(Aiming, _Resizing):
         offsets = np.where(found, _place(random[:, :2], spare, draw.snap), spare // 2)
         targets = self._targets(boxes, sizes, draw)
         offsets = _around(targets, offsets, random[:, :2], sizes, spare, draw.snap)
-        return replace(self._resize(boxes.cropped(offsets, sizes, draw.snap), self._size()), targets=targets)
+        return replace(self._resize(boxes.cropped(offsets, sizes, draw.snap), self._size), targets=targets)
 
 
 @dataclass(frozen=True)
@@ -224,14 +229,15 @@ class Resize(_Resizing):
         one_of("interpolation", self.interpolation, self._INTERPOLATIONS)
         if self.max_size is not None:
             whole_number("max_size", self.max_size, 1)
-            if self._size():
+            if self._size:
                 raise ValueError(f"max_size applies only where size is one number, not {self.size}")
 
+    @cached_property
     def _size(self) -> tuple[int, int] | None:
         return as_size("size", self.size) if np.size(self.size) == 2 else None
 
     def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
-        if size := self._size():
+        if size := self._size:
             return self._resize(boxes, size)
         sizes = boxes.sizes * as_size("size", self.size)[0] // boxes.sizes.min(axis=1, keepdims=True)
         if self.max_size is not None:
@@ -296,8 +302,9 @@ class Chain(Crop):
         """Whether it calls a user's function."""
         return any(isinstance(step, Custom) or (isinstance(step, Chain) and step.custom) for step in self.steps)
 
+    @cached_property
     def _size(self) -> tuple[int, int] | None:
-        return self.steps[-1]._size() if self.steps else None
+        return self.steps[-1]._size if self.steps else None
 
     def _resizes(self) -> bool:
         return any(step._resizes() for step in self.steps)

@@ -1,4 +1,4 @@
-"""The shuffle: which sample stands at any position of an epoch, computed on demand in constant memory.
+"""The order: which sample stands at any position of an epoch, computed on demand in constant memory.
 
 Small samples are cheap to fetch only together with their neighbours, but neighbours share a class. So the dataset is
 divided evenly among a thousand or so *cursors*. In each *round* every cursor yields one sample, in a fresh random
@@ -48,6 +48,84 @@ class Layout:
     def window(self) -> int:
         """A rank's samples from each multiple of this to the next are whole runs."""
         return self.cursors * self.run if self.version > 1 else 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a loader has come, as a checkpoint saves it."""
+
+    epoch: int = 0
+    consumed: int = 0
+    """Positions of the epoch that all ranks together have been handed."""
+    layout: Layout | None = None
+    """Fixed by the epoch's first batch."""
+
+
+@dataclass(frozen=True)
+class SampleIds:
+    """Some samples of an epoch."""
+
+    indices: np.ndarray
+    keys: np.ndarray
+    """All their randomness derives from these."""
+    padding: np.ndarray | None = None
+
+    def __getitem__(self, rows: slice) -> "SampleIds":
+        return SampleIds(self.indices[rows], self.keys[rows], None if self.padding is None else self.padding[rows])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Epoch:
+    """The `length` samples that are left of an epoch for one rank, which has `total` positions for all ranks."""
+
+    number: int
+    consumed: int
+    length: int
+    total: int
+    rank: int
+    ranks: int
+    """1 if the sampler divides the work itself."""
+    batch_size: int
+    crops_per_image: int
+    seed: int
+    layout: Layout
+    shuffle: bool
+    sequence: np.ndarray | None
+    """A sampler's indices, in the place of the shuffle."""
+
+    def ids(self, start: int, stop: int) -> SampleIds:
+        positions = self.consumed + np.arange(start, stop) * self.ranks + self.rank
+        numbers = positions % self.total
+        if self.sequence is not None:  # a sampler may repeat an index, so its place tells crops apart
+            spread = self.layout.version > 1
+            indices = self.sequence[numbers % len(self.sequence) if spread else numbers // self.crops_per_image]
+        else:
+            if self.shuffle:
+                numbers = shuffled(numbers, self.total, self.layout, self.seed, self.number)
+            indices, numbers = np.divmod(numbers, self.crops_per_image)
+        keys = hashing.mix(hashing.mix(hashing.key("sample", self.seed, self.number), indices), numbers)
+        return SampleIds(indices, keys, positions >= self.total if self.ranks > 1 else None)
+
+    @property
+    def in_order(self) -> bool:
+        if self.sequence is None:
+            return not self.shuffle or self.total == 1
+        return bool((self.sequence[1:] > self.sequence[:-1]).all())
+
+    @property
+    def window(self) -> int:
+        """If neighbours come in runs, the number of this rank's samples in which every run is whole. Else 1."""
+        return self.layout.window if self.sequence is None and self.shuffle else 1
+
+    def key_of_batch(self, start: int) -> np.ndarray:
+        """For the batch that begins with this rank's sample number `start`."""
+        return hashing.key("batch", self.seed, self.number, self.consumed + start * self.ranks + self.rank)
+
+    def after(self, count: int) -> Progress:
+        """Once this rank has been handed `count` samples."""
+        if count >= self.length:
+            return Progress(self.number + 1)
+        return Progress(self.number, self.consumed + count * self.ranks, self.layout)
 
 
 def shuffled(positions: np.ndarray, total: int, layout: Layout, seed: int, epoch: int) -> np.ndarray:

@@ -128,7 +128,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
             for _, own_origins, own_pitches in others:
                 for row in np.flatnonzero(((own_origins != origins) | (own_pitches != pitches)).any(axis=1)):
                     raise unknown_padding(tuple(box.sizes(inside[row])), start + row, _SEVERAL)
-            windows, found = visible[:, [1, 0, 3, 2]], []
+            windows, found = box.swapped(visible), []
             for position, window, origin, pitch in zip(positions.tolist(), windows, origins, pitches, strict=True):
                 own = self._next_output(position, None)
                 boxes = own["boxes"] * np.tile(pitch[::-1], 2) + np.tile(origin[::-1], 2)
@@ -172,11 +172,11 @@ class Stitched(Iterator[np.ndarray | Detections]):
         """Draws outputs into `ahead` up to that of the first full window, unless that is far off."""
         view = self._view
         if crop.steps or not ahead or not len(view):  # then the windows that the loader delivers are the full ones
-            return Extents(crop._size() or (1, 1), doubt)
+            return Extents(crop._size or (1, 1), doubt)
         extents = Extents(full := self._full_size(), doubt)
         channels = len(ahead[0]) if ahead[0].ndim == 3 else 1
-        reach = min(len(view), _BYTES_AHEAD // (ahead[0].itemsize * channels * full[0] * full[1]) + 1)
-        sizes = view.sizes(view.catalog.first_field, np.arange(reach))
+        most = min(len(view), _BYTES_AHEAD // (ahead[0].itemsize * channels * full[0] * full[1]) + 1)
+        sizes = view.sizes(view.catalog.first_field, np.arange(most))
         for position in np.flatnonzero((sizes == full).all(axis=1))[:1].tolist():
             ahead += islice(self._outputs, max(position + 1 - len(ahead), 0))
             extents.learn(ahead[min(position, len(ahead) - 1)].shape[-2:])

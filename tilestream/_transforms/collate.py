@@ -11,12 +11,11 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map
 from torchvision import tv_tensors
 
-from tilestream._loader.batch import as_tensor
 from tilestream._transforms.channel import mapped
 from tilestream._transforms.objects import is_target
 
 
-class Box(NamedTuple):
+class SampleBox(NamedTuple):
     """A sample's box. Not a tensor or an array, which torchvision's transforms might take for an image."""
 
     top: int
@@ -37,7 +36,7 @@ def collate(items: Sequence[Any], list_keys: Collection[str] = (), objects: bool
             return _stacked(items)
     elif all(isinstance(item, int | float | np.number | np.bool_) for item in items):
         return torch.from_numpy(np.array(items))
-    elif isinstance(first, Box):
+    elif isinstance(first, SampleBox):
         return torch.tensor(items)
     elif objects and is_target(first) and not any(_is_image(value) for value in first.values()):
         return [{key: _tensor_like(value) for key, value in item.items()} for item in items]
@@ -72,7 +71,8 @@ def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 def _tensor_like(item: Any) -> Any:
     if isinstance(item, Image.Image):
-        return as_tensor(np.atleast_3d(np.array(item)), bool(item.info.get("tilestream_mask"))).contiguous()
+        planes = torch.from_numpy(np.atleast_3d(np.array(item))).permute(2, 0, 1)
+        return (planes[0] if item.info.get("tilestream_mask") else planes).contiguous()
     if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
         return torch.from_numpy(np.require(item, requirements=["C", "W"]))
     return item

@@ -1,4 +1,4 @@
-"""Worker processes, started once and kept across passes.
+"""A pool of processes that call one function. They are started once and kept across passes.
 
 - A worker belongs to one thread from a request to its reply.
 - Every wait also watches the worker's death and the pass's cancellation. A reply that was given up on is thrown away
@@ -17,9 +17,9 @@ import time
 import traceback
 import warnings
 import weakref
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from multiprocessing import connection
 from queue import SimpleQueue
 from typing import Any
@@ -27,10 +27,6 @@ from typing import Any
 import cloudpickle
 import torch
 
-from tilestream._loader.batch_plan import BatchPlan
-from tilestream._loader.prefetch import Fetched
-from tilestream._loader.samples import SampleBuilder
-from tilestream._read.fetch import TileBytes
 from tilestream._storage.scope import Scope, current_scope
 from tilestream._transforms import channel
 from tilestream.errors import WorkerError
@@ -47,9 +43,9 @@ class _Worker:
 
 
 class WorkerPool:
-    def __init__(self, builder: SampleBuilder, size: int) -> None:
+    def __init__(self, function: Callable[..., Any], size: int) -> None:
         self.broken = False
-        self._builder, self._view = builder, builder.planner.view
+        self._function = function
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         self._workers: list[_Worker] = []
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
@@ -64,7 +60,7 @@ class WorkerPool:
         context: Any = multiprocessing.get_context(method)
         while len(self) < size:
             ours, theirs = channel.pair()
-            shipment = _Shipment(self._builder)
+            shipment = _Shipment(self._function)
             process = context.Process(target=_serve, args=(shipment, theirs), name="tilestream", daemon=True)
             with theirs, warnings.catch_warnings():
                 # Python warns of any fork beside threads. Ours leave no lock or connection that a worker would use.
@@ -77,53 +73,33 @@ class WorkerPool:
             self._workers.append(_Worker(process, ours))
             self._idle.put(self._workers[-1])
 
-    def part(self, plan: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
-        """`SampleBuilder.part`, in the next worker that is idle."""
+    def call(self, *arguments: Any, describe: Callable[[], str]) -> Any:
+        """Call the function in the next worker that is idle. `describe` names the work, should the worker die."""
         worker = self._idle.get()
         try:
             current_scope().check()
             if worker.unanswered:
                 _reply(worker)
-            channel.send(worker.channel, (plan, tiles, whole))
+            channel.send(worker.channel, arguments)
             worker.unanswered = True
-            result, error, counts, (cautions, moves) = _reply(worker)
+            result, error, counts = _reply(worker)
         except (EOFError, ConnectionError):
             self.broken = True
-            raise WorkerError(self._death_report(worker, plan)) from None
+            raise WorkerError(_death_report(worker.process, describe)) from None
         finally:
             self._idle.put(worker)
         current_scope().add(**counts)
-        self._builder.cautions.messages = cautions | self._builder.cautions.messages
-        if moves and self._builder.moves:
-            self._builder.moves.update(moves)
         if error is not None:
             raise error
         return result
 
-    def _death_report(self, worker: _Worker, plan: BatchPlan) -> str:
-        worker.process.join(1)
-        code = worker.process.exitcode
-        how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
-        hint = "; if memory ran out, lower num_workers or batch_size" if code == -signal.SIGKILL else ""
-        samples = f"{self._view.describe(int(plan.items.indices[0]))} among {plan.items.indices.tolist()}"
-        return f"worker process {worker.process.pid} {how} before it finished {samples}{hint}"
 
-
-@dataclass
-class SampleTask:
-    """A batch whose samples users' code sees. A worker that makes a whole batch also collates it."""
-
-    builder: SampleBuilder
-    pool: WorkerPool | None
-    fetched: Fetched
-
-    def part(self, rows: slice) -> Any:
-        plan = self.fetched.plan[rows]
-        with nullcontext() if self.pool else self.builder.preserving():
-            return (self.pool or self.builder).part(plan, self.fetched.tiles(rows), len(plan) == len(self.fetched.plan))
-
-    def finish(self, parts: list[Any]) -> Any:
-        return parts[0] if len(parts) == 1 else self.builder.collate([*chain(*parts)], self.fetched.plan.items)
+def _death_report(process: Any, describe: Callable[[], str]) -> str:
+    process.join(1)
+    code = process.exitcode
+    how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
+    hint = "; if memory ran out, lower num_workers or batch_size" if code == -signal.SIGKILL else ""
+    return f"worker process {process.pid} {how} before it finished {describe()}{hint}"
 
 
 def _reply(worker: _Worker) -> Any:
@@ -147,13 +123,13 @@ def _stop(workers: list[_Worker], owner: int) -> None:
 
 @dataclass
 class _Shipment:
-    """Carries the builder into a worker. A fork needs no pickling; otherwise cloudpickle takes lambdas along."""
+    """Carries the function into a worker. A fork needs no pickling; otherwise cloudpickle takes lambdas along."""
 
-    builder: SampleBuilder
+    function: Callable[..., Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return _unpack, (cloudpickle.dumps(self.builder),)
+            return _unpack, (cloudpickle.dumps(self.function),)
         except Exception as error:
             raise TypeError(f"the transform cannot be sent to worker processes ({error}); try num_workers=0") from error
 
@@ -170,7 +146,7 @@ def _serve(shipment: _Shipment, own: socket.socket) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
-            _answer(shipment.builder, own)
+            _answer(shipment.function, own)
 
 
 def _end_with_parent(parent_id: int) -> None:
@@ -181,14 +157,14 @@ def _end_with_parent(parent_id: int) -> None:
     os._exit(0)
 
 
-def _answer(builder: SampleBuilder, own: socket.socket) -> None:
+def _answer(function: Callable[..., Any], own: socket.socket) -> None:
     request, scope = channel.receive(own), Scope()
     try:
         with scope.entered():
-            result = builder.part(*request)
-        channel.send(own, (result, None, scope.counts(), (builder.cautions.messages, builder.moves)))
+            result = function(*request)
+        channel.send(own, (result, None, scope.counts()))
     except Exception as error:
-        channel.send(own, (None, _portable(error), scope.counts(), ({}, None)))
+        channel.send(own, (None, _portable(error), scope.counts()))
 
 
 def _portable(error: Exception) -> Exception:

@@ -1,0 +1,85 @@
+"""The stage that runs `batch_transform`, on the device."""
+
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from itertools import count
+from typing import Any
+
+import torch
+
+from tilestream._loader.samples import SampleBuilder
+from tilestream._loader.stage import Stage
+from tilestream._sampling.order import Epoch
+from tilestream._storage.scope import Scope
+from tilestream._transforms import left_behind, objects, seeding
+from tilestream._transforms.collate import map_tensors
+from tilestream._transforms.transform import Transform
+from tilestream._transforms.watch import Watcher
+
+
+class BatchTransform:
+    """The user's function, with a check that labels follow the pixels."""
+
+    def __init__(self, function: Any, builder: SampleBuilder) -> None:
+        # A transform of whole samples may bring keys of its own, which only its batches will show.
+        keys = list(function) if builder.needed and isinstance(function, Mapping) else builder.keys
+        several = builder.planner.several
+        self.transform = Transform("batch_transform", function, keys, builder.masks, several, builder.boxed)
+        self.transform.check_pipelines()
+        self._watcher, self._builder = Watcher(self.transform, builder.moves), builder
+
+    def __call__(self, batch: Any, seed: int, device: torch.device | None) -> Any:
+        check = self._watcher.batch(batch)
+        batch = _seeded(self.transform, batch, seed, device)
+        for key in check(batch):
+            self._builder.cautions.messages.setdefault(key, left_behind.plain_warning("batch_transform", key))
+        return batch
+
+
+class TransformBatches(Stage[Any]):
+    source: Stage[Any]
+
+    def __init__(
+        self, source: Stage[Any], transform: BatchTransform, epoch: Epoch, device: torch.device | None, scope: Scope
+    ) -> None:
+        self.source, self._transform, self._device, self._scope = source, transform, device, scope
+        self._keys = map(epoch.key_of_batch, count(0, epoch.batch_size))
+
+    def __next__(self) -> Any:
+        batch, started = next(self.source), time.perf_counter()
+        batch = self._transform(batch, int(seeding.seeds(next(self._keys))[0]), self._device)
+        self._scope.add(transform_seconds=time.perf_counter() - started)
+        return batch
+
+
+def _seeded(transform: Transform, batch: Any, seed: int, device: torch.device | None) -> Any:
+    """Run it with randomness of its own, so that a resumed run draws the same."""
+    if isinstance(batch, Mapping):
+        images = [name for name in transform.image_fields if name in batch and transform.sees(name)]
+        batch = {**batch, **{n: map_tensors(lambda t, n=n: transform.tagged(n, t), batch[n]) for n in images}}  # type: ignore[misc]
+    elif transform.whole is None:
+        raise TypeError(f"batch_transform for fields needs batches that are dicts, not {type(batch).__name__}")
+    cuda = device if device is not None and device.type == "cuda" else None
+    with transform.generators.preserved(), torch.random.fork_rng([cuda]) if cuda else nullcontext():
+        seeding.seed_globals(seed)
+        transform.generators.seed(seed)
+        if cuda:
+            torch.cuda.default_generators[cuda.index].manual_seed(seed)
+        if not _takes_objects(transform) or not isinstance(batch, dict) or transform.image_fields[0] not in batch:
+            return transform(batch)
+        images = batch[transform.image_fields[0]]
+        batch |= {key: _on_canvas(batch[key], images) for key in transform.boxed.objects if key in batch}
+        with objects.following_v2():
+            return objects.map_targets(objects.settled, transform(batch))
+
+
+def _takes_objects(transform: Transform) -> bool:
+    return bool(transform.boxed.objects and transform.image_fields and transform.whole)
+
+
+def _on_canvas(targets: Any, images: Any) -> Any:
+    """Each sample's objects, in each view, as torchvision v2 knows them."""
+    if objects.is_target(targets):
+        return objects.as_bounding_boxes(targets, left_behind.size_of(images))
+    return list(map(_on_canvas, targets, images))
