@@ -17,6 +17,7 @@ from tilestream._read.field import TiledField
 from tilestream._read.read import read_into, read_masks
 from tilestream._read.resize import resample_valid
 from tilestream._sampling.boxes import Boxes, DefaultFill
+from tilestream._schema.box import Box
 
 
 class DecodedBatch:
@@ -97,13 +98,9 @@ def read_images(planner: Planner, plan: BatchPlan, tiles: list[TileBytes] | None
 def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
     first, *later = read.boxes.phases
     pixels = allocate(field, first.sizes, planar=False) if later else out
-    levels = read.plan.windows["level"]
-    read_into(
-        field, read.plan, tiles, _padded(first, field, pixels, levels), first.treatment(field.mask)[0], resample_quickly
-    )
-    masks: list[np.ndarray | None] = [None] * len(out)
-    if later and not field.mask:
-        masks = read_masks(field, read.plan, first.treatment(False)[0])
+    levels, method = read.plan.windows["level"], first.treatment(field.mask)[0]
+    read_into(field, read.plan, tiles, _padded(first, field, pixels, levels), method, resample_quickly)
+    masks: list[Any] = read_masks(field, read.plan, method) if later and not field.mask else [None] * len(out)
     for before, phase in pairwise(read.boxes.phases):
         sources, pixels = pixels, out if phase is later[-1] else allocate(field, phase.sizes, planar=False)
         method = phase.treatment(field.mask)[0] if phase.method else "nearest"
@@ -111,7 +108,7 @@ def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
         for i, (source, box, target, level) in enumerate(rows):
             resize, mask = (box.tolist(), target.shape[:2], method), masks[i]
             if mask is not None and mask.shape[:2] != source.shape[:2]:  # padding is not valid
-                pads = zip(before.content()[0][i], np.subtract(source.shape[:2], mask.shape[:2]), strict=True)
+                pads = zip(before.content()[i, :2], np.subtract(source.shape[:2], mask.shape[:2]), strict=True)
                 mask = np.pad(mask, [*((near, both - near) for near, both in pads), (0, 0)])
             masks[i], (missing, _, valid) = None, field.validity(level, mask)
             if target.size:
@@ -124,10 +121,10 @@ def _padded(phase: Boxes, field: TiledField, out: Out, levels: np.ndarray) -> Ou
     """Pad the outputs, and return where their pixels go."""
     if phase.fill is None:
         return out
-    insides, fill, contents = [], phase.treatment(field.mask)[1], np.hstack(phase.content()).tolist()
-    for whole, (top, left, height, width), level in zip(out, contents, levels, strict=True):
-        if (height, width) != whole.shape[:2]:
+    insides, fill = [], phase.treatment(field.mask)[1]
+    for whole, inside, level in zip(out, map(Box._make, phase.content().tolist()), levels, strict=True):
+        if inside.size != whole.shape[:2]:
             missing = field.nodata[level]
             whole[...] = missing if isinstance(fill, DefaultFill) and missing is not None else fill
-        insides.append(whole[top : top + height, left : left + width])
+        insides.append(whole[inside.y0 : inside.y1, inside.x0 : inside.x1])
     return insides

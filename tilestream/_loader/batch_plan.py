@@ -161,7 +161,8 @@ class Planner:
             for number, boxes in enumerate(() if name in self.lazy else drawn):
                 boxes = boxes.scaled(catalog.scale(name))
                 phase = boxes.phases[0]
-                windows = Windows(samples, layouts[name], phase.limits, phase.content()[1], phase.resized_limits)
+                inside = box.sizes(phase.content())
+                windows = Windows(samples, layouts[name], phase.limits, inside, phase.resized_limits)
                 reads.append(Read(name, number, boxes, plan(catalog.images[name], windows)))
         values = {name: catalog.values(name, samples, multi_hot=False) for name in self.columns}
         reported = np.stack([boxes.reported() for boxes in drawn], axis=1)

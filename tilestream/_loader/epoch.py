@@ -84,20 +84,9 @@ class Schedule:
             catalog = self.view.catalog
             image_bytes = max(map(catalog.stored_bytes, catalog.images)) / len(catalog)
             layout = order.Layout.choose(total, ranks, self.batch_size, image_bytes / self.crops_per_image)
-        return Epoch(
-            number=progress.epoch,
-            consumed=progress.consumed,
-            length=self._length(total - progress.consumed, rank, ranks),
-            total=total,
-            rank=rank,
-            ranks=ranks,
-            batch_size=self.batch_size,
-            crops_per_image=self.crops_per_image,
-            seed=self.seed,
-            layout=layout,
-            shuffle=self.shuffle,
-            sequence=sequence,
-        )
+        length = self._length(total - progress.consumed, rank, ranks)
+        options = self.batch_size, self.crops_per_image, self.shuffle, self.seed
+        return Epoch(progress.epoch, progress.consumed, layout, length, total, rank, ranks, sequence, *options)
 
     def _length(self, remaining: int, rank: int, ranks: int) -> int:
         count = self.per_rank(remaining, ranks)

@@ -117,10 +117,10 @@ class LazyImages:
 
     def _plan(self, leaves: Sequence[Leaf], sizes: np.ndarray | None = None) -> ReadPlan:
         rows = [leaf.source.row for leaf in leaves]
-        corners = np.tile(self._starts[rows], 2)
-        windows = Windows(self._samples[rows], self._layout[rows], corners + [leaf.region.box for leaf in leaves])
+        starts = np.tile(self._starts[rows], 2)
+        windows = Windows(self._samples[rows], self._layout[rows], starts + [leaf.region.box for leaf in leaves])
         if sizes is not None:
-            bounds = corners + [leaf.region.bounds for leaf in leaves]
+            bounds = starts + [leaf.region.bounds for leaf in leaves]
             windows = windows._replace(sizes=sizes, bounds=bounds, finest=leaves[0].region.method == UNFILTERED)
         return plan(self._field, windows)
 

@@ -134,10 +134,11 @@ class Loader:
         if not epoch.length:
             self._progress, self._current_pass = epoch.after(0), None
             return
-        ahead = ReadAhead(self._start_workers(), scope)
-        scope.add(workers=ahead.budget.workers)
+        ahead = ReadAhead(budget := self._start_workers(), scope)
+        scope.add(workers=budget.workers)
         own.passes.add(batches := self._stages(epoch, ahead, scope))
-        passes, transform = builder.planner.view.passes, self._batch_transform and self._batch_transform.transform
+        passes = builder.planner.view.passes
+        transform = self._batch_transform.transform if self._batch_transform else None
         passes.started = reading = builder.reading(epoch.in_order, transform)
         try:
             for start in range(0, epoch.length, epoch.batch_size):
@@ -165,6 +166,7 @@ class Loader:
             batches.close()
 
     def _stages(self, epoch: Epoch, ahead: ReadAhead, scope: Scope) -> Stage[Any]:
+        """The chain of one pass. A stage that would have nothing to do is left out."""
         builder, planner, budget, pool = self._builder, self._builder.planner, ahead.budget, self._resources.get().pool
         mover = mover_for(self._device) if self._device else None
         maker = partial(CollatedBatch, builder, pool) if builder.needed else partial(DecodedBatch, planner)

@@ -71,7 +71,6 @@ class PrefetchedBatch:
     """For each of its reads, each tile's buffer, start and end."""
     buffers: list[bytes]
     requests: list[_Request]
-    request_of: np.ndarray
     """For each buffer."""
     own_requests: list[_Request]
     """Those that no earlier batch needs."""
@@ -87,15 +86,16 @@ class PrefetchedBatch:
         found = []
         for read, places in zip(self.plan.reads, self.places, strict=True):
             places = places[read.plan.tiles_of(rows)]
-            for number in set(self.request_of[places[:, 0]].tolist()):
-                if not (request := self.requests[number]).done:
+            numbers = places[:, 0].tolist()
+            for request in dict.fromkeys(map(self.requests.__getitem__, numbers)):
+                if not request.done:
                     with timed("fetch"):
                         request.read()
                 if isinstance(request.error, DAMAGE):
                     return None
                 if request.error:
                     raise request.error
-            found.append(TileBytes([self.buffers[n] for n in places[:, 0].tolist()], places[:, 1], places[:, 2]))
+            found.append(TileBytes([self.buffers[n] for n in numbers], places[:, 1], places[:, 2]))
         return found
 
 
@@ -108,21 +108,22 @@ class ReadAhead:
         """Whether the storage is so slow that tiles are read ahead, and not only planned."""
         self.batches: deque[PrefetchedBatch] = deque()
         self._consumed, self._bytes = 0, 0.0
-        self._changed = threading.Condition()
+        self.changed = threading.Condition()
 
     @property
     def fill(self) -> float:
         """The share of the budget that is read ahead."""
         return min(self._bytes / max(self.budget.prefetched_bytes, 1), 1) if self.slow else 0
 
-    def _fits(self, size: float) -> bool:
-        return self._bytes + size <= self.budget.prefetched_bytes
+    def _has_room(self, size: float) -> bool:
+        fits = self._bytes + size <= self.budget.prefetched_bytes
+        return len(self.batches) < (2 + 3 * self._consumed if fits else 2)
 
     def reserve(self, size: float) -> None:
-        with self._changed:
-            while len(self.batches) >= (2 + 3 * self._consumed if self._fits(size) else 2):
+        with self.changed:
+            while not self._has_room(size):
                 self._scope.check()
-                self._changed.wait()
+                self.changed.wait()
             self._bytes += size
         self._scope.check()
 
@@ -134,14 +135,10 @@ class ReadAhead:
         for request in batch.own_requests:  # a mounted drive looks local, but has to be read ahead like a bucket
             self._slow_requests = max(self._slow_requests + (1 if request.slow else -1), 0)
         self.slow |= self._slow_requests >= _SLOW_REQUESTS
-        with self._changed:
+        with self.changed:
             self._consumed += 1
             self._bytes -= batch.freed_bytes
-            self._changed.notify()
-
-    def wake(self) -> None:
-        with self._changed:
-            self._changed.notify()
+            self.changed.notify()
 
 
 class Span(NamedTuple):
@@ -223,7 +220,8 @@ class Prefetch(Stage[PrefetchedBatch]):
         return found
 
     def close(self) -> None:
-        self._ahead.wake()
+        with self._ahead.changed:
+            self._ahead.changed.notify()
         self._thread.join()
         self._readers.shutdown()
         for batch in self._ahead.batches:  # tracebacks of cancelled reads would keep them until garbage is collected
@@ -258,23 +256,20 @@ class Prefetch(Stage[PrefetchedBatch]):
         """Each batch, and the bytes that it is the first to need."""
         plan, ranges = span.plan, span.ranges
         buffers, lengths = [b""] * len(ranges.ranges), np.array([length for *_, length in ranges.ranges])
-        request_of, requests = np.empty(len(buffers), np.int64), list[_Request]()
-        by_last_row = ranges.last_row.argsort()
+        requests, by_last_row = list[_Request](), ranges.last_row.argsort()
         bounds = [*range(0, len(plan), span.batch_size), len(plan)]
         first_needed = ranges.first_row.searchsorted(bounds).tolist()
         last_needed = ranges.last_row[by_last_row].searchsorted(bounds).tolist()
         for n in range(len(bounds) - 1):
-            rows, new, earlier = slice(*bounds[n : n + 2]), slice(*first_needed[n : n + 2]), len(requests)
+            rows, new, own = slice(*bounds[n : n + 2]), slice(*first_needed[n : n + 2]), []
             for first in range(new.start, new.stop, _RANGES_A_REQUEST):
                 some = slice(first, min(first + _RANGES_A_REQUEST, new.stop))
-                request_of[some] = len(requests)
-                requests.append(_Request(self._planner.view.catalog.stores, ranges, some, buffers))
-            places = [own[read.plan.tiles_of(rows)] for read, own in zip(plan.reads, ranges.spans, strict=True)]
+                own.append(_Request(self._planner.view.catalog.stores, ranges, some, buffers))
+                requests += own[-1:] * (some.stop - first)
+            places = [of[read.plan.tiles_of(rows)] for read, of in zip(plan.reads, ranges.spans, strict=True)]
             last_use = by_last_row[last_needed[n] : last_needed[n + 1]]
             freed = lengths[last_use].sum() + (span.planned_bytes if rows.stop == len(plan) else 0)
-            own = requests[earlier:]
-            batch = PrefetchedBatch(plan[rows], places, buffers, requests, request_of, own, last_use, freed)
-            yield batch, lengths[new].sum()
+            yield PrefetchedBatch(plan[rows], places, buffers, requests, own, last_use, freed), lengths[new].sum()
 
     def _read(self, request: _Request) -> None:
         if not self._scope.cancelled.is_set():

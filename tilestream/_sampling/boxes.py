@@ -64,15 +64,14 @@ class Boxes:
     @property
     def pitch(self) -> np.ndarray:
         """Source pixels to a delivered pixel, down and across."""
-        return (self.corners[:, 2:] - self.corners[:, :2]) / self.sizes
+        return box.sizes(self.corners) / self.sizes
 
     def cropped(self, offsets: np.ndarray, sizes: np.ndarray | tuple[int, int], snap: int) -> "Boxes":
         """Crop what would be delivered. A box that is not resized moves to a multiple of `snap`."""
         pitch, sizes = self.pitch, np.broadcast_to(sizes, self.sizes.shape)
-        start = self.corners[:, :2] + np.where(pitch == 1, offsets // snap * snap, offsets * pitch)
-        corners = np.hstack([start, start + sizes * pitch]).round(9)
-        low, high = np.tile(self.limits[:, :2], 2), np.tile(self.limits[:, 2:], 2)
-        return replace(self, corners=corners, sizes=sizes, limits=corners.clip(low, high))
+        start = box.starts(self.corners) + np.where(pitch == 1, offsets // snap * snap, offsets * pitch)
+        corners = box.at(start, sizes * pitch).round(9)
+        return replace(self, corners=corners, sizes=sizes, limits=box.clipped(corners, self.limits))
 
     def resized(self, sizes: np.ndarray | tuple[int, int], method: str, mask_method: str) -> "Boxes":
         boxes = self if self.method is None and self.fill is None else self._next_phase()
@@ -101,17 +100,15 @@ class Boxes:
 
     def treatment(self, mask: bool) -> tuple[str, float]:
         """The method that resizes a field, and the value that pads it."""
-        return (
-            (self.mask_method, self.mask_fill)
-            if mask
-            else (self.method or "bilinear", 0 if self.fill is None else self.fill)
-        )
+        if mask:
+            return self.mask_method, self.mask_fill
+        return self.method or "bilinear", 0 if self.fill is None else self.fill
 
     def moved(self, offsets: np.ndarray) -> "Boxes":
-        """The same boxes in images that have these rows of (top, left) more before them."""
+        """The same boxes in images that have these rows of (y, x) more before them."""
         if self.earlier:
             return replace(self, earlier=self.earlier.moved(offsets))
-        return self._with_corners(lambda corners: corners + np.tile(offsets, 2))
+        return self._with_corners(lambda corners: box.moved(corners, offsets))
 
     def scaled(self, scale: Fraction) -> "Boxes":
         """The same boxes in a field of another size."""
@@ -121,12 +118,10 @@ class Boxes:
         sizes, earlier = np.maximum(self.sizes * up // down, 1), self.earlier and self.earlier.scaled(scale)
         return self._with_corners(lambda corners: corners * up / down, sizes=sizes, earlier=earlier)
 
-    def content(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where the part that is not padding lies in the delivered box, and its size there."""
-        pitch = np.tile(self.pitch, 2)
-        inside = np.rint((self.limits - np.tile(self.corners[:, :2], 2)) / pitch).astype(np.int64)
-        inside = inside.clip(0, np.tile(self.sizes, 2))
-        return inside[:, :2], inside[:, 2:] - inside[:, :2]
+    def content(self) -> np.ndarray:
+        """The boxes of what is not padding, in delivered pixels."""
+        inside = np.rint(box.moved(self.limits, -box.starts(self.corners)) / np.tile(self.pitch, 2))
+        return inside.astype(np.int64).clip(0, np.tile(self.sizes, 2))
 
     def reported(self) -> np.ndarray:
         """Rows of (top, left, height, width) in whole pixels of the images."""
@@ -134,24 +129,24 @@ class Boxes:
 
     def _in_images(self, corners: np.ndarray) -> np.ndarray:
         for phase in reversed(self.phases[:-1]):
-            corners = np.tile(phase.corners[:, :2], 2) + corners * np.tile(phase.pitch, 2)
+            corners = box.moved(corners * np.tile(phase.pitch, 2), box.starts(phase.corners))
         return corners
 
     def mapping(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """In the images: the corners of what is delivered, where its first pixel starts, and the size of a pixel."""
         each = np.array([phase._in_images(phase.limits) for phase in self.phases]).round(6)
         corners = self._in_images(self.corners)
-        visible = np.hstack([each[..., :2].max(axis=0), each[..., 2:].min(axis=0)])
-        return visible, corners[:, :2], (corners[:, 2:] - corners[:, :2]) / self.sizes
+        visible = np.hstack([box.starts(each).max(axis=0), box.ends(each).min(axis=0)])
+        return visible, box.starts(corners), box.sizes(corners) / self.sizes
 
     def shown(self) -> np.ndarray:
         """The corners of the images' whole pixels that would be delivered."""
         visible = self.mapping()[0]
-        return np.hstack([np.ceil(visible[:, :2]), np.floor(visible[:, 2:])]).astype(np.int64)
+        return np.hstack([np.ceil(box.starts(visible)), np.floor(box.ends(visible))]).astype(np.int64)
 
     def delivered(self, pixels: np.ndarray) -> np.ndarray:
         """The delivered pixels (y, x) in which these pixels of the images would lie."""
         points = pixels + 0.5
         for phase in self.phases:
-            points = (points - phase.corners[:, :2]) / phase.pitch
+            points = (points - box.starts(phase.corners)) / phase.pitch
         return points.astype(np.int64).clip(0, self.sizes - 1)

@@ -8,9 +8,9 @@ import numpy as np
 _ROUNDS = 8
 
 
-def key(*parts: str | int) -> np.ndarray:
-    """A key for one purpose. Parts are hashed, never added, so that (seed 1, epoch 0) is not (seed 0, epoch 1)."""
-    text = "/".join(map(str, parts))
+def key(*words: str | int) -> np.ndarray:
+    """A key for one purpose. Words are hashed, never added, so that (seed 1, epoch 0) is not (seed 0, epoch 1)."""
+    text = "/".join(map(str, words))
     return np.frombuffer(hashlib.blake2b(text.encode(), digest_size=8).digest(), "<u8").astype(np.uint64)
 
 
@@ -39,10 +39,8 @@ def permute(keys: np.ndarray, numbers: np.ndarray, size: np.ndarray | int) -> np
         side, own = sides[todo], keys[todo]
         left, right = np.divmod(result[todo].astype(np.uint64), side)
         for step in range(_ROUNDS):
-            left, right = (
-                right,
-                (left + (mix(own, right * np.uint64(_ROUNDS) + np.uint64(step)) >> np.uint64(1))) % side,
-            )
+            mixed = mix(own, right * np.uint64(_ROUNDS) + np.uint64(step)) >> np.uint64(1)
+            left, right = right, (left + mixed) % side
         result[todo] = left * side + right
         todo = todo[result[todo] >= sizes[todo]]
     return result

@@ -74,24 +74,24 @@ class SampleIds:
         return SampleIds(self.indices[rows], self.keys[rows], None if self.padding is None else self.padding[rows])
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Epoch:
     """The `length` samples that are left of an epoch for one rank, which has `total` positions for all ranks."""
 
     number: int
     consumed: int
+    layout: Layout
     length: int
     total: int
     rank: int
     ranks: int
     """1 if the sampler divides the work itself."""
-    batch_size: int
-    crops_per_image: int
-    seed: int
-    layout: Layout
-    shuffle: bool
     sequence: np.ndarray | None
     """A sampler's indices, in the place of the shuffle."""
+    batch_size: int
+    crops_per_image: int
+    shuffle: bool
+    seed: int
 
     def ids(self, start: int, stop: int) -> SampleIds:
         positions = self.consumed + np.arange(start, stop) * self.ranks + self.rank

@@ -1,6 +1,6 @@
 """Merging a detector's results for overlapping windows into those for their image.
 
-Two windows can only be compared where both look, so boxes are matched by their parts in the windows' overlap. Boxes of
+Two windows can only be compared where both look, so boxes are matched by their pieces in the windows' overlap. Boxes of
 one window are never merged: the detector has suppressed its own duplicates.
 """
 
@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from tilestream._schema import box
 
 Detections = dict[str, np.ndarray]
 
@@ -92,16 +94,16 @@ def _matches(
     """Rows of two boxes that may be one object, and their intersection over union where both windows look."""
 
     def there(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        parts = open_ended[numbers].clip(np.tile(shared[:2], 2), np.tile(shared[2:], 2))
-        reach = (boxes[numbers, :2] < shared[2:] + _AT_THE_EDGE) & (boxes[numbers, 2:] > shared[:2] - _AT_THE_EDGE)
-        areas = (parts[:, 2:] - parts[:, :2]).prod(axis=1) * reach.all(axis=1)
-        numbers, parts, areas = numbers[areas > 0], parts[areas > 0], areas[areas > 0]
-        return numbers, parts, areas, np.isinf(open_ended[numbers]).any(axis=1)
+        pieces = box.clipped(open_ended[numbers], shared)
+        near = (boxes[numbers, :2] < shared[2:] + _AT_THE_EDGE) & (boxes[numbers, 2:] > shared[:2] - _AT_THE_EDGE)
+        areas = box.sizes(pieces).prod(axis=1) * near.all(axis=1)
+        numbers, pieces, areas = numbers[areas > 0], pieces[areas > 0], areas[areas > 0]
+        return numbers, pieces, areas, np.isinf(open_ended[numbers]).any(axis=1)
 
-    first, (b, parts_b, areas_b, cut_b), found = there(a), there(b), [np.empty((0, 3))]
+    first, (b, pieces_b, areas_b, cut_b), found = there(a), there(b), [np.empty((0, 3))]
     for start in range(0, len(first[0]) * bool(len(b)), _BOXES_AT_ONCE):
-        a, parts_a, areas_a, cut_a = (own[start : start + _BOXES_AT_ONCE, None] for own in first)
-        sides = np.minimum(parts_a[..., 2:], parts_b[:, 2:]) - np.maximum(parts_a[..., :2], parts_b[:, :2])
+        a, pieces_a, areas_a, cut_a = (own[start : start + _BOXES_AT_ONCE, None] for own in first)
+        sides = np.minimum(pieces_a[..., 2:], pieces_b[:, 2:]) - np.maximum(pieces_a[..., :2], pieces_b[:, :2])
         common = sides.clip(0).prod(axis=2)
         iou = common / (areas_a + areas_b - common)
         # A piece of an object is boxed less surely than the whole, so it need only lie within the other.

@@ -103,42 +103,43 @@ class Stitched(Iterator[np.ndarray | Detections]):
         ]
         self._outputs = chain(ahead, self._outputs)
         del ahead, first
-        if not len(self._view):
-            self._check_spent()
-        for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
-            image = self._images.boxes(self._view.catalog.first_field, np.array([number]))[0]
-            size, positions = tuple(box.sizes(image).tolist()), np.arange(start, stop)
-            strips = self._strips(positions, image, channels, dtype if votes else None, as_ids, origins)
+        for size, positions, windows in self._windows_by_image():
+            strips = self._strips(size, positions, windows, channels, dtype if votes else None, as_ids, origins)
             if as_ids:
                 yield Strips(size, dtype if votes else id_dtype(channels), strips)
             else:
                 yield Strips((*size, channels), np.dtype(np.float32), strips)
 
-    def _detections(self, crops: list[Chain], like: Detections, unseen: bool) -> Iterator[Detections]:
-        if self._argmax:
-            raise ValueError("argmax=True is for scores of pixels, but the outputs are detections")
+    def _windows_by_image(self) -> Iterator[tuple[Size, np.ndarray, np.ndarray]]:
+        """Each image's size, the positions of its windows, and their boxes in it."""
         if not len(self._view):
             self._check_spent()
         field = self._view.catalog.first_field
         for number, (start, stop) in enumerate(pairwise(self._bounds.tolist())):
             positions, image = np.arange(start, stop), self._images.boxes(field, np.array([number]))[0]
-            inside = box.moved(self._view.boxes(field, positions), -box.starts(image))
+            windows = box.moved(self._view.boxes(field, positions), -box.starts(image))
+            yield box.Box(*image.tolist()).size, positions, windows
+
+    def _detections(self, crops: list[Chain], like: Detections, unseen: bool) -> Iterator[Detections]:
+        if self._argmax:
+            raise ValueError("argmax=True is for scores of pixels, but the outputs are detections")
+        for image_size, positions, inside in self._windows_by_image():
             cropped = (_cropped(crop, positions, box.sizes(inside)).moved(box.starts(inside)) for crop in crops)
             (visible, origins, pitches), *others = (boxes.mapping() for boxes in cropped)
             for _, own_origins, own_pitches in others:
                 for row in np.flatnonzero(((own_origins != origins) | (own_pitches != pitches)).any(axis=1)):
-                    raise unknown_padding(tuple(box.sizes(inside[row])), start + row, _SEVERAL)
+                    raise unknown_padding(tuple(box.sizes(inside[row])), positions[row], _SEVERAL)
             windows, found = box.swapped(visible), []
             for position, window, origin, pitch in zip(positions.tolist(), windows, origins, pitches, strict=True):
                 own = self._next_output(position, None)
-                boxes = own["boxes"] * np.tile(pitch[::-1], 2) + np.tile(origin[::-1], 2)
+                boxes = box.moved(own["boxes"] * np.tile(pitch[::-1], 2), origin[::-1])
                 size = window[:1:-1] - window[1::-1]
                 if unseen and (size < self._full_size()).any() and (boxes[:, 2:] > window[2:] + _PAST_THE_EDGE).any():
                     raise unknown_padding(size.astype(int), position, f"it has boxes outside, and {_UNSEEN}")
-                boxes = boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
+                boxes = box.clipped(boxes, window)
                 kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)  # the others lie in padding
                 found.append({key: values[kept] for key, values in (own | {"boxes": boxes}).items()})
-            yield merged(found, windows, pitches[:, ::-1], box.sizes(image)[::-1], like)
+            yield merged(found, windows, pitches[:, ::-1], np.array(image_size[::-1]), like)
 
     def _readings(self, earlier: Reading | None) -> list[Reading]:
         """The passes that the outputs may come from, the latest first. It is surely one that has just started."""
@@ -184,18 +185,17 @@ class Stitched(Iterator[np.ndarray | Detections]):
 
     def _strips(
         self,
+        image_size: Size,
         positions: np.ndarray,
-        image: np.ndarray,
+        windows: np.ndarray,
         channels: int,
         voted: np.dtype | None,
         as_ids: bool,
         origins: list[Origin],
     ) -> Iterator[np.ndarray]:
         """`voted` is the dtype of outputs that vote."""
-        windows = box.moved(self._view.boxes(self._view.catalog.first_field, positions), -box.starts(image))
-        image_height, image_width = box.sizes(image).tolist()
         finished = np.minimum.accumulate(windows[::-1, 0])[::-1]  # the rows that no later window reaches
-        shape = channels, int((box.ends(windows)[:, 0] - finished).max(initial=1)), image_width
+        shape = channels, int((box.ends(windows)[:, 0] - finished).max(initial=1)), image_size[1]
         band = Band(*shape) if voted is None else Votes(*shape, voted)
         taken = np.stack([np.hstack(_seen(own.crop, positions, box.sizes(windows))) for own in origins], axis=1)
         table = np.column_stack([positions, finished, box.starts(windows), box.sizes(windows)]).tolist()
@@ -214,7 +214,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
             rows, columns = slice(max(-y, 0), min(height - y, seen[0])), slice(max(-x, 0), min(width - x, seen[1]))
             yield from band.finish(above, as_ids)
             band.add(resized(output, size, rows, columns), top + max(y, 0), left + max(x, 0))
-        yield from band.finish(image_height, as_ids)
+        yield from band.finish(image_size[0], as_ids)
 
     def _next_output(self, position: int, channels: int | None) -> Any:
         """Detections have no `channels`."""
@@ -267,10 +267,8 @@ def _placement(
         except Misfit as error:
             misfits.append(error)
             continue
-        size, padded = (
-            (covered[0] * height // delivered[0], covered[1] * width // delivered[1]),
-            padded or covered != delivered,
-        )
+        size = covered[0] * height // delivered[0], covered[1] * width // delivered[1]
+        padded |= covered != delivered
         placements.append(Placement(size, (height, width), top, left))
     if not placements:
         raise misfits[0]
