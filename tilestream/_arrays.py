@@ -1,7 +1,7 @@
 """Flat arrays, with which many samples are handled in one NumPy call."""
 
-from collections.abc import Iterable
-from itertools import islice, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise, starmap
 
 import numpy as np
 
@@ -18,12 +18,21 @@ def groups(keys: np.ndarray) -> tuple[list[int], Iterable[np.ndarray | slice]]:
     return distinct, (order[a:b] for a, b in pairwise(bounds))
 
 
+def heads(*keys: np.ndarray) -> np.ndarray:
+    """Where each stretch of items with equal keys starts."""
+    differs = np.zeros(len(keys[0]), bool)
+    differs[:1] = True
+    for key in keys:
+        differs[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(differs)
+
+
 def sorted_groups(keys: np.ndarray) -> tuple[np.ndarray, list[int], list[int]]:
     """The order that sorts the keys, the distinct ones, and the bounds of each in that order."""
     order = np.argsort(keys, kind="stable")
     ordered = keys[order]
-    heads = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1])[: len(keys)])
-    return order, ordered[heads].tolist(), [*heads.tolist(), len(keys)]
+    first = heads(ordered)
+    return order, ordered[first].tolist(), [*first.tolist(), len(keys)]
 
 
 def gather(
@@ -57,6 +66,10 @@ def fits(values: np.ndarray, dtype: np.dtype) -> bool:
 
 def runs(weights: np.ndarray, limit: float) -> list[slice]:
     """Consecutive items in runs that weigh about `limit`. Only its last item takes a run over that."""
-    before = (weights.cumsum() - weights) // limit
-    bounds = [0, *(np.flatnonzero(before[1:] != before[:-1]) + 1).tolist(), len(weights)]
-    return [slice(start, stop) for start, stop in pairwise(bounds) if stop > start]
+    bounds = [*heads((weights.cumsum() - weights) // limit).tolist(), len(weights)]
+    return list(starmap(slice, pairwise(bounds)))
+
+
+def batched(count: int, size: int) -> Iterator[np.ndarray]:
+    """The numbers below `count`, at most `size` at a time."""
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))

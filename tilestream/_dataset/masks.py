@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tilestream._arrays import batched, heads
 from tilestream._common import warn
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.pixels import Block, map_blocks
@@ -93,8 +94,7 @@ def _pixel_counts(view: View, field: str, progress: bool) -> Iterator[tuple[np.n
     masked = (view.catalog.images[field].mask_levels >= 0).any()  # the index counts what a file's own mask hides too
     listable = len(view) if view.as_stored and not masked else 0
     unlisted = list(range(listable, len(view)))
-    for start in range(0, listable, _AT_ONCE):
-        positions = np.arange(start, min(start + _AT_ONCE, len(view)))
+    for positions in batched(listable, _AT_ONCE):
         listed = view.catalog.column(field, "counts").read(view.samples(positions))
         lengths = np.array([0 if rows is None else len(rows) for rows in listed])
         unlisted += positions[lengths == 0].tolist()
@@ -113,7 +113,7 @@ def _count_ids(blocks: list[Block]) -> list[np.ndarray]:
     found = []
     for pixels, validity, _ in blocks:
         block = pixels.ravel() if validity.mask is None else pixels[validity.mask]
-        starts = np.flatnonzero(np.append(True, block[1:] != block[:-1])[: len(block)])  # a mask has few runs
+        starts = heads(block)  # a mask has few runs
         ids, own = np.unique(block[starts], return_inverse=True)
         counts = np.bincount(own, np.diff(starts, append=len(block)))
         found.append(np.array([ids.astype(np.int64), counts.astype(np.int64)]))

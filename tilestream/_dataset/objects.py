@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._arrays import expand, runs
+from tilestream._arrays import batched, expand, runs
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
 from tilestream._format.objects import ATTRIBUTE, VALUES, default_of
@@ -167,9 +167,7 @@ def of_view(view: View, field: str, positions: np.ndarray) -> ObjectRows:
 
 def in_pieces(view: View, field: str) -> Iterator[tuple[np.ndarray, ObjectRows]]:
     """All of a view's, some positions at a time."""
-    for start in range(0, len(view), _POSITIONS_AT_ONCE):
-        positions = np.arange(start, min(start + _POSITIONS_AT_ONCE, len(view)))
-        yield positions, of_view(view, field, positions)
+    return ((positions, of_view(view, field, positions)) for positions in batched(len(view), _POSITIONS_AT_ONCE))
 
 
 def class_counts(view: View, field: str) -> np.ndarray:

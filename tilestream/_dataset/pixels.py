@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tilestream._arrays import expand, runs
+from tilestream._arrays import batched, expand, runs
 from tilestream._common import MB, progress_bar
 from tilestream._dataset.view import View
 from tilestream._format.part import FINEST_REDUCTION
@@ -58,8 +58,7 @@ def map_blocks(
         ThreadPoolExecutor(cores(), "tilestream-pixels") as pool,
         progress_bar(description, len(view), progress) as bar,
     ):
-        for start in range(0, len(view), _POSITIONS_AT_ONCE):
-            positions = np.arange(start, min(start + _POSITIONS_AT_ONCE, len(view)))
+        for positions in batched(len(view), _POSITIONS_AT_ONCE):
             sizes = view.sizes(field, positions)
             grids = -(-sizes // side)
             own, number, _ = expand(grids.prod(axis=1))

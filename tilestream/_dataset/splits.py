@@ -16,12 +16,12 @@ from tilestream._sampling import hashing
 def split(view: View, fractions: Sequence[float], seed: int, stratify: str | None, group: Any) -> list[View]:
     shares = _shares(fractions, len(view))
     if group is not None:
-        parts = _parts_by_group(view, np.array(shares), seed, stratify, group)
-        return [view.select(parts == number) for number in range(len(shares))]
+        splits = _splits_by_group(view, np.array(shares), seed, stratify, group)
+        return [view.select(splits == number) for number in range(len(shares))]
     order = np.argsort(hashing.mix(hashing.key("split", seed), np.arange(len(view))))
     if stratify is not None:
         order = order[np.argsort(strata(view, stratify)[order], kind="stable")]
-    # Each part takes evenly spaced samples from those that are left, so each stratum is divided in proportion.
+    # Each split takes evenly spaced samples from those that are left, so each stratum is divided in proportion.
     views = []
     for count in np.diff(np.rint(np.cumsum([0, *shares]) * len(view)).astype(np.int64)):
         taken = (2 * np.arange(count) + 1) * len(order) // max(2 * count, 1)
@@ -61,8 +61,8 @@ def strata(view: View, field: str) -> np.ndarray:
     return np.unique(values, axis=0, return_inverse=True)[1].reshape(-1)
 
 
-def _parts_by_group(view: View, shares: np.ndarray, seed: int, stratify: str | None, group: Any) -> np.ndarray:
-    """Each position's part. Groups are ordered by a hash of their value, so few change sides when the data does."""
+def _splits_by_group(view: View, shares: np.ndarray, seed: int, stratify: str | None, group: Any) -> np.ndarray:
+    """Each position's split. Groups are ordered by a hash of their value, so few change sides when the data does."""
     numbers: dict[str, int] = {}
     member = np.array([numbers.setdefault(text, len(numbers)) for text in map(_text, _group_values(view, group))], int)
     if len(numbers) < np.count_nonzero(shares):
@@ -71,19 +71,19 @@ def _parts_by_group(view: View, shares: np.ndarray, seed: int, stratify: str | N
     order = np.concatenate([hashing.key("group", seed, ascii(text)) for text in numbers]).argsort()
     sizes = np.bincount(member)
     kinds = np.zeros(len(sizes), int) if stratify is None else _main_strata(member, strata(view, stratify))
-    parts, held = np.empty(len(sizes), int), np.zeros(len(shares))
+    splits, held = np.empty(len(sizes), int), np.zeros(len(shares))
     for at in groups(kinds[order])[1]:
         own = order[at]
         ends = sizes[own].cumsum()
-        # What one stratum's parts are off by, the next makes up for, as far as one of its groups goes.
+        # What one stratum's splits are off by, the next makes up for, as far as one of its groups goes.
         owed = (shares * held.sum() - held).cumsum().clip(-sizes[own].mean() / 2, sizes[own].mean() / 2)
         cuts = np.maximum.accumulate(shares.cumsum() * ends[-1] + owed)
-        parts[own] = np.flatnonzero(shares)[cuts[shares > 0][:-1].searchsorted(ends - sizes[own] / 2)]
-        held += np.bincount(parts[own], sizes[own], len(shares))
+        splits[own] = np.flatnonzero(shares)[cuts[shares > 0][:-1].searchsorted(ends - sizes[own] / 2)]
+        held += np.bincount(splits[own], sizes[own], len(shares))
     for empty in np.flatnonzero((shares > 0) & (held == 0)):  # it gets the smallest group that can be spared
-        spare = order[np.bincount(parts)[parts[order]] > 1]
-        parts[spare[sizes[spare].argmin()]] = empty
-    return parts[member]
+        spare = order[np.bincount(splits)[splits[order]] > 1]
+        splits[spare[sizes[spare].argmin()]] = empty
+    return splits[member]
 
 
 def _group_values(view: View, group: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilestream._common import counted, format_bytes
+from tilestream._common import clamp, counted, format_bytes
 from tilestream._dataset.view import View
 from tilestream._display import markup
 from tilestream._display.picture import panels_html
@@ -50,11 +50,8 @@ def class_counts(view: View, field: str) -> tuple[np.ndarray, int]:
     """The count of each class among some samples, and how many those are: all, where that is cheap."""
     catalog = view.catalog
     several = catalog.kind(field) == "classes"
-    most = (
-        max(min(_MOST_LABEL_SETS, _MULTI_HOT_CELLS // max(len(catalog.classes[field]), 1)), 1)
-        if several
-        else _WHOLE_COLUMN
-    )
+    label_sets = clamp(_MULTI_HOT_CELLS // max(len(catalog.classes[field]), 1), 1, _MOST_LABEL_SETS)
+    most = label_sets if several else _WHOLE_COLUMN
     if len(catalog) <= _WHOLE_COLUMN:
         positions = spread(len(view), most)
     else:
@@ -70,14 +67,10 @@ def class_counts(view: View, field: str) -> tuple[np.ndarray, int]:
 def _classes(view: View, field: str) -> str:
     counts, among = class_counts(view, field)
     exact = among == len(view)
-    rows = [
-        (
-            str(view.catalog.classes[field][i]),
-            counts[i] / max(counts.max(), 1),
-            f"{counts[i]:,}" if exact else f"about {counts[i] / among:.1%}",
-        )
-        for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES]
-    ]
+    rows = []
+    for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES]:
+        figure = f"{counts[i]:,}" if exact else f"about {counts[i] / among:.1%}"
+        rows.append((str(view.catalog.classes[field][i]), counts[i] / max(counts.max(), 1), figure))
     notes = _more(len(counts) - _MOST_CLASSES, "class", "classes")
     notes += [] if exact else [f"estimated from {counted(among, 'sample')}"]
     return markup.div(markup.bars(rows) + markup.div("; ".join(notes), markup.FAINT))
@@ -102,9 +95,8 @@ def _describe(view: View, field: str) -> str:
     if kind == "numbers":
         form = catalog.column(field).form
         return markup.escape(form.dtype.name + (f" {form.shape}" if form.shape else ""))
-    return _KINDS.get(kind, kind) + (
-        f", of {len(catalog.classes[field]):,}" if kind in ("class", "classes", "objects") else ""
-    )
+    classes = f", of {len(catalog.classes[field]):,}" if kind in ("class", "classes", "objects") else ""
+    return _KINDS.get(kind, kind) + classes
 
 
 def _thumbnails(view: View) -> str:

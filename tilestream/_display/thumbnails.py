@@ -54,10 +54,10 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
         images, found = view.catalog.images[field], view.read(field, positions, np.hstack([low, high]), sizes)
         if images.dtype == np.uint8:
             return found
-        parts = view.catalog.layout(field, view.samples(positions))["part"]
+        levels = images.first_level[view.catalog.layout(field, view.samples(positions))["part"]]
         return [  # so that the gaps do not take up the range of greys
-            pixels if missing is None else np.where(nodata.missing(pixels, missing), np.nan, pixels)
-            for pixels, missing in zip(found, images.nodata_of(parts), strict=True)
+            pixels if (gap := images.nodata[level]) is None else np.where(nodata.missing(pixels, gap), np.nan, pixels)
+            for pixels, level in zip(found, levels, strict=True)
         ]
 
     layers = {

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._arrays import batched
 from tilestream._dataset.frames import named_values
 from tilestream._dataset.view import View
 from tilestream._ingest.sources.tables import delimited
@@ -30,9 +31,7 @@ def gather(view: View) -> tuple[dict[str, list[Any]], Types]:
         kind = catalog.kind(field)
         if kind in ("images", "objects"):
             continue
-        values: list[Any] = []
-        for start in range(0, len(view), _AT_ONCE):
-            values.extend(named_values(view, field, np.arange(start, min(start + _AT_ONCE, len(view)))))
+        values = [value for some in batched(len(view), _AT_ONCE) for value in named_values(view, field, some)]
         if kind == "mixed":  # appends stored it in different ways
             kind = encode_values(field, values)[0]
             values = plain(values) if kind == "json" else values
@@ -50,13 +49,10 @@ def write(root: Path, cells: dict[str, list[Any]], types: Types) -> None:
     if text is None:
         rows = (dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True))
         name, text = "manifest.jsonl", "".join(json.dumps(row) + "\n" for row in rows)
-    # Without the BOM, Excel reads UTF-8 as cp1252.
-    for path, data in [
-        (name + SUFFIX, types.encode()),
-        (name, text.encode("ascii" if text.isascii() else "utf-8-sig")),
-    ]:
+    data = text.encode("ascii" if text.isascii() else "utf-8-sig")  # without the BOM, Excel reads UTF-8 as cp1252
+    for path, content in ((name + SUFFIX, types.encode()), (name, data)):
         with open(root / path, "xb") as file:
-            file.write(data)
+            file.write(content)
 
 
 def _csv(cells: dict[str, list[Any]], types: Types) -> str | None:

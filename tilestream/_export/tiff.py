@@ -83,11 +83,7 @@ def _write(file: BinaryIO, tiles: Any, valid: Read | None, size: tuple[int, int]
 
 def write_jpeg_tiles(file: BinaryIO, field: TiledField, layout: np.ndarray, info: Info, valid: Read | None) -> None:
     """A whole image of independent tiles, which go into the file as they are."""
-    part, (height, width), turn = (
-        field.part(layout["part"][0]),
-        layout["size"][0].tolist(),
-        int(layout["orientation"][0]),
-    )
+    part, (height, width) = field.part(layout["part"][0]), layout["size"][0].tolist()
     rows = (tiles_under(field, layout, Box(y, 0, y + 1, width)) for y in range(0, height, part.tile))
     first = next(rows)
     found = list(markers.walk(first[0]))
@@ -97,7 +93,7 @@ def write_jpeg_tiles(file: BinaryIO, field: TiledField, layout: np.ndarray, info
         sampling = divmod(next(marker for marker in found if marker.code in markers.FRAMES).body[7], 16)
         space = "rgb" if rgb else "ycbcr"
         colour = {"photometric": space, "subsampling": sampling, "compressionargs": {"outcolorspace": space}}
-    tags = _tags(info)
+    tags, turn = _tags(info), int(layout["orientation"][0])
     tags["extratags"] += [(exif.ORIENTATION, "H", 1, turn, True)] * (turn != 1)
     _write(
         file,

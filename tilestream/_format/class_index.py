@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilestream._arrays import heads
 from tilestream._common import ceil_div
 
 _BLOCK = 1024  # pixels a side at a time
@@ -26,7 +27,7 @@ UNLISTED = ClassIndex(np.empty((0, 3), np.int64), np.empty((0, 3), np.uint32))
 
 @lru_cache(1024)
 def cell_side(height: int, width: int) -> int:
-    """Smaller than usual crops, for all but gigapixel masks, so that those can reach every pixel of a class."""
+    """Smaller than usual crops, for all but gigapixel masks, so that those can show every pixel of a class."""
     side = 32
     while ceil_div(height, side) * ceil_div(width, side) > (256 if side < 128 else 16_384):
         side *= 2
@@ -45,24 +46,15 @@ def index_classes(read: Callable[[int, int, int, int], np.ndarray], height: int,
                 return UNLISTED
     cells = np.concatenate(found)
     cells = cells[cells[:, 0].argsort(kind="stable")]
-    heads = _heads(cells[:, 0])
-    if len(heads) > _MOST_POSITIONS:
+    firsts = heads(cells[:, 0])
+    if len(firsts) > _MOST_POSITIONS:
         return UNLISTED
-    ids, pixels, sizes = cells[heads, 0], np.add.reduceat(cells[:, 3], heads), np.diff(heads, append=len(cells))
+    ids, pixels, sizes = cells[firsts, 0], np.add.reduceat(cells[:, 3], firsts), np.diff(firsts, append=len(cells))
     if len(cells) > _MOST_POSITIONS:  # each id keeps an even spread of its cells
-        stride = -(-sizes // (_MOST_POSITIONS // len(heads)))
-        cells = cells[(np.arange(len(cells)) - heads.repeat(sizes)) % stride.repeat(sizes) == 0]
+        stride = -(-sizes // (_MOST_POSITIONS // len(firsts)))
+        cells = cells[(np.arange(len(cells)) - firsts.repeat(sizes)) % stride.repeat(sizes) == 0]
         sizes = -(-sizes // stride)
     return ClassIndex(np.column_stack([ids, pixels, sizes]), cells[:, 1:].astype(np.uint32))
-
-
-def _heads(*keys: np.ndarray) -> np.ndarray:
-    """Where stretches of equal keys start."""
-    differs = np.zeros(len(keys[0]), bool)
-    differs[0] = True
-    for key in keys:
-        differs[1:] |= key[1:] != key[:-1]
-    return np.flatnonzero(differs)
 
 
 def _index_block(ids: np.ndarray, top: int, left: int, side: int) -> np.ndarray:
@@ -76,12 +68,12 @@ def _index_block(ids: np.ndarray, top: int, left: int, side: int) -> np.ndarray:
     lengths, own = np.diff(starts, append=ids.size), ids[y, x]
     cell = (y // side * ceil_div(width, side) + x // side).astype(np.uint16)
     order = np.lexsort((own, cell))
-    heads, ends = _heads(own[order], cell[order]), lengths[order].cumsum()
-    pixels = np.add.reduceat(lengths[order], heads)
+    firsts, ends = heads(own[order], cell[order]), lengths[order].cumsum()
+    pixels = np.add.reduceat(lengths[order], firsts)
     # The share of a cell's pixels that come before the chosen one is scattered, as multiples of irrationals are.
-    first = order[heads]
+    first = order[firsts]
     share = ((y[first] + top + 1) * 0.7548776662466927 + (x[first] + left + 1) * 0.5698402909980532) % 1
-    rank = ends[heads] - lengths[first] + (share * pixels).astype(np.int64)
+    rank = ends[firsts] - lengths[first] + (share * pixels).astype(np.int64)
     place = ends.searchsorted(rank, "right")
     run = order[place]
     chosen_x = x[run] + lengths[run] - (ends[place] - rank)

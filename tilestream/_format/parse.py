@@ -1,6 +1,5 @@
 """From a manifest's JSON to its records. Every number is checked against its limit before anything is allocated."""
 
-import math
 import re
 from typing import Any
 
@@ -76,9 +75,7 @@ def _field(content: dict[str, Any]) -> StoredField:
         columns,
         tuple(content["classes"]),
         images(content["images"]) if tiled else None,
-        tuple(
-            tuple(number("colour or id", own, -(2**63), 2**63 - 1) for own in row) for row in content.get("colours", ())
-        ),
+        tuple(_ids("colour or id", row) for row in content.get("colours", ())),
         tuple(content.get("category_ids", ())),
         None if content.get("types") is None else tuple(content["types"]),
     )
@@ -100,12 +97,13 @@ def images(content: dict[str, Any]) -> Images:
         pair("largest"),
         number("byte count", content["stored_bytes"], 1, 2**63),
         number("byte count", content["decoded_bytes"], 1, 2**63),
-        ids=None if ids is None else tuple(number("class id", own, -(2**63), 2**63 - 1) for own in ids),
+        ids=None if ids is None else _ids("class id", ids),
     )
 
 
 def part(content: dict[str, Any]) -> Part:
     rows, height, width = content["shape"]
+    size = number("side", height, 0, MAX_SIDE), number("side", width, 0, MAX_SIDE)
     parsed = Part(
         _path(content["path"]),
         _choice("codec", content["codec"], tuple(zarr_metadata.CODECS)),
@@ -116,11 +114,7 @@ def part(content: dict[str, Any]) -> Part:
         number("shard size", content["shard_tiles"], 1, MAX_INDEX_ENTRIES),
         number("reduction", content["reduction"], 1, MAX_SIDE),
         tuple(map(part, content["overviews"])),
-        (
-            number("row count", rows, 0, MAX_SAMPLES),
-            number("side", height, 0, MAX_SIDE),
-            number("side", width, 0, MAX_SIDE),
-        ),
+        (number("row count", rows, 0, MAX_SAMPLES), *size),
         bool(content.get("independent")),
         content.get("nodata"),
         bool(content.get("alpha")),
@@ -158,7 +152,7 @@ def _array(content: dict[str, Any], least: int) -> TableArray:
         (rows, *others),
         number("chunk length", content["chunk_rows"], 1, MAX_CHUNK_BYTES),
     )
-    number("chunk's byte count", math.prod(array.chunk_shape) * np.dtype(array.dtype).itemsize, 1, MAX_CHUNK_BYTES)
+    number("chunk's byte count", array.chunk_bytes, 1, MAX_CHUNK_BYTES)
     return array
 
 
@@ -166,6 +160,10 @@ def number(what: str, value: object, least: int, most: int) -> int:
     if not isinstance(value, int) or not least <= value <= most:
         raise ValueError(f"a {what} of {value!r} is outside the limits of {least:,} to {most:,}")
     return value
+
+
+def _ids(what: str, values: list[Any]) -> tuple[int, ...]:
+    return tuple(number(what, own, -(2**63), 2**63 - 1) for own in values)
 
 
 def _choice(what: str, value: str, choices: tuple[str, ...]) -> str:

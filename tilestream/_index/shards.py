@@ -7,7 +7,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from tilestream._arrays import gather, sorted_groups
+from tilestream._arrays import gather, heads, sorted_groups
 from tilestream._format import chunks
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.part import Part
@@ -51,9 +51,8 @@ class ShardIndex:
         found["start"], found["end"] = spans[:, 0], spans[:, 0] + spans[:, 1]
 
         # A window reads each band of a shard as one range, other tiles in between included.
-        run = np.array([tiles.window, found["file"], y // band])
-        opens = np.append(True, (run[:, 1:] != run[:, :-1]).any(axis=0))
-        found["run_end"] = np.maximum.reduceat(found["end"], np.flatnonzero(opens))[opens.cumsum() - 1]
+        first = heads(tiles.window, found["file"], y // band)
+        found["run_end"] = np.maximum.reduceat(found["end"], first).repeat(np.diff(first, append=len(found)))
         return ByteRanges(files, found)
 
     def indexes(self, files: list[tuple[int, str]], parts: list[Part]) -> Iterator[np.ndarray]:

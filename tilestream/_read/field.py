@@ -13,7 +13,6 @@ from tilestream._index import INDEXES
 from tilestream._index.base import TileIndex
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._schema import nodata
-from tilestream._schema.nodata import NoData
 from tilestream._schema.validity import Validity, has_alpha
 from tilestream._storage import Store
 
@@ -69,9 +68,6 @@ class TiledField:
 
     def part(self, number: int) -> Part:
         return self.levels[self.first_level[number]].part
-
-    def nodata_of(self, parts: np.ndarray) -> list[NoData]:
-        return [self.nodata[level] for level in self.first_level[parts].tolist()]
 
     def validity(self, level: int, mask: np.ndarray | None) -> Validity:
         """Of some of a level's pixels. `mask` is theirs if it has one."""

@@ -12,6 +12,8 @@ from tilestream._codecs.jpeg.entropy_encode import code_regions
 from tilestream._codecs.jpeg.markers import ALL_COEFFICIENTS, DHT, DQT, DRI, SOF0, SOF1, SOS, pack
 from tilestream._codecs.jpeg.parse import Coefficients, Unsupported, parse
 from tilestream._codecs.jpeg.tile import APP9, DIRECTORY, RGB_MARKER, SIGNATURE, SOI
+from tilestream._schema import box
+from tilestream._schema.box import Box
 
 MAX_SIDE = 65_408
 """libjpeg stops at 65,500 pixels, and a spliced width is rounded up to whole segments."""
@@ -39,31 +41,24 @@ def cut(data: bytes, tile: int) -> tuple[tuple[int, int, int], list[bytes]]:
 
     down, across = tile // mcu_height, tile // mcu_width
     regions = [
-        (y, min(y + down, image.mcu_rows), x, min(x + across, padded_columns))
+        Box(y, x, min(y + down, image.mcu_rows), min(x + across, padded_columns))
         for y in range(0, image.mcu_rows, down)
         for x in range(0, padded_columns, across)
     ]
-    sizes = [
-        (min(tile, image.height - top * mcu_height), min(tile, coded_width - left * mcu_width))
-        for top, _, left, _ in regions
-    ]
+    sizes = [(min(tile, image.height - y * mcu_height), min(tile, coded_width - x * mcu_width)) for y, x, *_ in regions]
     return (image.height, image.width, channels), write_tiles(image, regions, sizes, segment, edge)
 
 
 def write_tiles(
-    image: Coefficients,
-    regions: list[tuple[int, int, int, int]],
-    sizes: list[tuple[int, int]],
-    segment: int,
-    edge: bytes = b"",
+    image: Coefficients, regions: list[Box], sizes: list[tuple[int, int]], segment: int, edge: bytes = b""
 ) -> list[bytes]:
-    """A tile for each region (top, bottom, left, right, in MCUs), whose frame states one of `sizes`."""
+    """A tile for each region of MCUs, whose frame states one of `sizes`."""
     channels, unit = len(image.sampling), (image.mcu_height, segment * image.mcu_width)
     tables, scans, ends = _encode(image, regions, segment)
     lengths = np.diff(ends, prepend=0).astype(">u2")
     markers = {size: tables + _frame(image, *size) for size in set(sizes)}
     tiles, done, start = [], 0, 0
-    for (top, bottom, left, right), size in zip(regions, sizes, strict=True):
+    for (top, left, bottom, right), size in zip(regions, sizes, strict=True):
         rows, columns, y = bottom - top, (right - left) // segment, top * image.mcu_height
         directory = (
             DIRECTORY.pack(SIGNATURE, channels, *unit, rows, columns, *size, len(markers[size]))
@@ -109,19 +104,17 @@ def _last_column(image: Coefficients) -> bytes:
 
 def _strip(image: Coefficients, left: int, right: int, width: int) -> bytes:
     """Some columns of MCUs as a JPEG of their own."""
-    tables, scan, ends = _encode(image, [(0, image.mcu_rows, left, right)], right - left)
+    tables, scan, ends = _encode(image, [Box(0, left, image.mcu_rows, right)], right - left)
     return b"".join([SOI, tables, _frame(image, image.height, width), scan[: ends[-1]].data])
 
 
-def _encode(
-    image: Coefficients, regions: list[tuple[int, int, int, int]], segment: int
-) -> tuple[bytes, np.ndarray, np.ndarray]:
+def _encode(image: Coefficients, regions: list[Box], segment: int) -> tuple[bytes, np.ndarray, np.ndarray]:
     """The markers that the regions share, their scans end to end, and where each segment ends.
 
     Huffman tables are built for the image, since the standard ones would enlarge files that were optimised.
     """
     boxes = np.array(regions)
-    ends = np.empty(((boxes[:, 1] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 2])).sum() // segment, np.int64)
+    ends = np.empty(box.sizes(boxes).prod(axis=1).sum() // segment, np.int64)
     common = (image.blocks, image.nonzero, image.mcu_columns, image.components, boxes, segment)
     counts, codes = np.zeros((2, 2 if len(image.sampling) == 1 else 4, 256), np.int64)
     code_regions(*common, counts, np.empty(0, np.uint8), ends)

@@ -63,7 +63,7 @@ def code_regions(
     out: np.ndarray,
     ends: np.ndarray,
 ) -> None:
-    """Code each region (top, bottom, left, right, in MCUs) as a scan with `segment` MCUs to a restart interval.
+    """Code each region (a box in MCUs) as a scan with `segment` MCUs to a restart interval.
 
     `components` gives the component of each block of an MCU, and `stride` the MCUs in a row of the image; MCUs
     further right are flat padding. `tables` has DC and AC for the first component, then for the others. With an empty
@@ -72,7 +72,7 @@ def code_regions(
     counting = len(out) == 0
     predictions = np.zeros(4, np.int64)
     size = written = 0
-    for top, bottom, left, right in regions:
+    for top, left, bottom, right in regions:
         restarts = 0
         for y in range(top, bottom):
             for start in range(left, right, segment):

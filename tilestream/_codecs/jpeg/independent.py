@@ -17,6 +17,7 @@ from tilestream._codecs.jpeg.cut import best_segment_width, write_tiles
 from tilestream._codecs.jpeg.markers import DRI, SOF0, SOF1, SOS
 from tilestream._codecs.jpeg.parse import Coefficients, Truncated, Unsupported, parse
 from tilestream._codecs.jpeg.tile import EOI, SOI
+from tilestream._schema.box import Box
 
 TALLEST = 65_500
 """The most rows that libjpeg takes."""
@@ -44,7 +45,7 @@ def cut_stack(image: Coefficients) -> list[bytes]:
         raise Unsupported("MCUs that do not fit the tile")
     widths = [width for width in range(image.mcu_width, _WIDEST_SEGMENT + 1, image.mcu_width) if side % width == 0]
     segment, down = min(widths, key=lambda width: abs(math.log(width / best))), side // image.mcu_height
-    regions = [(top, top + down, 0, image.mcu_columns) for top in range(0, image.mcu_rows, down)]
+    regions = [Box(top, 0, top + down, image.mcu_columns) for top in range(0, image.mcu_rows, down)]
     return write_tiles(image, regions, [(side, side)] * len(regions), segment // image.mcu_width)
 
 

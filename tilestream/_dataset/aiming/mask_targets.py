@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tilestream._arrays import expand, groups, runs
+from tilestream._arrays import batched, expand, groups, heads, runs
 from tilestream._dataset import masks
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.comparing import class_ids
@@ -120,9 +120,9 @@ class MaskTargets:
         near = pixels // side * side
         touching = ((near < own[:, 2:]) & (near + side > own[:, :2])).all(axis=1) | ~complete[spots[:, OWNER]]
         # A region may share a cell with a class, and yet have none of its spots. Then only its pixels can tell.
-        heads = _class_heads(spots)
-        in_doubt = np.logical_or.reduceat(touching, heads) & ~np.logical_or.reduceat(inside, heads)
-        doubted = np.unique(spots[heads[in_doubt], OWNER])
+        firsts = heads(spots[:, OWNER], spots[:, ID])
+        in_doubt = np.logical_or.reduceat(touching, firsts) & ~np.logical_or.reduceat(inside, firsts)
+        doubted = np.unique(spots[firsts[in_doubt], OWNER])
         found = [spots[inside & ~np.isin(spots[:, OWNER], doubted)]]
         for i in doubted.tolist():
             found.append(self._spots([self._index_now(samples[i], layout[i], boxes[i])])[0])
@@ -199,8 +199,8 @@ class MaskTargets:
 
     def _each_index(self, samples: np.ndarray) -> Iterator[tuple[np.ndarray, ClassIndex | None]]:
         """With each sample's layout."""
-        for start in range(0, len(samples), _SAMPLES_AT_ONCE):
-            layout = self._catalog.layout(self._field, some := samples[start : start + _SAMPLES_AT_ONCE])
+        for rows in batched(len(samples), _SAMPLES_AT_ONCE):
+            layout = self._catalog.layout(self._field, some := samples[rows])
             for run, indexes in self._stored_indexes(some):
                 yield from zip(layout[run], indexes, strict=True)
 
@@ -250,20 +250,15 @@ def _cell_sides(layout: np.ndarray) -> np.ndarray:
     return np.array([cell_side(*size) for size in layout["size"].tolist()], np.int64)
 
 
-def _class_heads(spots: np.ndarray) -> np.ndarray:
-    """Where the spots of each class of each owner start."""
-    return np.flatnonzero(np.append(True, (spots[1:, OWNER] != spots[:-1, OWNER]) | (spots[1:, ID] != spots[:-1, ID])))
-
-
 def pick(spots: np.ndarray, places: np.ndarray, random: np.ndarray) -> np.ndarray:
     """For each place, one of its classes with equal chances, and then a spot of that in proportion to its pixels."""
     if not len(spots):
         return np.full((len(places), 5), -1)
-    heads = _class_heads(spots)
+    firsts = heads(spots[:, OWNER], spots[:, ID])
     before = np.append(0, spots[:, PIXELS].cumsum())
-    bounds = before[np.append(heads, len(spots))]
-    first, stop = spots[heads, OWNER].searchsorted([places, places + 1])
-    chosen = np.minimum(first + (random[:, 0] * (stop - first)).astype(np.int64), len(heads) - 1)
+    bounds = before[np.append(firsts, len(spots))]
+    first, stop = spots[firsts, OWNER].searchsorted([places, places + 1])
+    chosen = np.minimum(first + (random[:, 0] * (stop - first)).astype(np.int64), len(firsts) - 1)
     rank = bounds[chosen] + (random[:, 1] * (bounds[chosen + 1] - bounds[chosen])).astype(np.int64)
     return np.where((stop > first)[:, None], spots[before.searchsorted(rank, "right") - 1], -1)
 
