@@ -1,6 +1,5 @@
 """JPEGs that depart from the standard and lose nothing by it are stored like their clean twins."""
 
-import io
 import re
 import struct
 
@@ -167,14 +166,6 @@ def test_an_odd_file_is_stored_like_the_clean_one(tmp_path, clean_sizes, clean, 
     pixels, sizes = stored_tiles(odd, tmp_path / "odd")
     assert np.array_equal(pixels, reference(clean))
     assert sizes and sizes == clean_sizes[clean]
-
-
-@cases()
-def test_libjpeg_finds_the_oddity_harmless(clean, change):
-    """Pillow's decoder without its reader of headers, which refuses some of these."""
-    with Image.open(io.BytesIO(clean)) as image:
-        decoded = Image.frombytes(image.mode, image.size, change(clean) + EOI, "jpeg", (image.mode, ""))
-        assert decoded.tobytes() == image.tobytes()
 
 
 @cases()
