@@ -1,5 +1,6 @@
 import gc
 import json
+import multiprocessing
 import os
 import pickle
 import re
@@ -136,20 +137,20 @@ def test_a_result_that_cannot_be_sent_back_is_an_error(tiny):
         list(tiny.pytorch(transform=lambda sample: threading.Lock(), num_workers=1))
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_lambdas_datasets_and_caches_reach_spawned_workers(tmp_path, s3, method):
+def test_lambdas_datasets_and_caches_reach_spawned_workers(tmp_path, s3):
     store([noise(300, 300, 3, seed=i) for i in range(4)], s3)
     code = """if __name__ == "__main__":
     import json, multiprocessing, random, sys, torch, tilestream as ts
-    multiprocessing.set_start_method(sys.argv[1])
-    ds = ts.open(sys.argv[2], storage_options=json.loads(sys.argv[3]), memory_cache_mb=10)
-    shift, own = 3, random.Random()
-    options = {"transform": lambda s: s["images"][:, shift:9] + torch.rand(()) + own.random(), "batch_size": 2}
-    found = torch.cat(list(ds.pytorch(num_workers=1, **options)))
-    again = ds.pytorch(num_workers=0, **options)
-    print(torch.equal(found, torch.cat(list(again))), again.stats["requests"])
+    for method in ("spawn", "forkserver"):
+        multiprocessing.set_start_method(method, force=True)
+        ds = ts.open(sys.argv[1], storage_options=json.loads(sys.argv[2]), memory_cache_mb=10)
+        shift, own = 3, random.Random()
+        options = {"transform": lambda s: s["images"][:, shift:9] + torch.rand(()) + own.random(), "batch_size": 2}
+        found = torch.cat(list(ds.pytorch(num_workers=1, **options)))
+        again = ds.pytorch(num_workers=0, **options)
+        print(method, torch.equal(found, torch.cat(list(again))), again.stats["requests"])
 """
-    assert run_script(tmp_path, code, method, s3.url, json.dumps(s3.options)) == "True 0"
+    assert run_script(tmp_path, code, s3.url, json.dumps(s3.options)) == "spawn True 0\nforkserver True 0"
 
 
 def test_forking_after_reading_from_s3_in_the_parent(s3):
@@ -177,19 +178,22 @@ next(unfinished := iter(ds.pytorch(transform=dict)))  # and exits quietly in mid
     assert run_script(tmp_path, code, tmp_path / "store") == "[625, 625]"
 
 
-@pytest.mark.parametrize("transform", ["dict", "lambda s: time.sleep(600 * (s['index'] > 1)) or s"])
-def test_workers_end_when_training_is_killed(tmp_path, transform):
-    store(numbered(50), tmp_path / "store")
-    code = """if True:
-        import os, sys, time, tilestream as ts
-        for batch in ts.open(sys.argv[1]).pytorch(2, shuffle=False, transform=eval(sys.argv[2]), num_workers=2):
-            print(flush=True)
+@pytest.mark.parametrize("transform", [dict, lambda sample: time.sleep(600 * (sample["index"] > 1)) or sample])
+def test_workers_end_when_training_is_killed(tiny, transform):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def train():
+        for _ in tiny.pytorch(2, shuffle=False, transform=transform, num_workers=2):
+            theirs.send("training")
             time.sleep(600)
-    """
-    with subprocess.Popen(
-        [sys.executable, "-c", code, tmp_path / "store", transform], stdout=subprocess.PIPE
-    ) as training:
-        training.stdout.readline()
-        assert len(psutil.Process(training.pid).children()) == 2
+
+    with theirs:
+        (training := context.Process(target=train)).start()
+    try:
+        assert ours.recv() == "training" and len(psutil.Process(training.pid).children()) == 2
+    finally:
         training.kill()
-        assert training.stdout.read() == b""  # returns once the workers, which share the pipe, have gone
+    with ours, pytest.raises(EOFError):
+        ours.recv()  # ends once the workers, which share the pipe, have gone
+    training.join()

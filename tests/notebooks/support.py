@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
@@ -7,15 +8,19 @@ from nbclient import NotebookClient
 NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
 
 
-def execute(cells, folder, endpoint=None):
-    """Run cells, or strings of code, in a new kernel whose working folder this is. Returns the cells with outputs."""
-    cells = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+@contextmanager
+def new_kernel(folder):
+    """A function that runs cells, or strings of code, in one kernel, and returns the cells with their outputs."""
     environment = {**os.environ, "IPYTHONDIR": str(folder / "ipython")}
     environment.pop("MPLBACKEND", None)
-    if endpoint:
-        environment["AWS_ENDPOINT_URL"] = endpoint
-    client = NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=150, kernel_name="python3")
-    return client.execute(cwd=str(folder), env=environment).cells
+    client = NotebookClient(nbformat.v4.new_notebook(), timeout=150, kernel_name="python3")
+
+    def execute(*cells):
+        client.nb.cells = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        return [client.execute_cell(cell, index) for index, cell in enumerate(client.nb.cells)]
+
+    with client.setup_kernel(cwd=str(folder), env=environment):
+        yield execute
 
 
 def shown(cell, kind):

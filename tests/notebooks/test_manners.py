@@ -3,7 +3,7 @@
 import nbformat
 import pytest
 
-from tests.notebooks.support import execute, shown
+from tests.notebooks.support import new_kernel, shown
 
 INGEST = """
 import asyncio
@@ -64,7 +64,7 @@ for batch in loader:
 """
 
 
-def test_pictures_are_drawn_once_wherever_they_stand(tmp_path, s3):
+def test_pictures_are_drawn_once_wherever_they_stand(execute, s3):
     drawings = {
         "ds": 1,
         "ds.show()": 1,
@@ -74,7 +74,7 @@ def test_pictures_are_drawn_once_wherever_they_stand(tmp_path, s3):
         "picture": 1,
         "ts.show(ds[0]).save('sample.png')": 1,
     }
-    ingest, *cells = execute([INGEST.format(url=s3.url), *drawings], tmp_path, s3.proxy.endpoint)
+    ingest, *cells = execute(INGEST.format(url=s3.url), *drawings)
     assert [len(shown(cell, "text/html")) for cell in cells] == list(drawings.values())
     assert shown(ingest, "application/vnd.jupyter.widget-view+json")
     assert not [output for output in ingest.outputs if output.get("name") == "stderr"]
@@ -87,7 +87,9 @@ def test_reruns_and_interrupts_leak_nothing(tmp_path, s3, method):
     cells += [TRAIN, TRAIN, "expect_at_most(1)", failing(INTERRUPTED), "expect_at_most(1)"]
     cells += [TRAIN, "expect_at_most(1)"]
     cells += ["del loader\nexpect_at_most(0)"]
-    outputs = [output for cell in execute(cells, tmp_path, s3.proxy.endpoint) for output in cell.outputs]
+    with new_kernel(tmp_path) as execute:
+        execute(f"%env AWS_ENDPOINT_URL={s3.proxy.endpoint}")
+        outputs = [output for cell in execute(*cells) for output in cell.outputs]
     errors = [output.ename for output in outputs if output.output_type == "error"]
     assert errors == ["KeyboardInterrupt"]
 

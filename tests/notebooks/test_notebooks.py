@@ -3,7 +3,7 @@
 import nbformat
 import pytest
 
-from tests.notebooks.support import NOTEBOOKS, execute, shown
+from tests.notebooks.support import NOTEBOOKS, shown
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -17,7 +17,7 @@ def test_stored_without_outputs(name):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells_of(name))
 
 
-def test_quick_start(tmp_path):
+def test_quick_start(execute):
     claims = """
 original = np.asarray(Image.open(source / ds.paths[0]))
 assert np.array_equal(window, original[top : top + 224, left : left + 224])
@@ -28,11 +28,11 @@ assert ours[0]["classes"] > 0.9 * full_shuffle
 assert theirs[0]["classes"] < 0.1 * full_shuffle and theirs[-1]["classes"] > 0.85 * full_shuffle
 assert requests[-1] < requests[0]
 """
-    cells = execute([*cells_of("1_quick_start"), claims], tmp_path)
+    cells = execute(*cells_of("1_quick_start"), claims)
     assert any(shown(cell, "image/png") for cell in cells)
 
 
-def test_multi_label(tmp_path):
+def test_multi_label(execute):
     claims = """
 assert (len(train), len(val)) == (320, 80) and ds.labels[:].sum(axis=1).max() == 3
 assert np.mean(model.losses[-5:]) < model.losses[0] / 4
@@ -40,19 +40,19 @@ assert accuracy > 0.9
 assert suspect == 7 and ts.open(WORK / "shapes.zarr")[7:8].to_pandas().labels[0] == right_tags
 assert not set(right_tags) & set(csv.read_text().splitlines()[8].partition(",")[2].split())
 """
-    execute([*cells_of("2_multi_label"), claims], tmp_path)
+    execute(*cells_of("2_multi_label"), claims)
 
 
-def test_segmentation(tmp_path):
+def test_segmentation(execute):
     claims = """
 assert rare == "car" and ts.open(WORK / "scenes.zarr").aimed_masks.shapes.tolist() == ds.masks.shapes.tolist()
 assert min(iou["aimed"][name] for name in CLASSES[:3]) > 0.85
 assert iou["aimed"]["car"] > max(0.6, iou["uniform"]["car"] + 0.2)
 """
-    execute([*cells_of("3_segmentation"), claims], tmp_path)
+    execute(*cells_of("3_segmentation"), claims)
 
 
-def test_captions(tmp_path, s3):
+def test_captions(execute, s3):
     cells = cells_of("4_captions")
     assert cells[1].source.startswith("STORE = ")
     cells[1].source = f"STORE = {s3.url!r}"
@@ -63,14 +63,14 @@ assert with_jitter["transform_seconds"] > 0
 assert epochs[0]["requests"] > 0 and epochs[1]["cache_hits"] > 0
 assert epochs[1]["bytes"] < epochs[0]["bytes"] / 10
 """
-    execute([*cells, claims], tmp_path, s3.proxy.endpoint)
+    execute(*cells, claims)
     assert s3.proxy.traffic().requests["GET"]
 
 
-def test_detection(tmp_path):
+def test_detection(execute):
     claims = """
 assert recall > 0.9 and precision > 0.9 and val.objects.counts().sum() == 24
 assert grid.objects.counts().sum() > 2 * ds.detections.counts().sum()
 """
-    cells = execute([*cells_of("5_detection"), claims], tmp_path)
+    cells = execute(*cells_of("5_detection"), claims)
     assert sum("<img" in "".join(shown(cell, "text/html")) for cell in cells) == 3

@@ -1,12 +1,18 @@
-"""Training programs that test_trainers.py starts on two ranks. Each writes down the samples that its rank saw."""
+"""Training programs for test_trainers.py, each on two new ranks, which write down the samples that they saw.
+
+python runs.py STORE FOLDER PROGRAM...
+"""
 
 import json
+import multiprocessing
 import os
+import socket
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed
+import torchvision  # noqa: F401  (imported once, before the ranks are forked)
 
 import tilestream as ts
 
@@ -131,7 +137,31 @@ def lightning(ds, folder):
     return {**seen, "validated": module.validated, "Fabric, one model": fabric_with_one_model(ds)}
 
 
+def as_rank(rank, program, url, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    result = globals()[program](ts.open(url), folder)
+    (folder / f"rank{rank}.json").write_text(json.dumps(result))
+
+
+def launch(program, url, folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+    os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GROUP_RANK="0")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    folder.mkdir()
+    context = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "fork")
+    ranks = [context.Process(target=as_rank, args=(rank, program, url, folder)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+        rank.kill()
+        rank.join()
+    (folder / "codes.json").write_text(json.dumps([rank.exitcode for rank in ranks]))
+
+
 if __name__ == "__main__":
-    program, url, folder = sys.argv[1:]
-    result = globals()[program](ts.open(url), Path(folder))
-    Path(folder, f"rank{os.environ['RANK']}.json").write_text(json.dumps(result))
+    url, folder, *programs = sys.argv[1:]
+    for program in programs:
+        launch(program, url, Path(folder, program))

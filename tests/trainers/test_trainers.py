@@ -1,8 +1,6 @@
 """Real two-process gloo runs over 27 samples in batches of 4: four steps an epoch, and one repeat."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,29 +10,32 @@ import torch
 
 from tests.support.pictures import numbered, store
 
-
-@pytest.fixture
-def ds(tmp_path):
-    return store(numbered(27, classes=10), tmp_path / "store")
+pytestmark = pytest.mark.timeout(800)
 
 
-def run(program, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, Path(__file__).with_name("runs.py"), program, tmp_path / "store", tmp_path]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "GROUP_RANK": "0"}
-    with (tmp_path / "log").open("w") as log:
-        environments = [{**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-        ranks = [subprocess.Popen(command, env=env, stdout=log, stderr=log, cwd=tmp_path) for env in environments]
-        try:
-            assert [rank.wait(150) for rank in ranks] == [0, 0], (tmp_path / "log").read_text()
-        finally:
-            for rank in ranks:
-                rank.kill()
-                rank.wait()
-    return [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in "01"]
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("trainers")
+
+
+@pytest.fixture(scope="module")
+def ds(folder):
+    return store(numbered(27, classes=10), folder / "store")
+
+
+@pytest.fixture(scope="module")
+def seen_by(ds, folder):
+    """Runs all programs, and gives a function from a program's name to what each of its ranks wrote down."""
+    command = [sys.executable, Path(__file__).with_name("runs.py"), folder / "store", folder]
+    with (folder / "log").open("w") as log:
+        subprocess.run([*command, "ddp", "accelerate", "lightning"], stdout=log, stderr=log, cwd=folder)
+
+    def results(program):
+        codes = folder / program / "codes.json"
+        assert codes.exists() and json.loads(codes.read_text()) == [0, 0], (folder / "log").read_text()
+        return [json.loads((folder / program / f"rank{rank}.json").read_text()) for rank in "01"]
+
+    return results
 
 
 def check_epoch(first, second, repeats=1):
@@ -44,8 +45,8 @@ def check_epoch(first, second, repeats=1):
 
 
 @pytest.mark.parametrize("program", ["ddp", "accelerate"])
-def test_each_sample_is_seen_once_across_ranks(ds, tmp_path, program):
-    first, second = run(program, tmp_path)
+def test_each_sample_is_seen_once_across_ranks(seen_by, program):
+    first, second = seen_by(program)
     for epoch in range(2):
         check_epoch(first["epochs"][epoch], second["epochs"][epoch])
     assert first["epochs"][0] != first["epochs"][1] and first["length"] == second["length"] == 4
@@ -53,8 +54,8 @@ def test_each_sample_is_seen_once_across_ranks(ds, tmp_path, program):
         assert first["alone"] == 7 and first["state"] == second["state"]
 
 
-def test_lightning_fits_validates_and_resumes(ds, tmp_path):
-    first, second = run("lightning", tmp_path)
+def test_lightning_fits_validates_and_resumes(seen_by):
+    first, second = seen_by("lightning")
     for start in (0, 4, 8):
         check_epoch(first["unbroken"][start : start + 4], second["unbroken"][start : start + 4])
     check_epoch(first["validated"], second["validated"], repeats=0)
