@@ -1,7 +1,9 @@
+import gc
 import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -26,6 +28,24 @@ class Place:
 def pytest_sessionstart():
     """Tests meet the kernel, and not whichever decoder happens to be ready."""
     loading.load()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest single test comes first, so that no process is left alone with it at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "trainers")
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk through all that torch and the other libraries have defined."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_fsync():
+    """No test cuts the power, so none waits for the disk. This gives the real function, for tests/storage."""
+    fsync = os.fsync
+    with mock.patch.object(os, "fsync", os.fstat):  # which also refuses a bad descriptor
+        yield fsync
 
 
 @pytest.fixture(params=["kernel", "libjpeg"])

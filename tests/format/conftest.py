@@ -1,9 +1,8 @@
-import os
-
 import pytest
+
+from tests.support.rounds import FUZZ_ROUNDS
 
 
 @pytest.fixture
 def fuzz_rounds():
-    """Set FUZZ_ROUNDS for a longer run."""
-    return int(os.environ.get("FUZZ_ROUNDS", 3000))
+    return FUZZ_ROUNDS

@@ -10,6 +10,7 @@ from PIL import Image
 
 import tilestream as ts
 from tests.support.pictures import jpeg, noise, photo, reference, store
+from tests.support.rounds import FUZZ_ROUNDS
 from tilestream._codecs.jpeg import cut, parse, splice
 
 
@@ -34,7 +35,7 @@ def spans(draw, size):
     return start, draw(st.one_of(st.integers(start + 1, size), st.just(size)))
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=FUZZ_ROUNDS // 8, derandomize=True, deadline=None)
 @given(
     height=st.integers(1, 200),
     width=st.integers(5, 300),
@@ -88,29 +89,29 @@ def test_every_orientation_through_a_store(tmp_path, subsampling, progressive):
     assert list(tmp_path.glob("store/tiles-*/*-jpeg-*")) and not list(tmp_path.glob("store/tiles-*/*-zstd-*"))
 
 
-def test_every_sample_jpeg_equals_pillow(shared, tmp_path):
-    rng = np.random.default_rng(0)
-    checked = 0
-    for path in sorted(shared.glob("[pc]*/*/*")):
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_every_sample_jpeg_equals_pillow_and_photos_stay_about_their_size(shared, tmp_path):
+    rng, sizes = np.random.default_rng(0), {}
+    for number, path in enumerate(sorted(shared.glob("[pc]*/*/*"))):
         if path.read_bytes()[:2] != b"\xff\xd8" or path.name == "monkey12.jpg":  # Pillow does not read 12 bits
             continue
         expected = reference(path)
-        ds = store([path], tmp_path / str(checked), overviews=False)
+        ds = store([path], tmp_path / str(number), overviews=False)
         assert np.array_equal(ds.images[0], expected), path
         for _ in range(10):
             y, x = rng.integers(expected.shape[:2])
             assert np.array_equal(ds.images[0, y : y + 224, x : x + 224], expected[y : y + 224, x : x + 224]), path
-        checked += 1
-    assert checked > 45
+        sizes[path] = size(tmp_path / str(number))
+    aerial = shared / "photos/aerial"
+    assert len(sizes) > 45 and 0 < sum(sizes[path] for path in sizes if path.parent == aerial) <= 1.10 * size(aerial)
 
 
-@pytest.mark.parametrize(("overviews", "limit"), [(False, 1.10), (True, 1.25)])
-def test_a_store_of_photos_stays_about_their_size(shared, tmp_path, overviews, limit):
-    def size(folder):
-        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-    store(shared / "photos/aerial", tmp_path / "store", overviews=overviews)
-    assert size(tmp_path / "store") <= limit * size(shared / "photos/aerial")
+def test_overviews_add_little_to_a_store_of_photos(shared, tmp_path):
+    store(shared / "photos/aerial", tmp_path / "store")
+    assert size(tmp_path / "store") <= 1.25 * size(shared / "photos/aerial")
 
 
 def test_a_file_without_huffman_tables_means_the_standard_ones():

@@ -11,6 +11,7 @@ from PIL import Image
 import tilestream as ts
 from tests.ingest.support import Inline, Stop, assert_images, assert_no_garbage, ingest, noise, stopping_at
 from tests.support.pictures import jpeg, photo, psnr, reference
+from tests.support.rounds import FUZZ_ROUNDS
 from tilestream._format.part import Content, choose_tiling, design_part, size_class
 from tilestream._ingest.write import worker
 from tilestream._ingest.write.tiles import encode
@@ -44,7 +45,7 @@ def random_sample(rng, size, dtype, channels, masks):
     return {**wanted, "images": given, "number": seed}, {**wanted, "number": seed}
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(FUZZ_ROUNDS // 90))
 def test_random_sets_read_back_whole(seed, tmp_path, monkeypatch, request):
     rng = np.random.default_rng(seed)
     dtype, channels, longest = KINDS[seed % len(KINDS)]

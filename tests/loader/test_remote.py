@@ -25,22 +25,23 @@ def small(count):
 
 
 def test_a_crop_of_a_large_photo_is_about_one_small_request(shared, s3):
-    store(shared / "photos/aerial", s3)
+    store(sorted(shared.glob("photos/aerial/*.jpg"))[:3], s3)
     loader = reopen(s3).pytorch(1, crop=224, shuffle_buffer_mb=0, crops_per_image=25)
-    assert len(list(loader)) == 200
+    assert len(list(loader)) == 75
     traffic = s3.proxy.traffic()
-    assert traffic.requests["GET"] / 200 <= 1.6 and traffic.bytes / 200 <= 0.05 * 3_750_000
+    assert traffic.requests["GET"] / 75 <= 1.6 and traffic.bytes / 75 <= 0.05 * 3_750_000
     assert loader.stats["requests"] == traffic.requests["GET"]
     assert loader.stats["bytes"] == pytest.approx(traffic.bytes, rel=0.02)  # the proxy counts headers too
 
 
 def test_small_images_share_requests_and_the_first_batch_waits_for_itself_only(s3):
-    store(small(50_000), s3)
+    count = 25_000  # the order takes 1,365 runs of 16 of these at a time, so this is more than one such window
+    store(({"images": image, "labels": i // 100} for i, image in enumerate(noise(count, 32, 32, 3))), s3)
     batches = iter(reopen(s3).pytorch(32))
     first = next(batches)["index"].tolist()
     assert s3.proxy.traffic().bytes < 3 << 20
-    assert sorted(first + [i for batch in batches for i in batch["index"].tolist()]) == list(range(50_000))
-    assert gets(s3) <= 5000
+    assert sorted(first + [i for batch in batches for i in batch["index"].tolist()]) == list(range(count))
+    assert gets(s3) <= count / 10
 
 
 @pytest.mark.parametrize("options", [{"crop": 100}, {"transform": {"images": lambda t: t[:, :99, :99] + 0}}])

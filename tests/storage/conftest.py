@@ -8,6 +8,11 @@ import pytest
 from tilestream._storage import open_store
 
 
+@pytest.fixture(autouse=True)
+def syncing(monkeypatch, real_fsync):
+    monkeypatch.setattr("os.fsync", real_fsync)
+
+
 @pytest.fixture(scope="session")
 def data():
     return random.Random(0).randbytes(100_000)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,8 @@ def checked_kernel(build):
 if __name__ == "__main__":
     from tilestream._codecs.jpeg import cut
 
-    loading.load()
-    cut.cut(simplejpeg.encode_jpeg(np.zeros((32, 32, 3), np.uint8)), 16)
-    for build in BUILDS:
-        checked_kernel(build)
+    with ThreadPoolExecutor() as pool:  # each kernel is compiled by a process of its own
+        kernels = [pool.submit(loading.load), *(pool.submit(checked_kernel, build) for build in BUILDS)]
+        cut.cut(simplejpeg.encode_jpeg(np.zeros((32, 32, 3), np.uint8)), 16)
+        for kernel in kernels:
+            kernel.result()

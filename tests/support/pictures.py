@@ -1,5 +1,6 @@
 """Generated images and small stores."""
 
+import functools
 import io
 from unittest import mock
 
@@ -11,6 +12,11 @@ import tilestream as ts
 
 def photo(height, width, seed=0):
     """RGB with structure at every scale, as a photo has."""
+    return _photo(height, width, seed).copy()
+
+
+@functools.lru_cache(32)
+def _photo(height, width, seed):
     rng = np.random.default_rng(seed)
     total = np.full((height, width, 3), 128, np.float32)
     for cell, strength in ((128, 0.6), (24, 0.35), (5, 0.2), (1, 0.05)):

@@ -110,6 +110,7 @@ class S3Server:
         env = {name: value for name, value in os.environ.items() if not name.startswith("MINIO_")}
         env.update(MINIO_ROOT_USER=KEY, MINIO_ROOT_PASSWORD=SECRET, MINIO_UPDATE="off", MINIO_BROWSER="off")
         env.update(MINIO_API_REQUESTS_MAX="4096", MINIO_CALLHOME_ENABLE="off", MINIO_DOMAIN=DOMAIN)
+        env.update(MINIO_API_ODIRECT="off", MINIO_SCANNER_SPEED="slowest", GOGC="400")  # these save processor time
         with open(f"{folder}/log", "w") as log:
             pipes = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self._process = subprocess.Popen(command, env=env, cwd=folder, **pipes)
