@@ -116,7 +116,12 @@ def test_a_leading_resize_of_a_picture_with_alpha_is_pillows(tmp_path, channels)
         ("numpy", {"images": lambda image: image[:8, :8]}, "image_type='numpy'", "image_type='lazy'"),
         ("numpy", A.Compose([A.Blur(p=1), A.RandomCrop(8, 8)]), "because of Blur", "Crop before it"),
         ("lazy", {"images": lambda image: np.asarray(image)[:8, :8]}, "conversion to an array", "crop="),
-        ("tensor", v2.Resize(99, v2.InterpolationMode.BICUBIC, antialias=False), "in Resize", "antialias"),
+        (
+            "tensor",
+            v2.Resize(99, v2.InterpolationMode.BICUBIC, antialias=False),
+            "in Resize",
+            "Resize with antialiasing",
+        ),
         ("pil", {"images": lambda image: np.array(image.resize((500, 666)))}, "a quarter", "Crop"),
     ],
 )

@@ -20,7 +20,7 @@ _OVERVIEW_REDUCTION = 4.4  # from which an overview is read
 _LEAST_REDUCTION = {"nearest": 8, "nearest-floor": 8, UNFILTERED: _OVERVIEW_REDUCTION}
 _MILD = Cause("a resize to about a quarter of the size or more")
 _NO_OVERVIEWS = Cause("resizing in a store without overviews", "Ingest it with overviews=True.")
-_ANTIALIAS = "ResizeNode with antialiasing (antialias=True, or interpolation=cv2.INTER_AREA), which reads overviews."
+_ANTIALIAS = "Resize with antialiasing (antialias=True, or interpolation=cv2.INTER_AREA), which reads overviews."
 
 
 class Resizing(NamedTuple):
@@ -54,7 +54,7 @@ class ResizeNode(Node):
         if min(self._pitch) < _LEAST_FILTERED_REDUCTION:
             return _MILD
         if kind is Overviews.NONE:
-            return Cause("a resize after padding or a change of values", "ResizeNode first.")
+            return Cause("a resize after padding or a change of values", "Resize first.")
         fitting = method and nearest == (kind is Overviews.NEAREST)
         if not fitting or min(self._pitch) < _LEAST_REDUCTION.get(method, 0):
             return Cause("a resize that overviews cannot stand in for", _ANTIALIAS)
