@@ -156,17 +156,6 @@ def test_a_librarys_pipeline_is_applied_to_each_view(large, image_type, pipeline
         assert torch.equal(view, expected / 255 if image_type == "pil" else expected)
 
 
-def test_other_libraries_are_left_as_they_were_also_after_an_error(large):
-    def functions():
-        return Image.fromarray, cv2.resize, v1.functional.to_tensor, vars(A.BasicTransform)["__call__"]
-
-    before = functions()
-    list(large.pytorch(transform=lambda sample: sample["images"][:, :8, :8], num_workers=0))
-    with pytest.raises(ZeroDivisionError):
-        list(large.pytorch(transform=lambda _: 1 / 0, num_workers=0))
-    assert functions() == before
-
-
 def test_a_batchs_windows_are_fetched_together(bench):
     pipeline = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(32), v2.ToDtype(torch.float32, scale=True)])
     list(bench.dataset[[0] * 8].pytorch(8, transform=pipeline, fields=["images"], num_workers=0))

@@ -21,7 +21,8 @@ _MOVING = frozenset((
 _IN_PLACE = re.compile("Dropout|Erasing|Masking|NoOp|Morphological|Lambda")
 _RESIZING = re.compile("(Random)?(Resize|ShortestSize|Scale)(KeepRatio)?|ScaleJitter|.*MaxSize")
 _FIXED = re.compile(".*Flip|Transpose|(Center)?Crop|CenterCropOrPad|Pad(IfNeeded)?")
-_OWN_CODE = ("Lambda", "ToPureTensor", "FiveCrop", "TenCrop", "UniformTemporalSubsample")
+_LIBRARIES = ("torchvision.transforms", "timm", "albumentations")
+_UNKNOWN_EFFECT = ("ToPureTensor", "FiveCrop", "TenCrop", "UniformTemporalSubsample")
 
 
 def _module(thing: Any) -> str:
@@ -39,6 +40,10 @@ def is_albumentations(thing: Any) -> bool:
 def is_torchvision(thing: Any, *names: str) -> bool:
     """Subclasses do not count: they may do anything."""
     return _module(thing).startswith("torchvision.transforms") and type(thing).__name__ in names
+
+
+def is_users_code(step: Any) -> bool:
+    return not _module(step).startswith(_LIBRARIES) or type(step).__name__ == "Lambda"
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -60,7 +65,7 @@ def moves_pixels(step: Any) -> bool:
     return any(
         cls.__name__ in _MOVING or (cls.__name__ == "DualTransform" and not _IN_PLACE.search(type(step).__name__))
         for cls in type(step).__mro__
-        if str(cls.__module__).startswith(("torchvision.transforms", "timm", "albumentations"))
+        if str(cls.__module__).startswith(_LIBRARIES)
     )
 
 
@@ -83,8 +88,7 @@ def stock_steps(transform: Any) -> list[Any]:
     """The steps that can run, at any depth of a library's containers. None stands for one whose effect is not known."""
     if isinstance(transform, list | tuple | torch.nn.ModuleList | torch.nn.Sequential):
         return [step for inner in transform for step in stock_steps(inner)]
-    known = _module(transform).startswith(("torchvision.transforms", "timm", "albumentations"))
-    if not known or type(transform).__name__ in _OWN_CODE:
+    if is_users_code(transform) or type(transform).__name__ in _UNKNOWN_EFFECT:
         return [None]
     if isinstance(chance := getattr(transform, "p", 1), int | float) and chance == 0:
         return []

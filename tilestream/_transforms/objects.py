@@ -1,24 +1,27 @@
 """Keeping objects with their pixels through torchvision v2 and albumentations."""
 
 import copy
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn.modules import module as modules
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tilestream._transforms import adapters
 from tilestream._transforms.left_behind import size_of
+from tilestream._transforms.nested import leaves_of
+from tilestream._transforms.patches import patched
 
 Target = dict[str, Any]
 """One image's objects: "boxes", and other values that have a row for each."""
 _KEEPING_ALL = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip, v2.Resize, v2.ScaleJitter, v2.RandomShortestSize)
+_FOLLOWING = ContextVar("following objects", default=False)
 _ROUNDING = 0.01
 """Pixels that albumentations, which reckons in float32 shares, may leave of a box that has gone."""
 
@@ -47,10 +50,8 @@ def rows_of(target: Target, rows: Any) -> Target:
 
 
 def _with_boxes(target: Target, values: Any, like: Any) -> Target:
-    return {
-        **target,
-        "boxes": tv_tensors.wrap(values, like=like) if isinstance(like, tv_tensors.BoundingBoxes) else values,
-    }
+    boxes = tv_tensors.wrap(values, like=like) if isinstance(like, tv_tensors.BoundingBoxes) else values
+    return {**target, "boxes": boxes}
 
 
 def settled(target: Target) -> Target:
@@ -71,51 +72,52 @@ def settled(target: Target) -> Target:
     return kept
 
 
-@contextmanager
-def following_v2() -> Iterator[None]:
-    """While users' code runs, each step of v2 that moves boxes leaves them to be clipped here.
+def call_v2(step: v2.Transform, *inputs: Any, **options: Any) -> Any:
+    """Run one step of v2, and leave the boxes that it moves to be clipped here.
 
     torchvision would clip them without a trace, and keep those that have left the image, with their labels.
     """
-    thread, stash = threading.get_ident(), []
-
-    def before(step: torch.nn.Module, inputs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return None
-        if adapters.moves_pixels(step):
-            inputs = _wrapped_again(inputs) if isinstance(step, v2.Transform) else inputs
-            return map_targets(_unclipped, inputs) if _may_cut(step) else inputs
-        if not isinstance(step, v2.SanitizeBoundingBoxes):
-            return None
-        found: list[Target] = []
-
-        def sanitized(target: Target) -> Target:
-            found.append(_large_enough(target, step))
-            return found[-1]
-
-        inputs = map_targets(sanitized, inputs)
-        # Its own search for labels does not look inside a sample's objects, and would miss their other values.
-        stash.append(inputs if found and step.labels_getter == "default" else None)
-        return inputs if stash[-1] is None else ({key: found[0][key] for key in ("boxes", "labels")},)
-
-    def after(step: torch.nn.Module, _: Any, result: Any) -> Any:
-        if threading.get_ident() != thread:
-            return None
-        if isinstance(step, v2.SanitizeBoundingBoxes) and (inputs := stash.pop()) is not None:
-            return inputs if len(inputs) > 1 else inputs[0]
-        return map_targets(_clipped, result) if _may_cut(step) else None
-
-    with modules.register_module_forward_pre_hook(before), modules.register_module_forward_hook(after):
-        yield
+    call = partial(torch.nn.Module.__call__, step, **options)
+    if isinstance(step, v2.SanitizeBoundingBoxes):
+        return _sanitized(call, step, inputs)
+    if not adapters.moves_pixels(step):
+        return call(*inputs)
+    if type(step) in _KEEPING_ALL:
+        return call(*_wrapped_again(inputs))
+    return map_targets(_clipped, call(*map_targets(_unclipped, _wrapped_again(inputs))))
 
 
-def _may_cut(step: torch.nn.Module) -> bool:
-    return isinstance(step, v2.Transform) and type(step) not in _KEEPING_ALL and adapters.moves_pixels(step)
+@contextmanager
+def following_v2() -> Iterator[None]:
+    """For users' own functions, whose steps cannot be listed: those that this thread calls go through `call_v2`."""
+    token = _FOLLOWING.set(True)
+    try:
+        with patched([(v2.Transform, "__call__", _following)]):
+            yield
+    finally:
+        _FOLLOWING.reset(token)
 
 
-def _leaves(value: Any) -> list[Any]:
-    inner = value.values() if type(value) is dict else value if type(value) in (list, tuple) else None
-    return [value] if inner is None else [leaf for own in inner for leaf in _leaves(own)]
+def _following(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: (call_v2 if _FOLLOWING.get() else original)(*args, **kwargs)
+
+
+def _sanitized(call: Callable[..., Any], step: v2.SanitizeBoundingBoxes, inputs: Any) -> Any:
+    found: list[Target] = []
+
+    def large_enough(target: Target) -> Target:
+        if isinstance(boxes := target["boxes"], tv_tensors.BoundingBoxes):
+            _, kept = v2.functional.sanitize_bounding_boxes(boxes, min_size=step.min_size, min_area=step.min_area)
+            target = rows_of(target, kept)
+        found.append(target)
+        return target
+
+    inputs = map_targets(large_enough, inputs)
+    if not found or step.labels_getter != "default":
+        return call(*inputs)
+    # Its own search for labels does not look inside a sample's objects, and would miss their other values.
+    call({key: found[0][key] for key in ("boxes", "labels")})
+    return inputs if len(inputs) > 1 else inputs[0]
 
 
 def _wrapped_again(inputs: Any) -> Any:
@@ -124,7 +126,7 @@ def _wrapped_again(inputs: Any) -> Any:
     def wrapped(target: Target) -> Target:
         if type(target["boxes"]) is not torch.Tensor:
             return target
-        images = (own for own in _leaves(inputs) if isinstance(own, Image.Image) or getattr(own, "ndim", 0) > 2)
+        images = (own for own in leaves_of(inputs) if isinstance(own, Image.Image) or getattr(own, "ndim", 0) > 2)
         return target if (image := next(images, None)) is None else as_bounding_boxes(target, size_of(image))
 
     return map_targets(wrapped, inputs)
@@ -155,15 +157,6 @@ def _clipped(target: Target) -> Target:
     return target if (kept := areas > 0).all() else rows_of(target, kept)
 
 
-def _large_enough(target: Target, step: v2.SanitizeBoundingBoxes) -> Target:
-    if not isinstance(target["boxes"], tv_tensors.BoundingBoxes):
-        return target
-    return rows_of(
-        target,
-        v2.functional.sanitize_bounding_boxes(target["boxes"], min_size=step.min_size, min_area=step.min_area)[1],
-    )
-
-
 def with_bbox_params(pipeline: Any) -> Any:
     """An albumentations pipeline that takes boxes, whether its author thought of them or not."""
     import albumentations
@@ -184,12 +177,10 @@ class AlbumentationsBoxes:
     def __init__(self, pipeline: Any, targets: dict[str, Target], size: tuple[int, ...]) -> None:
         self._processor, self._targets = pipeline.processors["bboxes"], targets
         self._format = self._processor.params.format
-        rows = [
-            np.column_stack(
-                [own["boxes"], np.full(len(own["boxes"]), n), np.arange(len(own["boxes"])), own["visibility"]]
-            )
-            for n, own in enumerate(targets.values())
-        ]
+        rows = []
+        for number, own in enumerate(targets.values()):
+            count = len(own["boxes"])
+            rows.append(np.column_stack([own["boxes"], np.full(count, number), np.arange(count), own["visibility"]]))
         table = np.concatenate(rows).astype(np.float32)
         table[:, :4] = self._converted(table[:, :4], size, forth=True)
         labels = np.concatenate([own["labels"] for own in targets.values()])

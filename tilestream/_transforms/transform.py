@@ -1,25 +1,27 @@
 """A user's `transform`: how it is called, and in what form it gets its images."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torchvision import tv_tensors
+from torchvision.transforms import Compose
 
 from tilestream._common import one_of
 from tilestream._loader.batch import as_tensor
 from tilestream._sampling.crops import Chain
 from tilestream._storage.per_process import PerProcess
-from tilestream._transforms import adapters, objects
+from tilestream._transforms import adapters, objects, stepping
 from tilestream._transforms.advice import advice
+from tilestream._transforms.lazy import bridges
 from tilestream._transforms.lazy.array_rules import inside_albumentations
+from tilestream._transforms.lazy.image import Lazy
 from tilestream._transforms.left_behind import left_behind_error, nested_boxes, size_of
-from tilestream._transforms.reach import reachable
+from tilestream._transforms.reachable import reachable
 from tilestream._transforms.seeding import Generators
 
 IMAGE_TYPES = ("tensor", "pil", "numpy", "lazy")
@@ -27,26 +29,10 @@ ARRAY_TYPES = ("numpy", "lazy")
 _LAST_SEARCH = 256  # generators are looked for before the first call, and after 1, 2, 4 and so on up to this many
 
 
-@dataclass
-class _Steps:
-    """What remains of a Compose."""
-
-    steps: list[Any]
-
-    def __call__(self, value: Any) -> Any:
-        for step in self.steps:
-            value = step(value)
-        return value
-
-
 def _augmented(pipeline: Any, targets: dict[str, Any]) -> dict[str, Any]:
     """No users' code sees the results of a stock pipeline, so they can wait for the rest of the batch."""
     with inside_albumentations() if adapters.is_stock_albumentations(pipeline) else nullcontext():
         return pipeline(**targets)
-
-
-def _augmented_image(pipeline: Any, image: Any) -> Any:
-    return _augmented(pipeline, {"image": image})["image"]
 
 
 class _Found:
@@ -66,16 +52,16 @@ class Boxed(NamedTuple):
 
     def plain_in(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """The boxes that are not objects, and so never move."""
-        found: dict[str, Any] = {key: nested_boxes(sample.get(key)) for key in self.nested} | {
-            key: sample.get(key) for key in self.plain
-        }
-        return {
-            key: own for key, own in found.items() if getattr(own, "ndim", isinstance(own, list | dict)) and len(own)
-        }
+        found: dict[str, Any] = {key: nested_boxes(sample.get(key)) for key in self.nested}
+        found |= {key: sample.get(key) for key in self.plain}
+        tables = {key: own for key, own in found.items() if getattr(own, "ndim", isinstance(own, list | dict))}
+        return {key: own for key, own in tables.items() if len(own)}
 
 
 class Transform:
     """A function of a whole sample or batch, or one for each of some fields."""
+
+    image_type = "tensor"
 
     def __init__(
         self,
@@ -84,7 +70,7 @@ class Transform:
         keys: Sequence[str],
         masks: Mapping[str, bool],
         several: bool,
-        boxed: "Boxed",
+        boxed: Boxed,
         beside: Any = None,
     ) -> None:
         """`masks` says of each image field whether it is one, and `several` whether it holds a list of views.
@@ -134,11 +120,7 @@ class Transform:
     def steps_on(self, field: str) -> list[Any]:
         """As `adapters.stock_steps`."""
         function = self.per_field.get(field, self.whole)
-        return (
-            []
-            if function is None
-            else adapters.stock_steps(function.steps if isinstance(function, _Steps) else function)
-        )
+        return [] if function is None else adapters.stock_steps(function)
 
     @cached_property
     def _first_steps(self) -> list[Any]:
@@ -188,12 +170,8 @@ class Transform:
         steps = [step for name in self.image_fields for step in self.steps_on(name)]
         if None in steps or self.whole is None:
             return None in steps or any(map(adapters.moves_pixels, steps))
-        follow = adapters.is_albumentations(self.whole) or (len(self.pictures) == 1 and self._takes_tensors)
-        return self.moves and not follow
-
-    @property
-    def _takes_tensors(self) -> bool:
-        return True
+        v2_follows = len(self.pictures) == 1 and self.image_type not in ARRAY_TYPES
+        return self.moves and not (v2_follows or adapters.is_albumentations(self.whole))
 
     @property
     def functions(self) -> list[Any]:
@@ -223,18 +201,29 @@ class Transform:
         self._searched(1 + min(found.calls, _LAST_SEARCH).bit_length())  # for pipelines that are built on first use
         return result
 
-    def _on_sample(self, sample: dict[str, Any]) -> Any:
-        function: Any = self.whole
-        result = self._albumentations(sample) if adapters.is_albumentations(function) else function(sample)
-        if result is None:
+    def call(self, function: Any, value: Any, with_objects: bool = True) -> Any:
+        """Every call of users' code is made here. `with_objects` is false if the value has lost their image."""
+        with_objects &= bool(self.boxed.objects)
+        lazy = any(isinstance(own, Lazy) for own in (value.values() if type(value) is dict else [value]))
+        return stepping.run(function, value, with_objects=with_objects) if with_objects or lazy else function(value)
+
+    def _on_sample(self, sample: Any) -> Any:
+        if adapters.is_albumentations(self.whole):
+            return self._albumentations(sample)
+        has_image = isinstance(sample, dict) and all(name in sample for name in self.image_fields[:1])
+        if (result := self.call(self.whole, sample, has_image)) is None:
             raise TypeError("the transform returned None; it must return the sample")
         return result
 
     def _on_field(self, name: str, value: Any) -> Any:
-        function: Any = self.per_field[name]
-        on_image = partial(_augmented_image, function) if adapters.is_albumentations(function) else function
+        function = self.per_field[name]
+
+        def on_one(one: Any) -> Any:
+            augments = adapters.is_albumentations(function)
+            return _augmented(function, {"image": one})["image"] if augments else self.call(function, one)
+
         by_view = name in self.image_fields and isinstance(value, list) and any(f is function for f in self._by_view)
-        return list(map(on_image, value)) if by_view else on_image(value)
+        return list(map(on_one, value)) if by_view else on_one(value)
 
     def _albumentations(self, sample: dict[str, Any]) -> dict[str, Any]:
         pipeline: Any = self.whole
@@ -250,9 +239,8 @@ class Transform:
             result = _augmented(pipeline, {target: sample[name] for name, target in names.items()})
             return {**sample, **{name: result[target] for name, target in names.items()}}
         first = self.image_fields[0]
-        boxes = objects.AlbumentationsBoxes(
-            pipeline, {key: sample[key] for key in self.boxed.objects}, size_of(sample[first])
-        )
+        targets = {key: sample[key] for key in self.boxed.objects}
+        boxes = objects.AlbumentationsBoxes(pipeline, targets, size_of(sample[first]))
         names = {name: target for name, target in names.items() if target not in boxes.arguments}
         with boxes.watching():
             result = _augmented(pipeline, {target: sample[name] for name, target in names.items()} | boxes.arguments)
@@ -281,10 +269,6 @@ class SampleTransform(Transform):
             if image_type in ARRAY_TYPES and adapters.is_v2(first) and not converts:
                 raise TypeError("torchvision v2 passes NumPy arrays through untouched: pass image_type='tensor'")
 
-    @property
-    def _takes_tensors(self) -> bool:
-        return self.image_type not in ARRAY_TYPES
-
     def check_plain_boxes(self, cropped: bool) -> None:
         """albumentations moves a plain column named "bboxes", which must be in the pixels that it gets."""
         if self.boxed.objects or not self.boxed.plain or "bboxes" not in getattr(self.whole, "processors", ()):
@@ -302,17 +286,22 @@ class SampleTransform(Transform):
     def take_crop(self, resizes: bool) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
         if self.whole is not None and (peeled := adapters.peel(self.whole, bool(self.masks), resizes)):
-            self.whole = _Steps(peeled[1])
+            self.whole = Compose(peeled[1])
             return peeled[0]
         name = self.image_fields[0] if len(self.image_fields) == 1 else None
         if name in self.per_field and (peeled := adapters.peel(self.per_field[name], bool(self.masks), resizes)):
-            self.per_field[name] = _Steps(peeled[1])
+            self.per_field[name] = Compose(peeled[1])
             return peeled[0]
         return None
 
     def takes_lazy(self, field: str) -> bool:
         """Real arrays were asked for by "numpy", but albumentations' own steps can be given lazy ones."""
         return self.image_type != "numpy" or adapters.is_stock_albumentations(self.per_field.get(field, self.whole))
+
+    def bridged(self) -> AbstractContextManager[None]:
+        """For giving it lazy images. Other libraries are patched only if stepping through it is not enough."""
+        needed = any(stepping.needs_bridges(function, self.image_type == "tensor") for function in self.functions)
+        return bridges.installed() if needed else nullcontext()
 
     def advice(self, error: Exception) -> str:
         return advice(error, self.image_type, self._searched(1).v1)

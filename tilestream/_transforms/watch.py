@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 from tilestream._dataset.readings import Moves
-from tilestream._transforms.lazy.base import Lazy, read_together
-from tilestream._transforms.lazy.graph import Evaluation, Node, Region, Size, SourceNode, placing
-from tilestream._transforms.lazy.tracing import trace
+from tilestream._schema.box import Box
+from tilestream._transforms.lazy.graph import Evaluation, Node, Region, Size, SourceNode, placing, trace
+from tilestream._transforms.lazy.image import Lazy, read_together
 from tilestream._transforms.left_behind import left_behind_error, size_of
 from tilestream._transforms.motion import STILL, Change, MaskChange, Motion
 from tilestream._transforms.transform import Transform
@@ -159,23 +159,22 @@ class _Watched:
 
     def __init__(self, image: Any, mask: bool) -> None:
         self._source: SourceNode | None = None
-        self._parts: list[tuple[Motion, np.ndarray]] = []
+        self._regions: list[tuple[Motion, np.ndarray]] = []
         """The pixels that the code has had, each with their place in the image."""
         self._kind, self.size = MaskChange if mask else Change, (0, 0)
         if isinstance(image, Lazy) and (operand := image._operand()):
             self._source = Evaluation((operand.node, Region(operand.node.box))).leaves[0].source
             self._source.reads, self.size, self._start = [], operand.node.size, trace(operand.node, self._source)
         elif (pixels := _pixels(image)) is not None:
-            self._parts, self.size = [(STILL, pixels.copy(order="K"))], pixels.shape[:2]
+            self._regions, self.size = [(STILL, pixels.copy(order="K"))], pixels.shape[:2]
         self.result_size: Size | None = None
         self._traced: list[Motion] = []
         self._changes: list[tuple[Motion, Change]] = []
 
-    def _trace(self, node: Node, box: tuple[int, ...]) -> list[Motion]:
+    def _trace(self, node: Node, box: Box) -> list[Motion]:
         if not self._source or self._start is None or (matrix := trace(node, self._source)) is None:
             return []
-        part = placing(box[2] - box[0], box[3] - box[1], *box[:2])
-        return [_shares(self.size) @ np.linalg.inv(self._start) @ matrix @ part]
+        return [_shares(self.size) @ np.linalg.inv(self._start) @ matrix @ placing(*box.size, box.y0, box.x0)]
 
     def became(self, result: Any) -> None:
         reads = self._source.stop_noting() if self._source else []
@@ -190,7 +189,7 @@ class _Watched:
             for node, box, pixels in reads
             for own in self._trace(node, box)
         ]
-        for place, before in self._parts + read:
+        for place, before in self._regions + read:
             if before.dtype.kind in "biuf" and (after := _pixels(result, before)) is not None:
                 self._changes.append((place, self._kind(before, after)))
                 self.result_size = after.shape[:2]

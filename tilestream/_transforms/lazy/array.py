@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._transforms.lazy.base import Call, Lazy, arithmetic, lazy
+from tilestream._schema.box import Box
 from tilestream._transforms.lazy.canvas import Canvas
 from tilestream._transforms.lazy.forms import ArrayForm
-from tilestream._transforms.lazy.graph import Box, cropped
+from tilestream._transforms.lazy.graph import cropped
+from tilestream._transforms.lazy.image import Call, Lazy, arithmetic
 from tilestream._transforms.lazy.keys import split
 from tilestream._transforms.lazy.operands import Effect, Operand, Result
 
@@ -29,9 +30,9 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
 
     __class__ = np.ndarray  # type: ignore[assignment]
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Result, slices_wait: bool = False) -> None:
         self._canvas, self._array = Canvas(result.node, result.form), None
-        self._slices_wait = False
+        self._slices_wait = slices_wait
         """Whether its slices are lazy too, as inside albumentations."""
         self._next_row: int | None = None
 
@@ -47,20 +48,17 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
         return self._array
 
     def _with_slices(self, waiting: bool) -> "LazyArray":
-        twin = LazyArray(Result(self._canvas.node, self._canvas.form, None))
-        twin._array, twin._slices_wait = self._array, waiting
+        twin = LazyArray(Result(self._canvas.node, self._canvas.form, None), waiting)
+        twin._array = self._array
         return twin
 
-    def _derived(self, result: Result) -> Any:
-        derived = lazy(result)
-        if isinstance(derived, LazyArray):
-            derived._slices_wait = self._slices_wait
-        return derived
+    def _derived(self, result: Result) -> "LazyArray":
+        return LazyArray(result, self._slices_wait)
 
     def _applied(self, call: Call, name: str, effect: Effect | None) -> Any:
         copies = call.kwargs.get("out") is None and not (name == "nan_to_num" and call.kwargs.get("copy") is False)
         result = call.deferred(effect) if effect and copies else None
-        return self._derived(result) if result else call.real(name)
+        return self._derived(result) if result and type(result.form) is ArrayForm else call.real(name)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,15 +97,15 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
             if key == self._next_row:  # as torch.as_tensor does, which would read each tile again for every row
                 self._real("iteration")
             self._next_row = key + 1
-        if self._array is not None or not (parts := split(key, self.shape, form.axes)):
+        if self._array is not None or not (index := split(key, self.shape, form.axes)):
             return np.array(Call(operator.getitem, (self, key), {}).real("indexing"))[()]
-        part = self._derived(Result(cropped(self._canvas.node, parts.box), form, None))
-        if self._slices_wait and parts.only_crops:
-            return part
-        call = Call(operator.getitem, (part, parts.rest), {})
+        window = self._derived(Result(cropped(self._canvas.node, index.box), form, None))
+        if self._slices_wait and index.only_crops:
+            return window
+        call = Call(operator.getitem, (window, index.rest), {})
         # A flip or a choice of channels waits for the crop. `image[:]` asks for the array.
-        waits = self._slices_wait or (parts.box == self._canvas.node.box and not parts.only_crops)
-        if waits and parts.keeps_pixels and (result := call.deferred(Effect.MOVES)):
+        waits = self._slices_wait or (index.box == self._canvas.node.box and not index.only_crops)
+        if waits and index.keeps_pixels and (result := call.deferred(Effect.MOVES)):
             return self._derived(result)
         found = call.real("indexing")
         return np.ascontiguousarray(found) if np.ndim(found) else found
@@ -180,6 +178,3 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
 def _assigned(array: np.ndarray, key: np.ndarray, value: Any) -> np.ndarray:
     array[key] = value
     return array
-
-
-Lazy._faces[ArrayForm] = LazyArray

@@ -13,8 +13,9 @@ import numpy as np
 from tilestream._read.resize import UNFILTERED
 from tilestream._transforms.lazy import operands
 from tilestream._transforms.lazy.array import LazyArray
-from tilestream._transforms.lazy.base import Call, lazy, loaded
+from tilestream._transforms.lazy.base import lazy, loaded
 from tilestream._transforms.lazy.causes import Cause
+from tilestream._transforms.lazy.image import Call
 from tilestream._transforms.lazy.operands import Effect
 from tilestream._transforms.lazy.resize import SMALL, Resizing
 
@@ -86,13 +87,8 @@ def cv2_border(
     if dst is not None or borderType not in _BORDERS or not _rows_first(src):
         return None
     border, value = call.function, np.asarray(value).tolist()
-    sides = (top, bottom, left, right)
-    return operands.padded(
-        lambda array, width: border(array, *[width] * 4, borderType, value=value),
-        src._operand(),
-        sides,
-        _BORDERS[borderType],
-    )
+    sides, mode = (top, bottom, left, right), _BORDERS[borderType]
+    return operands.padded(lambda real, n: border(real, *[n] * 4, borderType, value=value), src._operand(), sides, mode)
 
 
 def _rows_first(array: Any) -> bool:

@@ -41,7 +41,7 @@ class Cautions:
 def running_step() -> str:
     """The class of the innermost callable object that the user's code is in, such as RandomRotation."""
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__package__") == "tilestream._transforms":
+        if frame.f_globals.get("__name__") == "tilestream._transforms.transform":
             break
         if frame.f_code.co_name in ("forward", "__call__") and "self" in frame.f_code.co_varnames[:1]:
             step = frame.f_locals["self"]

@@ -80,7 +80,7 @@ class TensorForm(ArrayForm):
     def unwrap(self, image: Any, size: Size | None = None) -> np.ndarray:
         return super().unwrap(image.numpy(), size)
 
-    def ghost(self, size: Size) -> torch.Tensor:
+    def meta_tensor(self, size: Size) -> torch.Tensor:
         """A tensor with the real one's shape and strides, and no memory."""
         sides = (*size, *self.rest)
         inner = [sides[axis] for axis in self._to_memory]

@@ -3,6 +3,7 @@
 Nodes never change. Pixels pass between them as (height, width, ...) arrays, which the receiver may write to.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +13,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tilestream._arrays import runs
+from tilestream._schema.box import Box
 from tilestream._transforms.lazy.causes import Cause
 
 Size = tuple[int, int]
-Box = tuple[Any, Any, Any, Any]
-"""y0, x0, y1, x1: whole numbers, unless it is resized."""
 
 _PIXELS_AT_ONCE = 1 << 23
 _READS_NOTED = 4
@@ -24,22 +24,19 @@ _READS_NOTED = 4
 
 class Region(NamedTuple):
     box: Box
+    """In whole numbers, unless it is reduced."""
     size: Size | None = None
     """What the box is reduced to as it is read. Only a node with `overviews` is asked for that."""
     method: str = "bilinear"
     bounds: Box | None = None
-    """How far the reduction's filter may reach."""
+    """How far the reduction's filter may extend."""
 
     def mapped(self, function: Callable[[Box], Box]) -> "Region":
         return Region(function(self.box), self.size, self.method, self.bounds and function(self.bounds))
 
     @property
     def delivered(self) -> Size:
-        return self.size or size_of(self.box)
-
-
-def size_of(box: Box) -> Size:
-    return box[2] - box[0], box[3] - box[1]
+        return self.size or Box(*self.box).size
 
 
 class Overviews(Enum):
@@ -59,13 +56,13 @@ class Node(ABC):
 
     @property
     def box(self) -> Box:
-        return 0, 0, *self.size
+        return Box(0, 0, *self.size)
 
     @abstractmethod
     def needs(self, region: Region) -> list[Need]: ...
 
-    @abstractmethod
-    def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray: ...
+    def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
+        return inputs[0]
 
     @abstractmethod
     def origins(self) -> list[tuple["Node", np.ndarray]]:
@@ -74,6 +71,19 @@ class Node(ABC):
 
 def placing(down: float, across: float, top: float, left: float) -> np.ndarray:
     return np.array([[down, 0, top], [0, across, left], [0, 0, 1]], float)
+
+
+def trace(node: Node, source: Node) -> np.ndarray | None:
+    """The matrix from (y, x, 1) in the node to the same in the source, in pixels. None if there is not just one."""
+    found, seen, waiting = {}, set(), [(node, np.eye(3))]
+    while waiting:
+        node, matrix = waiting.pop()
+        if (key := (node, matrix.tobytes())) not in seen:
+            seen.add(key)
+            if node is source:
+                found[key] = matrix
+            waiting += [(inner, step @ matrix) for inner, step in node.origins()]
+    return found.popitem()[1] if len(found) == 1 else None
 
 
 class Leaf(NamedTuple):
@@ -109,23 +119,24 @@ class SourceNode(Node):
     def needs(self, region: Region) -> list[Need]:
         return []
 
-    def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
-        return inputs[0]
-
 
 class CropNode(Node):
     def __init__(self, inner: Node, box: Box) -> None:
-        self._inner, self._corner, self.size, self.overviews = inner, box[:2], size_of(box), inner.overviews
+        self._inner, self._corner, self.size, self.overviews = inner, box[:2], box.size, inner.overviews
 
     def origins(self) -> list[tuple[Node, np.ndarray]]:
         return [(self._inner, placing(1, 1, *self._corner))]
 
     def needs(self, region: Region) -> list[Need]:
-        top, left = self._corner
-        return [(self._inner, region.mapped(lambda b: (b[0] + top, b[1] + left, b[2] + top, b[3] + left)))]
+        return [(self._inner, region.mapped(lambda box: shifted(box, *self._corner)))]
 
-    def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
-        return inputs[0]
+
+def shifted(box: Box, down: int, across: int) -> Box:
+    return Box(box.y0 + down, box.x0 + across, box.y1 + down, box.x1 + across)
+
+
+def transposed(box: Box) -> Box:
+    return Box(box.x0, box.y0, box.x1, box.y1)
 
 
 def cropped(node: Node, box: Box) -> Node:
@@ -148,14 +159,14 @@ class Pad(Node):
         y0, x0, y1, x1 = region.box
         rows, columns = self._rows[y0:y1], self._columns[x0:x1]
         (top, bottom), (left, right) = (_span(indices) for indices in (rows, columns))
-        return rows, columns, (top, left, bottom, right)
+        return rows, columns, Box(top, left, bottom, right)
 
     def needs(self, region: Region) -> list[Need]:
         return [(self._inner, Region(self._taken(region)[2]))]
 
     def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
         (rows, columns, box), pixels = self._taken(region), inputs[0]
-        for axis, indices in enumerate((rows - box[0], columns - box[1])):
+        for axis, indices in enumerate((rows - box.y0, columns - box.x0)):
             if not np.array_equal(indices, np.arange(pixels.shape[axis])):
                 pixels = pixels.take(indices, axis, mode="clip")
         pixels[rows < 0] = pixels[:, columns < 0] = self._fill
@@ -203,10 +214,10 @@ class Map(Node):
 
     def _before(self, box: Box) -> Box:
         (height, width), turn = self._inputs[0].size, self._turn
-        y0, x0, y1, x1 = (box[1], box[0], box[3], box[2]) if turn.swaps else box
+        y0, x0, y1, x1 = transposed(box) if turn.swaps else box
         y0, y1 = (height - y1, height - y0) if turn.mirrors_rows else (y0, y1)
         x0, x1 = (width - x1, width - x0) if turn.mirrors_columns else (x0, x1)
-        return y0, x0, y1, x1
+        return Box(y0, x0, y1, x1)
 
     def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
         return self._function(*inputs)
@@ -247,7 +258,7 @@ class Evaluation:
 def evaluate(targets: Sequence[Need], cause: Cause | None, midway: bool) -> Iterator[np.ndarray]:
     """Each target's pixels. The reads of as many as fit in little memory are in flight together."""
     evaluations = [Evaluation(target, cause) for target in targets]
-    weights = [sum(h * w for h, w in (leaf.region.delivered for leaf in one.leaves)) for one in evaluations]
+    weights = [sum(math.prod(leaf.region.delivered) for leaf in one.leaves) for one in evaluations]
     for some in runs(np.array(weights), _PIXELS_AT_ONCE) if len(targets) > 1 else [slice(None)]:
         pixels = _read([leaf for evaluation in evaluations[some] for leaf in evaluation.leaves], midway)
         yield from (evaluation.run(pixels) for evaluation in evaluations[some])

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tilestream._transforms.lazy.base import Lazy
-from tilestream._transforms.lazy.graph import Box
+from tilestream._schema.box import Box
+from tilestream._transforms.lazy.image import Lazy
 
 _ALL = slice(None)
 
@@ -41,12 +41,9 @@ def _plain(item: Any) -> Any:
     if isinstance(item, Lazy):
         raise TypeError
     values = item.numpy(force=True) if isinstance(item, torch.Tensor) else np.asarray(item)
-    if (
-        values.dtype.kind not in "iu"
-        or values.ndim > 1
-        or (isinstance(item, torch.Tensor) and values.dtype == np.uint8)
-    ):
-        raise TypeError  # a mask
+    bytes_as_mask = isinstance(item, torch.Tensor) and values.dtype == np.uint8
+    if values.dtype.kind not in "iu" or values.ndim > 1 or bytes_as_mask:
+        raise TypeError
     return item if values.ndim else operator.index(item)
 
 
@@ -73,4 +70,4 @@ def _split(items: list[Any], shape: tuple[int, ...], axes: tuple[int, int]) -> S
         items[places[axis]] = rest
         spans.append(span)
     (y0, y1), (x0, x1) = spans
-    return Split((y0, x0, y1, x1), tuple(items), keeps_pixels)
+    return Split(Box(y0, x0, y1, x1), tuple(items), keeps_pixels)

@@ -35,10 +35,6 @@ class Result(NamedTuple):
     probe: Any
     """What the operation made of the probe."""
 
-    @property
-    def operand(self) -> Operand:
-        return Operand(self.node, self.form)
-
 
 def tried(function: Callable[..., Any], *probes: Any) -> tuple[Any, ImageForm, bool] | None:
     """The function's result, its form, and whether height and width are swapped."""

@@ -5,20 +5,19 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
+from tilestream._schema.box import Box
 from tilestream._transforms.lazy import operands
-from tilestream._transforms.lazy.base import Call, Lazy, StandIn, lazy
 from tilestream._transforms.lazy.canvas import Canvas
 from tilestream._transforms.lazy.forms import PictureForm
-from tilestream._transforms.lazy.graph import Box, Size, cropped
+from tilestream._transforms.lazy.graph import Size, cropped
+from tilestream._transforms.lazy.image import Call, Lazy, StandIn
 from tilestream._transforms.lazy.operands import Effect, Operand, Result
 from tilestream._transforms.lazy.resize import Resizing
 
 _LINEAR_MODES = ("L", "LA", "RGB", "RGBA", "F")
-_METHODS = {"nearest": "nearest", "box": "bicubic"} | {
-    name: name for name in ("bilinear", "bicubic", "lanczos", "hamming")
-}
+_METHODS = {"box": "bicubic"} | {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos", "hamming")}
 
 
 class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
@@ -89,17 +88,16 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
         if box is None:
             return self.copy()
         left, top, right, bottom = (round(float(side)) for side in box)
-        inside = max(top, 0), max(left, 0), min(bottom, self.height), min(right, self.width)
-        if inside[2] <= inside[0] or inside[3] <= inside[1]:
+        inside = Box(max(top, 0), max(left, 0), min(bottom, self.height), min(right, self.width))
+        if min(inside.size) <= 0:
             return self._probe.crop((left - right, top - bottom, 0, 0))  # all padding, empty, or Pillow's error
         crop = self._like(cropped(self._canvas.node, inside))
-        sides = inside[0] - top, bottom - inside[2], inside[1] - left, right - inside[3]
+        sides = inside.y0 - top, bottom - inside.y1, inside.x0 - left, right - inside.x1
         if not any(sides):
             return crop
         padded = operands.padded(_crop_around, crop._operand(), sides, "constant")
-        return _either(
-            padded, lambda: crop._real("crop").crop((-sides[2], -sides[0], right - inside[1], bottom - inside[0]))
-        )
+        around = left - inside.x0, top - inside.y0, right - inside.x0, bottom - inside.y0
+        return _either(padded, lambda: crop._real("crop").crop(around))
 
     def transpose(self, method: Any) -> Image.Image:
         return self._per_pixel("transpose", Effect.MOVES, method)
@@ -148,9 +146,8 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
         method = "nearest" if self.mode in ("1", "P") else method
         weighted = self.mode in ("LA", "RGBA") and method != "nearest"  # by alpha, as overviews are not
         plain = whole and not weighted and reducing_gap is None
-        resizing = Resizing(
-            (height, width), None if weighted else _METHODS.get(method), plain, (top, left, bottom, right)
-        )
+        ours = None if weighted else _METHODS.get(method)
+        resizing = Resizing((height, width), ours, plain, (top, left, bottom, right))
 
         def on_probe(image: Image.Image, size: Size) -> Image.Image:
             return image.resize(size[::-1], resample, None, reducing_gap)
@@ -169,26 +166,12 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
         if box is not None or not whole_blocks or self.mode not in ("L", "RGB", "F"):
             return self._real("reduce").reduce(factor, box)
         resizing = Resizing((self.height // down, self.width // across), "bicubic", separable=False)
-        return lazy(operands.resized(_resize_to, self._operand(), resizing, lambda image, _: image.reduce(factor)))
-
-
-def expand(image: LazyPicture, border: Any = 0, fill: Any = 0) -> Image.Image:
-    """`ImageOps.expand`, with which torchvision pads."""
-    sides = border if isinstance(border, tuple) else (border,)
-    padded = None
-    if len(sides) in (1, 2, 4) and all(isinstance(side, int) for side in sides):
-        left, top, right, bottom = (sides * 4)[:4]
-        padded = operands.padded(
-            lambda real, width: ImageOps.expand(real, width, fill),
-            image._operand(),
-            (top, bottom, left, right),
-            "constant",
-        )
-    return _either(padded, lambda: ImageOps.expand(image._real("expand"), border, fill))
+        reduced = operands.resized(_resize_to, self._operand(), resizing, lambda image, _: image.reduce(factor))
+        return _either(reduced, lambda: self._real("reduce").reduce(factor))
 
 
 def _either(result: Result | None, otherwise: Callable[[], Any]) -> Any:
-    return lazy(result) if result else otherwise()
+    return LazyPicture(result) if result else otherwise()
 
 
 def _resize_to(image: Image.Image, size: Size) -> Image.Image:
@@ -209,6 +192,3 @@ def _pillow_call() -> str:
         elif module != __name__:
             break
     return "its conversion to an array" if name == "__array_interface__" else name
-
-
-Lazy._faces[PictureForm] = LazyPicture

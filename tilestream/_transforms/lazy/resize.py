@@ -1,14 +1,15 @@
 """A deferred resize. A large reduction reads overviews; any other is done by the user's own function, and is exact."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilestream._read.resize import UNFILTERED
+from tilestream._schema.box import Box
 from tilestream._transforms.lazy.causes import Cause, running_step
-from tilestream._transforms.lazy.graph import Box, Evaluation, Need, Node, Overviews, Region, Size, placing, size_of
+from tilestream._transforms.lazy.graph import Evaluation, Need, Node, Overviews, Region, Size, placing
 
 SMALL = 1 << 19
 """So many pixels are quickly read in full."""
@@ -31,15 +32,15 @@ class Resizing(NamedTuple):
     """Ours that gives nearly the same, if there is one."""
     separable: bool
     """Whether resizing the width, and then the height, gives the same bits."""
-    box: Box | None = None
-    """The part of the input that is resized, if not all."""
+    box: Sequence[Any] | None = None
+    """What is resized of the input, if not all: the numbers of a `Box`, which need not be whole."""
 
 
 class ResizeNode(Node):
     def __init__(self, inner: Node, function: Callable[[np.ndarray, Size], np.ndarray], resizing: Resizing) -> None:
         self._inner, self._function, self._resizing, self.size = inner, function, resizing, resizing.size
-        self._source_box = resizing.box or inner.box
-        self._pitch = [own / wanted for own, wanted in zip(size_of(self._source_box), self.size, strict=True)]
+        self._source_box = Box(*resizing.box) if resizing.box else inner.box
+        self._pitch: Any = [own / wanted for own, wanted in zip(self._source_box.size, self.size, strict=True)]
         self._small = math.prod(inner.size) <= SMALL
         obstacle = None if self._small else self._obstacle()
         self._from_overviews = not (self._small or obstacle)
@@ -69,29 +70,29 @@ class ResizeNode(Node):
 
     def _under(self, box: Box) -> Box:
         (top, left, bottom, right), (down, across) = self._source_box, self._pitch
-        y1, x1 = min(top + box[2] * down, bottom), min(left + box[3] * across, right)
-        return top + box[0] * down, left + box[1] * across, y1, x1
+        y1, x1 = min(top + box.y1 * down, bottom), min(left + box.x1 * across, right)
+        return Box(top + box.y0 * down, left + box.x0 * across, y1, x1)
 
     def _reduced(self, box: Box) -> Region:
-        return Region(self._under(box), size_of(box), self._resizing.method or "", self._inner.box)
+        return Region(self._under(box), box.size, self._resizing.method or "", self._inner.box)
 
-    def _reach(self, box: Box) -> Box:
+    def _support(self, box: Box) -> Box:
         """The pixels that can have a share in a box of the result."""
         if self._small:
             return self._inner.box
         (y0, x0, y1, x1), (height, width) = self._under(box), self._inner.size
         down, across = (_WIDEST_FILTER * max(pitch, 1) for pitch in self._pitch)
         top, left = max(math.floor(y0 - down), 0), max(math.floor(x0 - across), 0)
-        return top, left, min(math.ceil(y1 + down), height), min(math.ceil(x1 + across), width)
+        return Box(top, left, min(math.ceil(y1 + down), height), min(math.ceil(x1 + across), width))
 
     def needs(self, region: Region) -> list[Need]:
-        return [(self._inner, self._reduced(region.box) if self._from_overviews else Region(self._reach(region.box)))]
+        return [(self._inner, self._reduced(region.box) if self._from_overviews else Region(self._support(region.box)))]
 
     def compute(self, region: Region, inputs: list[np.ndarray]) -> np.ndarray:
         """The function's weights depend on the whole size, so it gets that, with zeros where nothing was read."""
         if self._from_overviews:
             return inputs[0]
-        (y0, x0, y1, x1), (top, left, *_), pixels = region.box, self._reach(region.box), inputs[0]
+        (y0, x0, y1, x1), (top, left, *_), pixels = region.box, self._support(region.box), inputs[0]
         height, width = self._inner.size
         if self._resizing.separable and 2 * (len(pixels) * width + height * (x1 - x0)) < height * width:
             band = self._function(_placed(pixels, 0, left, (len(pixels), width)), (len(pixels), self.size[1]))

@@ -1,66 +1,21 @@
-"""The lazy tensor: a box of a canvas, seen through view operations.
+"""The lazy tensor. `tensor_rules.py` says which operations leave it unread.
 
 This is the only module that leans on torch's private `_make_wrapper_subclass` and dispatch switches. Such a tensor has
 no storage, so an operation that slipped past both hooks would fail and could not see wrong pixels.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 from torchvision import tv_tensors
 
-from tilestream._transforms.lazy.base import Call, Lazy, StandIn
+from tilestream._schema.box import Box
+from tilestream._transforms.lazy import tensor_rules
 from tilestream._transforms.lazy.canvas import Canvas
-from tilestream._transforms.lazy.forms import TensorForm
-from tilestream._transforms.lazy.graph import Box, Map, Size, Turn, cropped, size_of
+from tilestream._transforms.lazy.image import Call, Lazy, StandIn
 from tilestream._transforms.lazy.operands import Operand, Result
-
-Step = Callable[[torch.Tensor], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class TensorView:
-    canvas: Canvas
-    box: Box
-    form: TensorForm
-    steps: tuple[Step, ...] = ()
-    """Operations that share memory with their input and take every pixel, such as `permute`."""
-    swapped: bool = False
-    """Whether those make the canvas's rows its columns."""
-
-    @property
-    def size(self) -> Size:
-        height, width = size_of(self.box)
-        return (width, height) if self.swapped else (height, width)
-
-    def cropped(self, box: Box) -> "TensorView":
-        y0, x0, y1, x1 = (box[1], box[0], box[3], box[2]) if self.swapped else box
-        top, left = self.box[:2]
-        return replace(self, box=(top + y0, left + x0, top + y1, left + x1))
-
-    def seen(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Its steps, applied to a tensor in the canvas's form."""
-        for step in self.steps:
-            tensor = step(tensor)
-        return tensor
-
-    def ghost(self) -> torch.Tensor:
-        """A tensor with the real one's shape and strides, and no memory."""
-        form: Any = self.canvas.form
-        key = [slice(None)] * (form.axes[1] + 1)
-        key[form.axes[0]], key[form.axes[1]] = slice(*self.box[::2]), slice(*self.box[1::2])
-        return self.seen(form.ghost(self.canvas.node.size)[tuple(key)])
-
-    def operand(self) -> Operand | None:
-        if not self.canvas.unread(self.box):
-            return None
-        node, inner = cropped(self.canvas.node, self.box), self.canvas.form
-        if self.steps:
-            node = Map(lambda pixels: self.form.unwrap(self.seen(inner.wrap(pixels))), [node], Turn(swaps=self.swapped))
-        return Operand(node, self.form)
+from tilestream._transforms.lazy.tensor_view import TensorView
 
 
 class _TensorStandIn(StandIn, type(torch.Tensor)):  # type: ignore[misc]
@@ -111,6 +66,10 @@ class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):  # type: ignore[
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self._view.form.torch_dtype if self._view else self._settled().dtype
 
+    @staticmethod
+    def _showing(view: TensorView, real_type: type) -> "LazyTensor":
+        return LAZY_TYPES[real_type](view)
+
     def as_subclass(self, cls: Any) -> Any:
         if self._view and cls in LAZY_TYPES:
             return LAZY_TYPES[cls](self._view)
@@ -127,8 +86,6 @@ class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):  # type: ignore[
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from tilestream._transforms.lazy import tensor_rules  # its rules make lazy tensors
-
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else name
         first = args[0] if args and isinstance(args[0], LazyTensor) else None
@@ -137,7 +94,7 @@ class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):  # type: ignore[
                 return func(*args, **kwargs)
         call = Call(func, args, kwargs)
         if name != "__set__" and (result := tensor_rules.apply(attribute, call)) is not NotImplemented:
-            return result
+            return new_tensor(result) if isinstance(result, Result) else result
         if first is not None and (name == "__set__" or tensor_rules.in_place(name)):
             return first._changed_by(call, attribute)
         return call.real(attribute)
@@ -183,8 +140,6 @@ def new_tensor(result: Result) -> LazyTensor:
     view = TensorView(Canvas(result.node, result.form, shared=True), result.node.box, result.form)  # type: ignore[arg-type]
     return LAZY_TYPES[type(result.probe)](view)
 
-
-Lazy._faces[TensorForm] = new_tensor
 
 _DESCRIBING = frozenset((
     "size", "dim", "ndimension", "numel", "nelement", "__len__", "element_size", "itemsize", "nbytes", "is_complex",

@@ -1,4 +1,7 @@
-"""Which of torch's operations leave a lazy tensor unread. A rule gives NotImplemented where it does not apply."""
+"""Which of torch's operations leave a lazy tensor unread.
+
+A rule gives the operation's result, a `Result` to make a new lazy tensor of, or NotImplemented if it does not apply.
+"""
 
 import operator
 from collections.abc import Callable
@@ -11,11 +14,11 @@ import torch
 
 from tilestream._read.resize import UNFILTERED
 from tilestream._transforms.lazy import operands
-from tilestream._transforms.lazy.base import Call, Lazy, arithmetic, lazy
+from tilestream._transforms.lazy.image import Call, Lazy, arithmetic
 from tilestream._transforms.lazy.keys import split
 from tilestream._transforms.lazy.operands import Effect, Operand, Result
 from tilestream._transforms.lazy.resize import Resizing
-from tilestream._transforms.lazy.tensor import LAZY_TYPES, LazyTensor, Step, TensorView
+from tilestream._transforms.lazy.tensor_view import TENSOR_TYPES, Step, TensorView
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _ELEMENTWISE = {
@@ -47,7 +50,7 @@ def in_place(name: str) -> bool:
 
 
 def apply(name: str, call: Call) -> Any:
-    if not all(isinstance(image, LazyTensor) for image in call.images) or call.kwargs.get("out") is not None:
+    if not all(isinstance(image, torch.Tensor) for image in call.images) or call.kwargs.get("out") is not None:
         return NotImplemented
     first = call.args[0] if call.args else None
     alone = len(call.images) == 1 and first is call.images[0] and call.args[0]._view
@@ -76,7 +79,7 @@ def _typed(function: Callable[..., Any], images: list[Any]) -> Callable[..., Any
 
 
 def _tensor(result: Result | None) -> Any:
-    return lazy(result) if result and type(result.probe) in LAZY_TYPES else NotImplemented
+    return result if result and type(result.probe) in TENSOR_TYPES else NotImplemented
 
 
 def _computed(call: Call, effect: Effect) -> Any:
@@ -93,7 +96,7 @@ def _computed(call: Call, effect: Effect) -> Any:
 def _change(call: Call, effect: Effect) -> Any:
     """In place. That can wait if it is to all pixels of a canvas, of which every view then sees the new node."""
     tensor, inputs = call.args[0], call.operands()
-    if not isinstance(tensor, LazyTensor) or not inputs or not (view := tensor._view):
+    if not isinstance(tensor, Lazy) or not inputs or not (view := call.args[0]._view):
         return NotImplemented
     canvas, function = view.canvas, call.of_images()
     aliased = any(place[0] is canvas for image in call.images[1:] if (place := image._place()))
@@ -113,39 +116,41 @@ def _change(call: Call, effect: Effect) -> Any:
 def _viewed(tensor: Any, step: Step | None, view: TensorView | None = None) -> Any:
     view = view or tensor._view
     found = step and operands.tried(_typed(step, [tensor]), view.form.wrap(view.form.probe()))
-    if not step or not found or type(found[0]) not in LAZY_TYPES or min(view.size) == 1:
+    if not step or not found or type(found[0]) not in TENSOR_TYPES or min(view.size) == 1:
         return NotImplemented
     probe, form, swaps = found
-    return LAZY_TYPES[type(probe)](replace(view, form=form, steps=(*view.steps, step), swapped=view.swapped != swaps))
+    return tensor._showing(
+        replace(view, form=form, steps=(*view.steps, step), swapped=view.swapped != swaps), type(probe)
+    )
 
 
 def _getitem(call: Call, tensor: Any, key: Any) -> Any:
     view = tensor._view
-    if not (parts := split(key, tensor.shape, view.form.axes)):
+    if not (index := split(key, tensor.shape, view.form.axes)):
         return NotImplemented
-    view = view.cropped(parts.box)
-    if parts.only_crops and tensor.real_type is torch.Tensor:
+    view = view.cropped(index.box)
+    if index.only_crops and tensor.real_type is torch.Tensor:
         return type(tensor)(view)
-    inner, result = Call(operator.getitem, (type(tensor)(view), parts.rest), {}), NotImplemented
-    if parts.keeps_pixels:
-        result = _viewed(tensor, inner.of_images(), view) if parts.gives_view else _computed(inner, Effect.COPIES)
+    inner, result = Call(operator.getitem, (type(tensor)(view), index.rest), {}), NotImplemented
+    if index.keeps_pixels:
+        result = _viewed(tensor, inner.of_images(), view) if index.gives_view else _computed(inner, Effect.COPIES)
     return inner.real("indexing") if result is NotImplemented else result
 
 
 def _setitem(call: Call, tensor: Any, key: Any, value: Any) -> Any:
-    if not (parts := split(key, tensor.shape, tensor._view.form.axes)):
+    if not (index := split(key, tensor.shape, tensor._view.form.axes)):
         return NotImplemented
-    type(tensor)(tensor._view.cropped(parts.box))._real("assignment")[parts.rest] = value
+    type(tensor)(tensor._view.cropped(index.box))._real("assignment")[index.rest] = value
     return None
 
 
-def _on_ghost(call: Call) -> Any:
+def _on_meta(call: Call) -> Any:
     """The call's result, or its error, for a tensor with no pixels."""
-    return call.function(call.args[0]._view.ghost(), *call.args[1:], **call.kwargs)
+    return call.function(call.args[0]._view.meta_tensor(), *call.args[1:], **call.kwargs)
 
 
 def _narrow(call: Call, tensor: Any, dim: int, start: int, length: int) -> Any:
-    _on_ghost(call)
+    _on_meta(call)
     start = start + tensor.shape[dim] if start < 0 else start
     return tensor[(*[slice(None)] * (dim % tensor.ndim), slice(start, start + length))]
 
@@ -158,13 +163,13 @@ def _unbind(call: Call, tensor: Any, dim: int = 0) -> Any:
 
 def _split(call: Call, tensor: Any, *args: Any, dim: int = 0, **kwargs: Any) -> Any:
     dim = args[1] if len(args) > 1 else dim
-    lengths = [piece.shape[dim] for piece in _on_ghost(call)]
+    lengths = [piece.shape[dim] for piece in _on_meta(call)]
     return tuple(tensor.narrow(dim, *span) for span in zip(accumulate(lengths, initial=0), lengths, strict=False))
 
 
 def _expand(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Height and width are given as -1, so that it suits any part of the image."""
-    sides = list(_on_ghost(call).shape)
+    """Height and width are given as -1, so that it suits any box of the image."""
+    sides = list(_on_meta(call).shape)
     for axis in tensor._view.form.axes:
         sides[axis - tensor.ndim] = -1
     return _viewed(tensor, lambda real: real.expand(sides))
@@ -172,12 +177,12 @@ def _expand(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _reshape(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """It can wait if only axes of length one come or go."""
-    old = tensor._view.ghost()
+    old = tensor._view.meta_tensor()
     new = call.function(old, *args, **kwargs)
 
-    def layout(ghost: torch.Tensor) -> tuple[Any, ...]:
-        sides = [pair for pair in zip(ghost.shape, ghost.stride(), strict=True) if pair[0] != 1]
-        return ghost.dtype, ghost.storage_offset(), sides
+    def layout(meta: torch.Tensor) -> tuple[Any, ...]:
+        sides = [pair for pair in zip(meta.shape, meta.stride(), strict=True) if pair[0] != 1]
+        return meta.dtype, meta.storage_offset(), sides
 
     if new is not old and not new._is_view():  # a patch is contiguous where the real crop is not
         return call.real(call.function.__name__).clone()
@@ -189,7 +194,7 @@ def _reshape(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _contiguous(call: Call, tensor: Any, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
-    if tensor._view.ghost().is_contiguous(memory_format=memory_format):
+    if tensor._view.meta_tensor().is_contiguous(memory_format=memory_format):
         return tensor
     return _computed(Call(lambda real: real.clone(memory_format=memory_format).data, (tensor,), {}), Effect.COPIES)
 
@@ -221,13 +226,8 @@ def _pad(call: Call, tensor: Any, pad: Any, mode: str = "constant", value: Any =
     if not operand or mode not in _PADDING or len(pad) != 4 or operand.form.axes != (tensor.ndim - 2, tensor.ndim - 1):
         return NotImplemented
     (left, right, top, bottom), function = map(operator.index, pad), call.function
-    padded = operands.padded(
-        lambda real, width: function(real, [width] * 4, mode, value),
-        operand,
-        (top, bottom, left, right),
-        _PADDING[mode],
-    )
-    return _tensor(padded)
+    sides, method = (top, bottom, left, right), _PADDING[mode]
+    return _tensor(operands.padded(lambda real, n: function(real, [n] * 4, mode, value), operand, sides, method))
 
 
 _OWN_RULES: dict[str, Callable[..., Any]] = {
@@ -243,5 +243,5 @@ _OWN_RULES: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "requires_grad_": lambda call, tensor, requires_grad=True: NotImplemented if requires_grad else tensor,
     **dict.fromkeys(("reshape", "view", "flatten", "squeeze", "as_strided"), _reshape),
-    **dict.fromkeys(("stride", "is_contiguous"), lambda call, *args, **kwargs: _on_ghost(call)),
+    **dict.fromkeys(("stride", "is_contiguous"), lambda call, *args, **kwargs: _on_meta(call)),
 }
