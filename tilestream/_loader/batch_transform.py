@@ -38,8 +38,6 @@ class BatchTransform:
 
 
 class TransformBatches(Stage[Any]):
-    source: Stage[Any]
-
     def __init__(
         self, source: Stage[Any], transform: BatchTransform, epoch: Epoch, device: torch.device | None, scope: Scope
     ) -> None:

@@ -33,7 +33,8 @@ class CropChecks:
         return chain
 
     def _try(self, chain: Chain, sizes: np.ndarray, indices: np.ndarray) -> Boxes:
-        return chain._apply(Boxes.whole(sizes), Draw(hashing.mix(hashing.key("probe"), indices), indices, self._snap))
+        draw = Draw(hashing.mix(hashing.key("probe"), indices), indices, self._snap)
+        return chain._apply(Boxes.whole(sizes), draw)
 
     def _surely_fits(self, chain: Chain) -> bool:
         if chain.custom:

@@ -97,8 +97,6 @@ def mover_for(device: torch.device) -> Mover:
 
 
 class ToDevice(Stage[Any]):
-    source: Stage[Any]
-
     def __init__(self, source: Stage[Any], mover: Mover) -> None:
         self.source, self._mover, self._moving = source, mover, list[Any]()
 

@@ -29,8 +29,6 @@ class OrderedMap(Stage[Any]):
     `prepare` is the last thing that happens to a batch in its thread. `hooks` see it before more work is started.
     """
 
-    source: Stage[Any]
-
     def __init__(
         self,
         source: Stage[Any],

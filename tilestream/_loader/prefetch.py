@@ -169,6 +169,9 @@ class Plan(Stage[Span]):
         self._start += len(plan)
         return Span(plan, ranges, epoch.batch_size, planned_bytes, self._start == epoch.length)
 
+    def close(self) -> None:
+        """It is the first stage, and has no thread."""
+
     def _stop(self, start: int) -> int:
         """A span grows with what came before, up to what the budget allows. Runs of neighbours are kept whole."""
         estimate, window, size = self._planner.sample_bytes, self._epoch.window, self._epoch.batch_size
@@ -196,8 +199,6 @@ class Plan(Stage[Span]):
 class Prefetch(Stage[PrefetchedBatch]):
     """Runs its source in a thread. Close it once the scope is cancelled."""
 
-    source: Stage[Span]
-
     def __init__(self, source: Stage[Span], planner: Planner, ahead: ReadAhead, scope: Scope) -> None:
         self.source, self._planner, self._ahead, self._scope = source, planner, ahead, scope
         self._queue: SimpleQueue[PrefetchedBatch | BaseException | None] = SimpleQueue()
@@ -224,6 +225,7 @@ class Prefetch(Stage[PrefetchedBatch]):
             self._ahead.changed.notify()
         self._thread.join()
         self._readers.shutdown()
+        self.source.close()
         for batch in self._ahead.batches:  # tracebacks of cancelled reads would keep them until garbage is collected
             batch.buffers.clear()
 

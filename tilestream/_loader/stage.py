@@ -9,7 +9,7 @@ T = TypeVar("T")
 class Stage(Iterator[T]):
     """An iterator over one pass, which knows only the stage that it draws from."""
 
-    source: "Stage[Any] | None" = None
+    source: "Stage[Any]"
 
     @property
     def ready(self) -> bool:
@@ -18,5 +18,4 @@ class Stage(Iterator[T]):
 
     def close(self) -> None:
         """End its threads, and those of its source."""
-        if self.source:
-            self.source.close()
+        self.source.close()

@@ -1,4 +1,4 @@
-"""The crops. Each turns `Boxes` into `Boxes` for many images at once, and draws only from the keys it is given."""
+"""The crops. Each changes the `Boxes` of many images at once, and draws only from the keys it is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -69,10 +69,14 @@ def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.from_numpy(np.stack(arrays, out=out))
 
 
+def as_planes(pixels: np.ndarray, mask: bool) -> torch.Tensor:
+    """(height, width, channels) as a contiguous tensor with its channels first, or with none for a mask."""
+    return torch.from_numpy(pixels[..., 0] if mask else pixels.transpose(2, 0, 1)).contiguous()
+
+
 def _tensor_like(item: Any) -> Any:
     if isinstance(item, Image.Image):
-        planes = torch.from_numpy(np.atleast_3d(np.array(item))).permute(2, 0, 1)
-        return (planes[0] if item.info.get("tilestream_mask") else planes).contiguous()
+        return as_planes(np.atleast_3d(np.array(item)), bool(item.info.get("tilestream_mask")))
     if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
         return torch.from_numpy(np.require(item, requirements=["C", "W"]))
     return item
