@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -150,8 +151,8 @@ class LazyImages:
             return True
         steps = (np.arange(_PATCH_GRID) + 0.5) / _PATCH_GRID
         ys, xs = ((a + _PATCH + steps * (b - a - 2 * _PATCH)) // _PATCH * _PATCH for a, b in ((y0, y1), (x0, x1)))
-        boxes = [(y, x, y + _PATCH, x + _PATCH) for y in ys.astype(int).tolist() for x in xs.astype(int).tolist()]
-        patches = [Leaf(leaf.source, Region(box), None) for box in boxes]
+        starts = product(ys.astype(int).tolist(), xs.astype(int).tolist())
+        patches = [Leaf(leaf.source, Region(box.Box(y, x, y + _PATCH, x + _PATCH)), None) for y, x in starts]
         with timed("fetch"):
             planned = self._plan(patches)
         totals = np.append(0, (planned.tiles["end"] - planned.tiles["start"]).cumsum())
