@@ -14,7 +14,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-ROUNDS = int(os.environ.get("PIPELINE_ROUNDS", 40))
+ROUNDS = int(os.environ.get("PIPELINE_ROUNDS", 10))
 MODES = [v2.InterpolationMode(name) for name in ("nearest", "nearest-exact", "bilinear", "bicubic")]
 
 

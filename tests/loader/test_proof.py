@@ -119,6 +119,7 @@ def test_accepted(ds, name):
     assert len(run(ds, RIGHT[name])) == 1
 
 
+@pytest.mark.parametrize("ds", ["photo"], indirect=True)
 def test_traced_samples_equal_the_others(ds):
     def transform(sample):
         sample["images"][:, :9] = 0

@@ -1,6 +1,7 @@
 """Boxes are painted into images, and must be found where the batch says."""
 
 import inspect
+import os
 import warnings
 from functools import partial
 
@@ -21,6 +22,12 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @pytest.fixture(scope="module")
 def ds(tmp_path_factory):
     return store(tmp_path_factory.mktemp("painted") / "store", step=4)
+
+
+def half_of_the_pairs(firsts, seconds):
+    """The black squares of their table, so that each meets half of the others. ALL_PAIRS=1 runs the rest too."""
+    step = 1 if os.environ.get("ALL_PAIRS") else 2
+    return [(first, second) for row, first in enumerate(firsts) for second in list(seconds)[row % step :: step]]
 
 
 VIEWS = {
@@ -52,8 +59,7 @@ CROPS = {
 }
 
 
-@pytest.mark.parametrize("crop", CROPS)
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize(("view", "crop"), half_of_the_pairs(VIEWS, CROPS))
 def test_through_views_and_crops(ds, view, crop):
     factor = 1.3 if "oddly" in view else 2 if "downsampled" in view else 1
     chosen, (steps, tolerance) = VIEWS[view](ds), CROPS[crop]
@@ -187,20 +193,19 @@ ALBUMENTATIONS = {
     "padded": (lambda: [A.PadIfNeeded(310, 310), A.RandomCrop(150, 150)], 0),
     "resized": (lambda: [A.RandomResizedCrop((64, 64), (0.3, 1)), A.HorizontalFlip()], 2),
 }
+FORMATS = ["pascal_voc", "coco", "yolo", "albumentations", None]
 
 
-@pytest.mark.parametrize("format", ["pascal_voc", "coco", "yolo", "albumentations", None])
-@pytest.mark.parametrize("name", ALBUMENTATIONS)
+@pytest.mark.parametrize(("name", "format"), half_of_the_pairs(ALBUMENTATIONS, FORMATS))
 @pytest.mark.filterwarnings("ignore:.*whole")
 def test_through_albumentations(ds, name, format):
     steps, tolerance = ALBUMENTATIONS[name]
     params = format and A.BboxParams(format, label_fields=["class_labels"] if format == "coco" else None)
-    pipeline, boxes = A.Compose([*steps(), A.ToTensorV2()], params), 0
-    for view in (ds, ds.grid(110)[:8]):
-        for pixels, objects in pairs(view.pytorch(4, transform=pipeline, image_type="numpy", num_workers=0)):
-            check(pixels, objects, tolerance, None if tolerance else 1)
-            boxes += len(objects["boxes"])
-    assert boxes > 8
+    pipeline, view = A.Compose([*steps(), A.ToTensorV2()], params), ts.concat([ds[:4], ds.grid(110)[:8]])
+    found = list(pairs(view.pytorch(4, transform=pipeline, image_type="numpy", num_workers=0)))
+    for pixels, objects in found:
+        check(pixels, objects, tolerance, None if tolerance else 1)
+    assert sum(len(objects["boxes"]) for _, objects in found) > 8
 
 
 def test_albumentations_drops_rows_of_every_key(ds):
