@@ -62,11 +62,8 @@ def is_v1(thing: Any) -> bool:
 
 def moves_pixels(step: Any) -> bool:
     """Whether it is a library's step, or a subclass of one, that crops, resizes, pads, flips or warps."""
-    return any(
-        cls.__name__ in _MOVING or (cls.__name__ == "DualTransform" and not _IN_PLACE.search(type(step).__name__))
-        for cls in type(step).__mro__
-        if str(cls.__module__).startswith(_LIBRARIES)
-    )
+    names = {cls.__name__ for cls in type(step).__mro__ if str(cls.__module__).startswith(_LIBRARIES)}
+    return bool(names & _MOVING) or ("DualTransform" in names and not _IN_PLACE.search(type(step).__name__))
 
 
 def resizes(step: Any) -> bool:

@@ -15,15 +15,12 @@ from tilestream._transforms.lazy.graph import placing
 Motion = np.ndarray
 
 STILL = np.eye(3)
-_TURNS = np.array(
-    [
-        placing(1 - 2 * rows, 1 - 2 * columns, rows, columns)[:, [swaps, 1 - swaps, 2]]
-        for swaps, rows, columns in product((0, 1), repeat=3)
-    ]
-)
+_MIRRORS = [placing(1 - 2 * rows, 1 - 2 * columns, rows, columns) for rows, columns in product((0, 1), repeat=2)]
+_TURNS = np.array([*_MIRRORS, *(mirror[:, [1, 0, 2]] for mirror in _MIRRORS)])
 _POINTS = (np.arange(1, 769) * np.array([[0.7548776662], [0.5698402910]])) % 1
 """Spread evenly, and in step with no pattern."""
 _NEIGHBOURS = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]])[..., None]
+_DIAGONALS = np.array([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])[..., None]
 _FIRST_POINTS = 96  # which discard most motions
 _FEWEST_POINTS = 6  # so many must stand out from the rest, since fewer could match by chance
 _FEWEST_EDGES = 100  # between a crop's pixels. One with fewer is found somewhere by chance.
@@ -172,9 +169,7 @@ class MaskChange(Change):
             return False
         known, first = np.unique(ids[_inside(own)], return_index=True)
         pixel = 1.01 / np.minimum(self._size, np.array(self._before.shape[:2])[:, None])
-        near = _at(
-            self._matched, points[:2] + np.array([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])[..., None] * pixel
-        )
+        near = _at(self._matched, points[:2] + _DIAGONALS * pixel)
         places = known.searchsorted(near[..., 0]).clip(max=len(known) - 1)
         differs = (known[places] == near[..., 0]) & (self._results[_inside(own)][first][places] != self._results)
         return bool((differs.all(axis=0) & _inside(points)).sum() >= _FEWEST_POINTS / 2)
@@ -185,9 +180,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 def _at(image: np.ndarray, points: np.ndarray) -> np.ndarray:
-    y, x = (
-        np.floor(points[..., axis, :] * side + 1e-6).astype(np.intp) % side for axis, side in enumerate(image.shape[:2])
-    )
+    y, x = (np.floor(points[..., n, :] * side + 1e-6).astype(np.intp) % side for n, side in enumerate(image.shape[:2]))
     values = image[y, x].astype(float)
     return _finite(values) if image.dtype.kind == "f" else values
 

@@ -91,8 +91,9 @@ class Generators:
         self._known = {id(generator) for generator, _ in _GLOBAL} | {id(np.random.get_bit_generator())}  # type: ignore[attr-defined]
 
     def add(self, things: Iterable[Any]) -> None:
+        classes = tuple(_KINDS)
         for thing in things:
-            if issubclass(type(thing), tuple(_KINDS)) and id(thing) not in self._known and _seedable(thing):
+            if issubclass(type(thing), classes) and id(thing) not in self._known and _seedable(thing):
                 kind = next(kind for cls, kind in _KINDS.items() if isinstance(thing, cls))
                 stream = self._streams.setdefault(pickle.dumps(kind.state(thing)), len(self._streams))
                 self._found.append((thing, kind, stream))

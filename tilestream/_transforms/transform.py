@@ -12,7 +12,6 @@ from torchvision import tv_tensors
 from torchvision.transforms import Compose
 
 from tilestream._common import one_of
-from tilestream._loader.batch import as_tensor
 from tilestream._sampling.crops import Chain
 from tilestream._storage.per_process import PerProcess
 from tilestream._transforms import adapters, objects, stepping
@@ -108,7 +107,8 @@ class Transform:
             things = list(reachable(*self._code))
             found.generators.add(things)
             if not found.searches:
-                found.v1, found.v2 = any(map(adapters.is_v1, things)), any(map(adapters.is_v2, things))
+                kinds = {type(thing): thing for thing in things}.values()
+                found.v1, found.v2 = any(map(adapters.is_v1, kinds)), any(map(adapters.is_v2, kinds))
             found.searches += 1
         return found
 
@@ -134,9 +134,7 @@ class Transform:
     @property
     def may_pad(self) -> bool:
         """Whether it may do more to the first image's frame than resize it."""
-        return any(
-            step is None or (adapters.moves_pixels(step) and not adapters.resizes(step)) for step in self._first_steps
-        )
+        return self.own_code or any(adapters.moves_pixels(it) and not adapters.resizes(it) for it in self._first_steps)
 
     @property
     def own_code(self) -> bool:
@@ -273,15 +271,13 @@ class SampleTransform(Transform):
         """albumentations moves a plain column named "bboxes", which must be in the pixels that it gets."""
         if self.boxed.objects or not self.boxed.plain or "bboxes" not in getattr(self.whole, "processors", ()):
             return
-        advice = "store them as ts.Objects(boxes, labels), which follow every crop"
+        fix = "store them as ts.Objects(boxes, labels), which follow every crop"
         if not (taken := [key for key in self.boxed.plain if key in getattr(self.whole, "available_keys", ())]):
-            raise ValueError(
-                f"albumentations takes boxes as 'bboxes', so it would leave {self.boxed.plain[0]!r} behind; {advice}"
-            )
+            left = self.boxed.plain[0]
+            raise ValueError(f"albumentations takes boxes as 'bboxes', so it would leave {left!r} behind; {fix}")
         if cropped:
-            raise ValueError(
-                f"{taken[0]!r} is a plain column, whose boxes do not follow crop=, windows or downsample; {advice}"
-            )
+            column = f"{taken[0]!r} is a plain column"
+            raise ValueError(f"{column}, whose boxes do not follow crop=, windows or downsample; {fix}")
 
     def take_crop(self, resizes: bool) -> Chain | None:
         """Remove the crops that a pipeline starts with, if they act on every image field, and return them."""
@@ -312,7 +308,8 @@ class SampleTransform(Transform):
         if image_type in ARRAY_TYPES:
             return np.ascontiguousarray(pixels[..., 0] if mask else pixels)
         if image_type == "tensor" or (mask and self._searched(1).v2):
-            return self.tagged(field, as_tensor(pixels, mask).contiguous())
+            planes = pixels[..., 0] if mask else pixels.transpose(2, 0, 1)
+            return self.tagged(field, torch.from_numpy(planes).contiguous())
         if pixels.shape[2] > 4 or (pixels.shape[2] > 1 and pixels.dtype != np.uint8):
             raise TypeError(f"Pillow has no mode for {pixels.shape[2]} channels of {pixels.dtype}")
         image = Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))

@@ -35,6 +35,8 @@ class Watcher:
         """In `moves`, it notes for `stitch` what users' own code does to the first image."""
         self._transform, self._moves = transform, moves if transform.own_code else None
         self._followed = len(transform.image_fields) > 1 or bool(transform.boxed.objects)
+        self._viewed = [*transform.image_fields, *transform.boxed.objects] if transform.several else []
+        """The keys that hold a list of views."""
         self._samples = self._unclear = 0
 
     @property
@@ -78,12 +80,6 @@ class Watcher:
             return [self._row(own, row) for own in value]
         return value[row] if getattr(value, "ndim", isinstance(value, list)) and row < len(value) else None
 
-    @property
-    def _viewed(self) -> list[str]:
-        """The keys that hold a list of views."""
-        transform = self._transform
-        return [*transform.image_fields, *transform.boxed.objects] if transform.several else []
-
     def _views(self, value: Any) -> list[Any]:
         if not self._viewed:
             return [value]
@@ -103,9 +99,8 @@ class Watcher:
         watches = [_Watch(transform, view, self._may_search) for view in self._views(sample)]
 
         def check(result: Any) -> list[str]:
-            found: list[str] = []
-            for watch, view in zip(watches, self._views(result), strict=False):
-                found += watch.left_behind(view, self._moves)
+            views = zip(watches, self._views(result), strict=False)
+            found = [key for watch, view in views for key in watch.left_behind(view, self._moves)]
             for key in (key for key in found if key not in plain):
                 raise left_behind_error(transform.argument, key, key in transform.boxed.objects)
             return found
@@ -133,9 +128,7 @@ def _pixels(image: Any, like: np.ndarray | None = None) -> np.ndarray | None:
     usual = [own for own in layouts if own.shape[2] in (1, 3, 4, like is not None and like.shape[2])]
     if like is None:
         return (usual if min(layouts[0].shape[:2]) <= 4 < layouts[0].shape[2] and usual else layouts)[0]
-    return next(
-        (own for own in layouts if sorted(own.shape[:2]) == sorted(like.shape[:2])), usual[0] if usual else None
-    )
+    return next(iter([own for own in layouts if sorted(own.shape[:2]) == sorted(like.shape[:2])] + usual), None)
 
 
 def _is_image(value: Any) -> bool:
@@ -157,17 +150,17 @@ def _shares(size: Size) -> np.ndarray:
 class _Watched:
     """One image: as it was before users' code ran, which may change it in place, and what has become of it."""
 
-    def __init__(self, image: Any, mask: bool) -> None:
+    def __init__(self, image: Any, mask: bool, may_search: Callable[[], bool]) -> None:
         self._source: SourceNode | None = None
         self._regions: list[tuple[Motion, np.ndarray]] = []
         """The pixels that the code has had, each with their place in the image."""
-        self._kind, self.size = MaskChange if mask else Change, (0, 0)
+        self._kind, self._may_search, self.size = MaskChange if mask else Change, may_search, (0, 0)
         if isinstance(image, Lazy) and (operand := image._operand()):
             self._source = Evaluation((operand.node, Region(operand.node.box))).leaves[0].source
             self._source.reads, self.size, self._start = [], operand.node.size, trace(operand.node, self._source)
         elif (pixels := _pixels(image)) is not None:
             self._regions, self.size = [(STILL, pixels.copy(order="K"))], pixels.shape[:2]
-        self.result_size: Size | None = None
+        self.result_size: Any = None
         self._traced: list[Motion] = []
         self._changes: list[tuple[Motion, Change]] = []
 
@@ -184,12 +177,9 @@ class _Watched:
         if isinstance(result, Lazy):
             read_together([result], None)
             result = result._settled()
-        read = [
-            (own, pixels.reshape(*pixels.shape[:2], -1))
-            for node, box, pixels in reads
-            for own in self._trace(node, box)
-        ]
-        for place, before in self._regions + read:
+        for node, box, pixels in reads:
+            self._regions += [(own, pixels.reshape(*pixels.shape[:2], -1)) for own in self._trace(node, box)]
+        for place, before in self._regions:
             if before.dtype.kind in "biuf" and (after := _pixels(result, before)) is not None:
                 self._changes.append((place, self._kind(before, after)))
                 self.result_size = after.shape[:2]
@@ -199,32 +189,31 @@ class _Watched:
         """Those that are proven to give the result."""
         return self._traced or [place @ own for place, change in self._changes for own in change.motions]
 
-    def search(self, allowed: Callable[[], bool]) -> list[Motion]:
-        if self._changes and not self.motions and allowed():
+    def search(self) -> list[Motion]:
+        if self._changes and not self.motions and self._may_search():
             self._changes[-1][1].search()
         return self.motions
 
-    def rules_out(self, motion: Motion) -> bool:
-        return all(change.rules_out(np.linalg.inv(place) @ motion) for place, change in self._changes if change.motions)
+    def moved(self) -> bool:
+        return self.result_size != self.size or bool(self.search() and not self.allows(STILL, self))
 
     def allows(self, motion: Motion, other: "_Watched") -> bool:
         """Whether it may have moved so, as far as the coarser of the two can show."""
         pixel = 1 / np.minimum(self.size, other.size)[:, None]
         near = any((np.abs((own - motion) @ _CORNERS)[:2] <= _SLACK * pixel).all() for own in self.motions)
-        return near or not self.rules_out(motion)
+        proven = ((place, change) for place, change in self._changes if change.motions)
+        return near or not all(change.rules_out(np.linalg.inv(place) @ motion) for place, change in proven)
 
 
 class _Watch:
     """One view of a sample, from before users' code runs on it."""
 
     def __init__(self, transform: Transform, sample: Mapping[str, Any], may_search: Callable[[], bool]) -> None:
-        self._transform, self._may_search, self._keys = transform, may_search, set(sample)
+        self._transform, self._keys = transform, set(sample)
         names = [name for name in transform.image_fields if name in sample]
-        self._images = {name: _Watched(sample[name], name in transform.masks) for name in names}
+        self._images = {name: _Watched(sample[name], name in transform.masks, may_search) for name in names}
         self._first = next((name for name in transform.pictures if name in sample), next(iter(self._images), ""))
-        given: dict[str, Any] = {
-            key: own.get("boxes") for key in transform.boxed.objects if isinstance(own := sample.get(key), Mapping)
-        }
+        given = {key: it.get("boxes") for key in transform.boxed.objects if isinstance(it := sample.get(key), Mapping)}
         self._boxes = {key: (own, rows.copy()) for key, own in given.items() if (rows := _rows(own)) is not None}
         self._plain = {key: _content(own) for key, own in transform.boxed.plain_in(sample).items()}
 
@@ -234,23 +223,20 @@ class _Watch:
             self._images[name].became(own)
         if not (image := self._images.get(self._first)) or not image.result_size:
             return []
-        if moves and len(motions := image.search(self._may_search)) == 1:
+        if moves and len(motions := image.search()) == 1:
             turn = np.sign(motions[0][:2, :2].round(2))
             moves.turns.add(tuple(turn.flat))
             moves.reframed |= not np.allclose(np.abs(motions[0][:2, :2]), np.abs(turn))
         found = [name for name, own in self._images.items() if own is not image and self._apart(image, own)]
         for key, (given, boxes) in self._boxes.items():
-            own = (
-                {k: v for k, v in result.items() if k == key or k not in self._keys}
-                if isinstance(result, Mapping)
-                else result
-            )
+            others = self._keys - {key}
+            own = {k: v for k, v in result.items() if k not in others} if isinstance(result, Mapping) else result
             if self._boxes_stayed(image, boxes, list(_leaves(own)), given):
                 found.append(key)
         for key, content in self._plain.items():
             now = self._transform.boxed.plain_in(result).get(key) if isinstance(result, Mapping) else None
             places = [own for own in _leaves(result) if not isinstance(own, Lazy)] if now is None else [now]
-            if content and any(_content(own) == content for own in places) and self._moved(image):
+            if content and any(_content(own) == content for own in places) and image.moved():
                 found.append(key)
         return found
 
@@ -271,7 +257,7 @@ class _Watch:
         return found | (dict(zip(masks, flat, strict=True)) if len(masks) == len(flat) else {})
 
     def _apart(self, image: _Watched, other: _Watched) -> bool:
-        if not other.result_size or not (image.search(self._may_search) and other.search(self._may_search)):
+        if not other.result_size or not (image.search() and other.search()):
             return False
         for ours, theirs in product(image.motions, other.motions):
             if image.allows(theirs, other) or other.allows(ours, image):
@@ -280,33 +266,20 @@ class _Watch:
                 return False
         return True
 
-    def _moved(self, image: _Watched) -> bool:
-        return image.result_size != image.size or bool(
-            image.search(self._may_search) and not image.allows(STILL, image)
-        )
-
     def _boxes_stayed(self, image: _Watched, boxes: np.ndarray, leaves: list[Any], given: Any) -> bool:
         """Whether all that may be boxes in the result are the old ones, at most scaled, and those no longer fit."""
         tables = [rows for rows in map(_rows, leaves) if rows is not None]
         scales = [_scale(boxes, rows) for rows in tables]
-        if not scales or any(own is None for own in scales) or not image.result_size:
-            return False
-        if not image.search(self._may_search) or (image.result_size == image.size and image.allows(STILL, image)):
+        if not scales or any(own is None for own in scales) or not (image.search() and image.moved()):
             return False
         corners, frame = boxes[:, [[1, 0], [1, 2], [3, 0], [3, 2]]], np.tile(image.result_size[::-1], 2)
+        # Code that hands the very boxes back has not cut them to a crop, and so has not thought of them.
+        untouched = any(own is given for own in leaves) and (boxes <= np.tile(image.size[::-1], 2)).all()
         for motion, scale in product(image.motions, scales):
             matrix = np.linalg.inv(_shares(image.result_size)) @ np.linalg.inv(motion) @ _shares(image.size)
             points = corners @ matrix[:2, :2].T + matrix[:2, 2]
             moved = np.hstack([points.min(axis=1), points.max(axis=1)])[:, [1, 0, 3, 2]]
-            # Code that hands the very boxes back has not cut them to a crop, and so has not thought of them.
-            for own in [
-                moved.clip(0, frame),
-                *(
-                    []
-                    if any(own is given for own in leaves) and (boxes <= np.tile(image.size[::-1], 2)).all()
-                    else [moved]
-                ),
-            ]:
+            for own in [moved.clip(0, frame)] if untouched else [moved.clip(0, frame), moved]:
                 unit = 1 if np.allclose(scale, 1) else _axis_scales(boxes, own)
                 if np.abs(boxes * unit - own).max() <= _SLACK * max(1, np.abs(matrix[:2, :2]).max()):
                     return False
@@ -324,16 +297,11 @@ def _only_a_margin(image: Motion, other: Motion, slack: float) -> bool:
 
 def _rows(value: Any) -> np.ndarray | None:
     """A table that may hold a box in each row, perhaps beside a label or a score."""
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(row, list | tuple) and len(row) == len(value[0]) for row in value)
-    ):
+    if isinstance(value, list) and all(isinstance(row, list | tuple) and len(row) == len(value[0]) for row in value):
         value = np.array(value) if all(isinstance(own, int | float) for row in value for own in row) else None
-    fits = (
-        _is_image(value) and not isinstance(value, Lazy | Image.Image) and value.ndim == 2 and 4 <= value.shape[1] <= 6
-    )
-    return rows.astype(float) if fits and len(value) and (rows := _array(value)).dtype.kind in "iuf" else None
+    if not _is_image(value) or isinstance(value, Lazy | Image.Image) or value.ndim != 2 or not len(value):
+        return None
+    return rows.astype(float) if 4 <= value.shape[1] <= 6 and (rows := _array(value)).dtype.kind in "iuf" else None
 
 
 def _axis_scales(boxes: np.ndarray, scaled: np.ndarray) -> np.ndarray:

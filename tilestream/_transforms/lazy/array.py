@@ -1,6 +1,5 @@
 """The lazy array of ``image_type="lazy"``. As in h5py and Zarr, a slice of it is a real array, and a copy."""
 
-import copy
 import math
 import operator
 from collections.abc import Iterator
@@ -169,7 +168,7 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
         return self.copy()
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return copy.copy(self)
+        return self.copy()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._real("pickling").__reduce_ex__(protocol)

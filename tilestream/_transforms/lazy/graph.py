@@ -189,9 +189,7 @@ class Turn(NamedTuple):
 class Map(Node):
     """A function that takes each pixel by itself, and so does to a region what it would do to the whole."""
 
-    def __init__(
-        self, function: Callable[..., np.ndarray], inputs: Sequence[Node], turn: Turn, linear: bool = True
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Node], turn: Turn, linear: bool = True) -> None:
         self._function, self._inputs, self._turn = function, inputs, turn
         height, width = inputs[0].size
         self.size = (width, height) if turn.swaps else (height, width)

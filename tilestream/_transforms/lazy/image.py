@@ -124,6 +124,5 @@ def arithmetic(name: str, call: Call) -> Effect:
     if name in ("add", "radd", "sub", "rsub", "subtract", "neg", "negative", "mean", "sum"):
         return Effect.SCALES
     scales = name in ("mul", "rmul", "multiply") or (name in ("div", "divide", "truediv", "true_divide") and first)
-    return (
-        Effect.SCALES if scales and len(call.images) == 1 and not call.kwargs.get("rounding_mode") else Effect.CHANGES
-    )
+    by_constant = len(call.images) == 1 and not call.kwargs.get("rounding_mode")
+    return Effect.SCALES if scales and by_constant else Effect.CHANGES

@@ -82,9 +82,7 @@ def resized(function: Resizer, operand: Operand, resizing: Resizing, fitted: Res
     if min(resizing.size) < 1 or not (found := tried(function, old.wrap(old.arranged(old.probe()[:4, :4])), PROBE)):
         return None
     probe, new, _ = found
-    node: Node = ResizeNode(
-        operand.node, lambda pixels, size: old.unwrap(resize(old.wrap(pixels), size), size), resizing
-    )
+    node: Node = ResizeNode(operand.node, lambda array, size: old.unwrap(resize(old.wrap(array), size), size), resizing)
     if new.rest != old.rest:  # OpenCV drops a single channel's axis
         node = Map(lambda pixels: pixels.reshape(*pixels.shape[:2], *new.rest), [node], Turn())
     return Result(node, new, probe)

@@ -78,8 +78,7 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
     def copy(self) -> Image.Image:
         return self._like(self._canvas.node)
 
-    def __copy__(self) -> Image.Image:
-        return self.copy()
+    __copy__ = copy
 
     def __deepcopy__(self, memo: Any) -> Image.Image:
         return self.copy()
@@ -160,9 +159,8 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
 
     def reduce(self, factor: Any, box: Any = None) -> Image.Image:
         across, down = factor if isinstance(factor, list | tuple) else (factor, factor)
-        whole_blocks = all(
-            isinstance(n, int) and n > 0 and side % n == 0 for n, side in zip((across, down), self.size, strict=True)
-        )
+        whole_blocks = all(isinstance(n, int) and n > 0 for n in (across, down))
+        whole_blocks = whole_blocks and self.width % across == self.height % down == 0
         if box is not None or not whole_blocks or self.mode not in ("L", "RGB", "F"):
             return self._real("reduce").reduce(factor, box)
         resizing = Resizing((self.height // down, self.width // across), "bicubic", separable=False)

@@ -119,9 +119,8 @@ def _viewed(tensor: Any, step: Step | None, view: TensorView | None = None) -> A
     if not step or not found or type(found[0]) not in TENSOR_TYPES or min(view.size) == 1:
         return NotImplemented
     probe, form, swaps = found
-    return tensor._showing(
-        replace(view, form=form, steps=(*view.steps, step), swapped=view.swapped != swaps), type(probe)
-    )
+    view = replace(view, form=form, steps=(*view.steps, step), swapped=view.swapped != swaps)
+    return tensor._showing(view, type(probe))
 
 
 def _getitem(call: Call, tensor: Any, key: Any) -> Any:
