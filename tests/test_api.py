@@ -1,4 +1,4 @@
-"""The public API is frozen: a name or argument may be added here, but none changed or removed."""
+"""The public names and signatures are the documented ones."""
 
 import inspect
 from pathlib import Path

@@ -34,14 +34,12 @@ _OTHER_LOADERS_NAMES = {
     "distributed": "rank and world_size, which it finds by itself under torch.distributed",
     "persistent_workers": "num_workers; workers are always kept",
 }
-_GIVE_WAY_TO_FIELDS = {"update", "to_pandas", "box", "stitch", "downsample"}
-"""Attributes that the first release lacked, so that programs may reach a field by them."""
 
 
 class Dataset:
     """Samples of a store, or a view of some. It reads nothing until asked, and never changes: `update` returns another.
 
-    Each field is an attribute (``ds.images``) and an item (``ds["any column name"]``).
+    Each field is an item (``ds["any column name"]``) and, unless a method has its name, an attribute (``ds.images``).
     """
 
     def __init__(self, view: View) -> None:
@@ -89,11 +87,6 @@ class Dataset:
         if is_single(key):
             return {name: self[name][key] for name in self.fields}
         return Dataset(self._view.select(key))
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in _GIVE_WAY_TO_FIELDS and name in self._view.catalog.fields:
-            return self[name]
-        return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_view" or name.startswith("__"):

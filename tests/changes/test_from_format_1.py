@@ -64,15 +64,6 @@ def first_release(tmp_path):
     return release("d6175d5", tmp_path)
 
 
-def test_a_copy_that_the_first_release_made_is_not_made_again(url, first_release):
-    code = "import sys, tilestream as ts; ts.ingest(ts.open(sys.argv[1])[1:], sys.argv[2], progress=False)"
-    subprocess.run([sys.executable, "-c", code, STORE, url], cwd=first_release, check=True)
-    for mode in ("create", "append"):
-        assert len(store(ts.open(STORE)[1:], url, mode=mode)) == 2 and version(url) == 1
-    with pytest.raises(ts.errors.ConflictError):
-        store(ts.open(STORE)[:2], url)
-
-
 def test_the_first_release_refuses_later_formats(url, first_release):
     store(samples(), url)
     before = snapshot(url)

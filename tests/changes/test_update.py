@@ -265,12 +265,9 @@ def test_generators_are_drawn_in_step_and_let_go_of(url, monkeypatch):
     assert most < 20 and np.array_equal(ds.a[:, 0], range(200)) and np.array_equal(ds.b[:], -ds.a[:])
 
 
-def test_a_field_that_is_named_like_a_new_method_is_still_an_attribute(url):
-    ds = store([{"images": noise(4, 4), "update": 3, "to_pandas": "x"}], url)
-    assert (ds.update[0], ds.to_pandas[0]) == (3, "x")
-    assert ts.Dataset.update(ds, {"update": None}, progress=False).update({}, progress=False).fields[1:] == [
-        "to_pandas"
-    ]
+def test_a_field_that_is_named_like_a_method_is_an_item(url):
+    ds = store([{"images": noise(4, 4), "update": 3}], url)
+    assert ds["update"][0] == 3 and update(ds, {"update": None}).fields == ["images"]
 
 
 def test_an_append_that_lacks_an_added_field_says_what_to_do(ds, url):

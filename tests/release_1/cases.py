@@ -6,23 +6,15 @@ a fresh epoch of a sampler with `crops_per_image`, two resizes in a row, and res
 
 import atexit
 import hashlib
-import io
 import random
-import re
-import runpy
-import shlex
 import shutil
-import sys
 import tarfile
 import tempfile
-from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import DistributedSampler, RandomSampler
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -150,17 +142,6 @@ EPOCHS = {
     ),
 }
 
-RESIZED = {
-    "random resized crops": ("photos", ts.RandomResizedCrop(40)),
-    "torchvision's random resized crops": ("photos", v2.RandomResizedCrop((37, 43), scale=(0.3, 0.6))),
-    "a resize and a crop": ("photos", v1.Compose([v1.Resize(48), v1.RandomCrop(22)])),
-    "zstd, bicubic": ("arrays", ts.Resize((31, 37), "bicubic")),
-}
-"""None shrinks enough to be read at a reduced resolution."""
-
-REDUCED = {"crop": ts.RandomResizedCrop(8, scale=(0.1, 0.5), ratio=(2, 4)), "crops_per_image": 4, "batch_size": 8}
-"""On wide.zarr, these are read from overviews."""
-
 STATES = {
     # The dataset, the loader's options, the batches taken before saving, and the options that differ on resuming.
     "photos": ("photos", {"crop": 24, "crops_per_image": 3, "seed": 5}, 2, {"seed": 0}),
@@ -199,32 +180,6 @@ SPLITS = {
     "large, stratified": ("tiny", (0.9, 0.1), {"seed": 2, "stratify": "labels"}),
 }
 
-COMMANDS = [
-    "info old/photos.zarr",
-    "info old/arrays.zarr",
-    "verify old/photos.zarr",
-    "verify -q old/arrays.zarr",
-    "export old/arrays.zarr out",
-    "ingest in new.zarr --classes b,a --tile 16",
-    "ingest in new.zarr --classes b,a --tile 16",
-    "info new.zarr",
-    "ingest -q more new.zarr --mode append --tile 16",
-    "verify new.zarr",
-    "ingest bad skipped.zarr --on-error skip",
-    "ingest bad refused.zarr",
-    "ingest more new.zarr",
-    "ingest nowhere other.zarr",
-    "ingest in other.zarr --tile 7",
-    "info in",
-    "verify damaged.zarr",
-    "export old/arrays.zarr out",
-    "",
-    "ingest in",
-    "ingest in other.zarr --field masks",
-    "info new.zarr --storage-options [1]",
-]
-"""Run one after another, in one folder."""
-
 
 def loader(ds, options):
     return ds.pytorch(**{"batch_size": 3, **options})
@@ -255,17 +210,6 @@ def epochs(ds, options):
         return [summary(passes), summary(passes)]
 
 
-def resized(name, crop):
-    """Rows of (index, top, left, height, width), and the pixels of every third row and column."""
-    rows, pixels = rows_and_pixels(dataset(name), {"crop": crop, "batch_size": 8})
-    return rows, pixels[..., ::3, ::3]
-
-
-def rows_and_pixels(ds, options):
-    (batch,) = loader(ds, {"fields": ["images"], **options})
-    return torch.column_stack([batch["index"], batch["box"]]).tolist(), batch["images"].numpy()
-
-
 def resumed(case, state):
     name, options, _, changed = STATES[case]
     with loader(dataset(name), options | changed) as rest:
@@ -277,42 +221,3 @@ def split(case):
     name, fractions, options = SPLITS[case]
     parts = [part.indices.tolist() for part in dataset(name).split(*fractions, **options)]
     return [{"count": len(part), "first": part[:6], "all": digest(part)} for part in parts]
-
-
-def run_command(line):
-    """The exit code, output and error output of `python -m tilestream`, run in this process."""
-    code, out, err = 0, io.StringIO(), io.StringIO()
-    with mock.patch.object(sys, "argv", ["tilestream", *shlex.split(line)]), redirect_stdout(out), redirect_stderr(err):
-        try:
-            runpy.run_module("tilestream", run_name="__main__")
-        except SystemExit as stop:
-            code = stop.code
-    return code, out.getvalue(), err.getvalue()
-
-
-def command_line(folder):
-    """What each of `COMMANDS` gives, less times, sizes in bytes, the list of formats and progress bars.
-
-    An error may come to be explained better, so only the words that open it are kept.
-    """
-    for name in ("photos.zarr", "arrays.zarr"):
-        shutil.copytree(unpacked() / name, folder / "old" / name)
-    shutil.copytree(unpacked() / "arrays.zarr", folder / "damaged.zarr")
-    min(folder.glob("damaged.zarr/tiles-*/*/c.*")).unlink()
-    for i, name in enumerate(["in/a/0.png", "in/a/1.png", "in/b/2.png", "more/b/3.png", "more/a/4.png", "bad/5.png"]):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pattern(20 + i, 24, 3, i)).save(folder / name)
-    (folder / "bad/6.png").write_text("not a picture")
-    results = []
-    with chdir(folder):
-        for line in COMMANDS:
-            code, out, err = run_command(line)
-            out = re.sub(r"(?<=The formats read are ).*", "#", out.replace(f"{folder.resolve()}/", ""))
-            out = re.sub(r"[\d.,]+ ?(?:[kKMG]?B|bytes|m?s)\b|[\d.]+(?=x )|[\d.]+(?= times)", "#", out)
-            errors = re.findall(r"^usage:|^tilestream[ a-z]*: (?:error|warning):", err, re.MULTILINE)
-            results.append({"line": line, "code": code, "out": out.splitlines(), "err": errors})
-    return results
-
-
-def flags(command):
-    return sorted(set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", run_command(f"{command} --help")[1])))

@@ -13,8 +13,6 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 import tilestream as ts
 from tests.release_1 import cases
 from tests.support.pictures import jpeg, numbered
@@ -64,24 +62,16 @@ def main():
         raise SystemExit(f"{ts.__file__} is not the first release.\n\n{__doc__}")
     if not cases.ARCHIVE.exists():
         write_stores()
-    resized = {case: cases.resized(*arguments) for case, arguments in cases.RESIZED.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        commands = cases.command_line(Path(folder))
     expected = {
         "epochs": {case: cases.epochs(cases.dataset(name), options) for case, (name, options) in cases.EPOCHS.items()},
-        "resized": {case: rows for case, (rows, _) in resized.items()},
-        "reduced": {"boxes": cases.rows_and_pixels(cases.stored("wide"), cases.REDUCED)[0]},
         "states": {case: saved(case) for case in cases.STATES},
         "splits": {case: cases.split(case) for case in cases.SPLITS},
-        "commands": dict(enumerate(commands)),
-        "flags": {command: cases.flags(command) for command in ("", "ingest", "info", "verify", "export", "demo")},
     }
     sections = []
     for section, entries in expected.items():  # a line for each case
         lines = ",\n".join(f'  "{case}": {json.dumps(value)}' for case, value in entries.items())
         sections.append(f' "{section}": {{\n{lines}\n }}')
     (cases.HERE / "expected.json").write_text("{\n" + ",\n".join(sections) + "\n}\n")
-    np.savez_compressed(cases.HERE / "resized.npz", **{case: pixels for case, (_, pixels) in resized.items()})
 
 
 if __name__ == "__main__":

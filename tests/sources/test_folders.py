@@ -12,7 +12,7 @@ import pytest
 import tifffile
 
 from tests.sources.support import levels, paths, pixels, png, records, values, write, zipped
-from tilestream._ingest.readers import dispatch, faults
+from tilestream._ingest.readers import dispatch
 from tilestream._ingest.sources import fingerprint, open_source
 from tilestream.errors import MissingError, SourceError, StorageError
 
@@ -81,12 +81,12 @@ def test_a_failing_listing_never_gives_a_smaller_dataset(failures, tmp_path, mon
             raise OSError(errno.EIO, "Input/output error")
         return scandir(path)
 
-    monkeypatch.setattr(faults, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr("tilestream._storage.retry.FIRST_PAUSE", 0)
     monkeypatch.setattr(os, "scandir", flaky)
     if failures == 2:
         assert len(records(tmp_path)) == 2
     else:
-        with pytest.raises(StorageError, match=f"{tmp_path}/b/ failed 4 times"):
+        with pytest.raises(StorageError, match=f"{tmp_path}/b/: reading it keeps failing"):
             records(tmp_path)
 
 

@@ -9,7 +9,6 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.sources.support import levels, paths, pixels, png, records, values, write, zipped
-from tilestream._ingest.readers import faults
 from tilestream._ingest.sources import Manifest, open_source
 from tilestream.errors import AccessError, MissingError, SourceError, StorageError
 
@@ -17,8 +16,7 @@ S3_OPTIONS = {"key": "a", "secret": "b", "client_kwargs": {"endpoint_url": "http
 
 
 @pytest.fixture(autouse=True)
-def no_pauses(monkeypatch):
-    monkeypatch.setattr(faults, "PAUSES", (0, 0, 0))
+def no_pauses(monkeypatch, no_backoff):
     monkeypatch.setattr("tilestream._storage.retry.THROTTLED_DEADLINE", 0.1)
 
 

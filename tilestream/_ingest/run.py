@@ -11,7 +11,7 @@ from tilestream._dataset.catalog import Catalog, Member
 from tilestream._dataset.verify import verify, verify_shared_shards
 from tilestream._dataset.view import View
 from tilestream._format.column import Column
-from tilestream._format.manifest import MAX_SAMPLES, Ingested, Snapshot, without_types
+from tilestream._format.manifest import MAX_SAMPLES, Ingested, Snapshot
 from tilestream._format.piece import flatten
 from tilestream._ingest.changes import dropped, new_files, views
 from tilestream._ingest.changes.repack import repack
@@ -43,22 +43,19 @@ class Ingest:
         self._skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         self._can_restart = False
 
-    def run(self, view: View | None, as_samples: Callable[..., Source]) -> str:
-        """Ingest the view, or else the samples, unless the store has them already, and return the report."""
+    def run(self, view: View | None, open_source: Callable[..., Source]) -> str:
+        """Ingest the view, or else the source, unless the store has it already, and return the report."""
+        commit = Commit(self._store)
         try:
-            return self._run(view, as_samples)
+            with commit.writing():  # a rival can also delete what is only being read
+                return self._change(commit, view, open_source)
         except MixedLevels:  # a mask stays small only if its image divides evenly, which shows once it is opened
-            if not self._can_restart:
+            if not self._can_restart or self._options.full_masks:
                 raise
         self._options = replace(self._options, full_masks=True)
-        return self._run(view, as_samples)
+        return self.run(view, open_source)
 
-    def _run(self, view: View | None, as_samples: Callable[..., Source]) -> str:
-        commit = Commit(self._store)
-        with commit.writing():  # a rival can also delete what is only being read
-            return self._change(commit, view, as_samples)
-
-    def _change(self, commit: Commit, view: View | None, as_samples: Callable[..., Source]) -> str:
+    def _change(self, commit: Commit, view: View | None, open_source: Callable[..., Source]) -> str:
         check_destination(self._store, commit.root)
         current = commit.current
         base = current if self._mode.startswith("append") else Snapshot()
@@ -66,7 +63,7 @@ class Ingest:
         stored = base.fields or {
             name: own for name, own in current.fields.items() if (name, self._mode) == ("mask", "create")
         }
-        given = as_samples(stored=stored) if view is None else view
+        given = open_source(stored=stored) if view is None else view
         if isinstance(given, Source) and base.count + (given.count or 0) > MAX_SAMPLES:
             raise ValueError(f"the source has {given.count:,} samples, and a store takes at most {MAX_SAMPLES:,}")
         only_new = None
@@ -83,7 +80,7 @@ class Ingest:
             source = views.as_source(only_new.of_view(given) if only_new else given, self._options, base)
         else:
             source = given
-        if current.fields and not only_new and self._has_already(current, source, as_samples):
+        if current.fields and not only_new and self._is_repeat(current, self._foresee(source)):
             sweep(self._store, current)
             changed = ", with the changes made since" if any(ingest.change for ingest in current.ingests) else ""
             return f"{self._store.url} already holds this source{changed}; nothing was written."
@@ -187,17 +184,6 @@ class Ingest:
     def _catalog(self, manifest: Snapshot) -> Catalog:
         return Catalog([Member.uncached(self._store, manifest)])
 
-    def _has_already(self, current: Snapshot, source: Source, as_samples: Callable[[], Source]) -> bool:
-        if self._is_repeat(current, self._foresee(source)):
-            return True
-        # The first release knew a copy of a view by its pixels, which are worth reading only if it may have made one.
-        early = [ingest.count for ingest in current.ingests if ingest.fingerprint == without_types(ingest.fingerprint)]
-        if source.view is None or self._mode == "overwrite" or len(source.view) not in early:
-            return False
-        samples = as_samples()
-        deque(walk := Walk(samples, self._options, samples.records), maxlen=0)
-        return self._is_repeat(current, walk.fingerprint)
-
     def _foresee(self, source: Source) -> str | None:
         """The fingerprint, if it can be had without using up records that are still to be written."""
         walk = Walk(source, self._options, source.again() if source.again else source.records)
@@ -214,6 +200,7 @@ class Ingest:
             same = [(i.fingerprint, i.mode, i.change) for i in current.ingests] == [(fingerprint, "overwrite", None)]
             return same and self._is_sound(current)
         candidates = current.ingests if self._mode == "append" else current.ingests[:1]
+        # Earlier formats stored only the first parts of a fingerprint.
         earlier = [i for i in candidates if f"{fingerprint}-".startswith(f"{i.fingerprint}-")]
         if earlier and all(ingest.change == "dropped" for ingest in earlier):
             raise ConflictError(

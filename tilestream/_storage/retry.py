@@ -3,6 +3,7 @@
 import math
 import random
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -23,6 +24,9 @@ DEADLINE = 60.0
 THROTTLED_DEADLINE = 180.0
 """The same for a service that asks for less. It has no limit of attempts."""
 LONGEST_RETRY_AFTER = 60.0
+SILENT_SECONDS = 5.0
+"""Of throttling, before a warning."""
+_warned_at = -math.inf
 
 # The module's own generator is seeded for each sample, and drawing from it would change what transforms get.
 _jitter = random.SystemRandom()
@@ -106,14 +110,25 @@ class Backoff:
         return StorageError(f"{self._name}: {fault.verdict} ({attempts} attempts, the last: {fault})")
 
 
+def warn_of_throttling(name: str) -> None:
+    """It may come from a background thread, so no line of the user's is to blame."""
+    message = f"{name} is throttling requests; sending fewer, and trying for {THROTTLED_DEADLINE:.0f} s"
+    warnings.warn_explicit(message, UserWarning, "tilestream", 0)
+
+
 def retrying(name: str, attempt: Callable[[], T]) -> T:
-    """Call `attempt` until it raises no `Transient`."""
-    scope = current_scope()
-    backoff = None
+    """Call `attempt` until it raises no `Transient`. Each throttled caller pauses, so together they ask for less."""
+    global _warned_at
+    scope, backoff, since = current_scope(), None, time.monotonic()
     while True:
         scope.check()
         try:
             return attempt()
+        except Throttled as fault:
+            if (now := time.monotonic()) - since >= SILENT_SECONDS and now - _warned_at > THROTTLED_DEADLINE:
+                _warned_at = now
+                warn_of_throttling(f"the service that holds {name}")
+            pause = (backoff := backoff or Backoff(name, scope)).pause_when_throttled(fault, 0, 0)
         except Transient as fault:
-            backoff = backoff or Backoff(name, scope)
-            scope.cancelled.wait(backoff.pause_after(fault))
+            pause = (backoff := backoff or Backoff(name, scope)).pause_after(fault)
+        scope.cancelled.wait(pause)

@@ -3,18 +3,9 @@
 import asyncio
 import math
 import time
-import warnings
 from collections import deque
 
 from tilestream._storage import retry
-
-SILENT_SECONDS = 5.0
-
-
-def warn_of_throttling(name: str) -> None:
-    """It comes from a background thread, so no line of the user's is to blame."""
-    message = f"{name} is throttling requests; sending fewer, and trying for {retry.THROTTLED_DEADLINE:.0f} s"
-    warnings.warn_explicit(message, UserWarning, "tilestream", 0)
 
 
 class Throttle:
@@ -64,7 +55,7 @@ class Throttle:
         self.refusals, self._refused_at = self.refusals + 1, now
         if again and asked_at > self._narrowed_at:  # those that were under way say nothing about the new width
             self._width, self._narrowed_at = max(min(self._width, self._active) // 2, 1), now
-        if now - self._since > SILENT_SECONDS and not self._warned:
+        if now - self._since > retry.SILENT_SECONDS and not self._warned:
             self._warned = True
-            warn_of_throttling(name)
+            retry.warn_of_throttling(name)
         return now - self._since

@@ -1,70 +1,43 @@
 """Tell a bad file, which may be skipped, from bad storage, which must stop the ingest."""
 
 import errno
-import math
-import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
-from tilestream._storage import throttle
 from tilestream._storage.responses import as_throttled
-from tilestream._storage.retry import THROTTLED_DEADLINE, Backoff, Throttled
-from tilestream._storage.scope import current_scope
-from tilestream.errors import AccessError, SourceError, StorageError, TilestreamError
+from tilestream._storage.retry import Transient, retrying
+from tilestream.errors import AccessError, SourceError, TilestreamError
 
 T = TypeVar("T")
 
-PAUSES = (0.2, 1.0, 3.0)
-"""Seconds between the attempts at one read or listing."""
-
+_ATTEMPTS = 13  # about 4 s of pauses, on top of what the file system tries by itself
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 
 def retried(action: Callable[[], T], name: str, *, remote: bool) -> T:
     """Run a read or a listing. Local ones are retried too: a mounted drive fails with EIO now and then."""
-    pauses, patience = iter(PAUSES), None
-    while True:
+
+    def attempt() -> T:
         try:
             return action()
         except (TilestreamError, MemoryError):
             raise
         except Exception as error:
-            cause = _cause(error)
-            if _absent(cause):
-                raise SourceError(f"{name} does not exist, or is a link to something that does not") from error
-            if _refused(cause):
-                if remote:
-                    message = f"access to {name} was refused ({cause}); check the credentials and storage_options"
-                    raise AccessError(message) from error
-                raise SourceError(f"{name} cannot be read: permission denied") from error
-            if throttled := as_throttled(cause) if remote else None:
-                pause: float | None = (patience := patience or _Patience(name)).pause_after(throttled)
-            else:
-                pause = next(pauses, None)
-            if pause is None:
-                raise StorageError(
-                    f"reading {name} failed {len(PAUSES) + 1} times ({type(cause).__name__}: {cause}); "
-                    "check the drive or the connection and run the same call again"
-                ) from error
-        current_scope().cancelled.wait(pause)
-        current_scope().check()
+            raise _meaning(_cause(error), name, remote) from error
+
+    return retrying(name, attempt)
 
 
-class _Patience:
-    """With a source that throttles. Each reader pauses, so together they ask for less."""
-
-    _warned_at = -math.inf
-
-    def __init__(self, name: str) -> None:
-        self._name, self._backoff, self._since = name, Backoff(name, current_scope()), time.monotonic()
-
-    def pause_after(self, fault: Throttled) -> float:
-        now = time.monotonic()
-        if now - self._since >= throttle.SILENT_SECONDS and now - _Patience._warned_at > THROTTLED_DEADLINE:
-            _Patience._warned_at = now
-            throttle.warn_of_throttling(f"the service that holds {self._name}")
-        return self._backoff.pause_when_throttled(fault, 0, 0)
+def _meaning(error: BaseException, name: str, remote: bool) -> Exception:
+    if _absent(error):
+        return SourceError(f"{name} does not exist, or is a link to something that does not")
+    if _refused(error) and remote:
+        return AccessError(f"access to {name} was refused ({error}); check the credentials and storage_options")
+    if _refused(error):
+        return SourceError(f"{name} cannot be read: permission denied")
+    verdict = "reading it keeps failing; check the drive or the connection and run the same call again"
+    return (remote and as_throttled(error)) or Transient(f"{type(error).__name__}: {error}", verdict, _ATTEMPTS)
 
 
 def _cause(error: BaseException) -> BaseException:
