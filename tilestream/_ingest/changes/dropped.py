@@ -2,7 +2,6 @@
 
 import hashlib
 import posixpath
-import unicodedata
 
 import numpy as np
 
@@ -11,12 +10,13 @@ from tilestream._dataset.columns import ColumnReader
 from tilestream._dataset.view import View
 from tilestream._format.column import Column
 from tilestream._format.piece import Encoded
+from tilestream._ingest.names import composed
 from tilestream._ingest.write.table import TableWriter
 
 
 def spelling(path: str) -> str:
     """The same on every system that a file is copied to."""
-    return posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/"))
+    return posixpath.normpath(composed(path).replace("\\", "/"))
 
 
 def hashed(path: str) -> int:

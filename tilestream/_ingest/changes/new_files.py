@@ -9,12 +9,13 @@ import numpy as np
 from tilestream._common import counted
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
-from tilestream._ingest.changes import dropped, stamps
+from tilestream._ingest.changes import dropped
 from tilestream._ingest.changes.dropped import spelling
-from tilestream._ingest.changes.stamps import REVISED, SOURCE, FileStamp
 from tilestream._ingest.readers.files import File
 from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.sources import sidecars
+from tilestream._ingest.write import stamps
+from tilestream._ingest.write.stamps import REVISED, SOURCE, FileStamp
 from tilestream.errors import SourceError
 
 _WAY_OUT = "pass mode='append' with only the new samples"

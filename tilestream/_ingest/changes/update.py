@@ -16,10 +16,9 @@ from tilestream._format.column import Spans
 from tilestream._format.manifest import Role, Snapshot, StoredField
 from tilestream._format.piece import Encoded
 from tilestream._ingest.annotations import Annotations
-from tilestream._ingest.changes import renaming, stamps
+from tilestream._ingest.changes import renaming
 from tilestream._ingest.changes.new_objects import NewObjects
 from tilestream._ingest.changes.new_values import NewLabels, NewValues
-from tilestream._ingest.changes.stamps import REVISED, SOURCE
 from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.records import Extent, Record
 from tilestream._ingest.schema import classes as schema
@@ -31,13 +30,14 @@ from tilestream._ingest.schema.unmarked_masks import UnmarkedMasks
 from tilestream._ingest.sources import items, sidecars
 from tilestream._ingest.sources.places import Places
 from tilestream._ingest.sources.values import Values
-from tilestream._ingest.write import edits
+from tilestream._ingest.write import edits, stamps
 from tilestream._ingest.write.commit import Commit
 from tilestream._ingest.write.executors import check_executor
 from tilestream._ingest.write.images import ImageCollector
 from tilestream._ingest.write.jobs import Target, Task, divide
 from tilestream._ingest.write.objects import ObjectCollector
 from tilestream._ingest.write.runner import run_jobs
+from tilestream._ingest.write.stamps import REVISED, SOURCE
 from tilestream._ingest.write.tiles import partners
 from tilestream._schema.info import NO_INFO, Info
 from tilestream.errors import SourceError

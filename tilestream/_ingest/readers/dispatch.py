@@ -8,11 +8,12 @@ import numpy as np
 from PIL import Image
 
 from tilestream._common import warn
+from tilestream._ingest.options import Colours
 from tilestream._ingest.readers import arrays, axes, formats, gdal, heif, jpeg2000, npy, pillow, slides
 from tilestream._ingest.readers.colour import fit_channels
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.files import File, LocalCopy
-from tilestream._ingest.readers.masks import Colours, as_mask
+from tilestream._ingest.readers.masks import as_mask
 from tilestream._ingest.readers.rasters import Wanted
 from tilestream._ingest.readers.tiff import picture as tiff
 from tilestream._ingest.records import Picture

@@ -6,13 +6,12 @@ from itertools import product
 
 import numpy as np
 
+from tilestream._ingest.options import Colours
 from tilestream._ingest.readers.rasters import converted
 from tilestream._ingest.records import Picture, Raster
 from tilestream._schema import nodata
 from tilestream.errors import SourceError
 
-Colours = dict[tuple[int, ...], int]
-"""The id of each (r, g, b), (r, g, b, a) or single value (v,)."""
 Table = dict[int, int]
 """The id of each value of one mask."""
 

@@ -1,12 +1,12 @@
 """Giving class labels their ids."""
 
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilestream._format.piece import Encoded, flatten
+from tilestream._ingest.names import composed
 from tilestream._ingest.schema.classes import LabelSchema
 from tilestream._ingest.write.columns import encode_values
 from tilestream.errors import SourceError
@@ -28,7 +28,7 @@ class Classes:
         self._digits = not (declared or self._open_ended) and any(map(_is_number, self.names))
         """Whether a whole number could be a name."""
         self._spellings = {_spelling(name): name for name in existing}
-        self._composed = {_composed(name): name for name in self.names}
+        self._composed = {composed(name): name for name in self.names}
         self._accented: dict[str, str] = {}
         """The class of each name that only writes its accents otherwise, as macOS does."""
         self._seen: set[str] = set()
@@ -53,12 +53,12 @@ class Classes:
             label = self.name_of(int(label), record)
         for name in class_names(label) or ():
             if name not in self._seen and name not in self._accented:
-                if name not in self._known and (same := self._composed.get(_composed(name))):
+                if name not in self._known and (same := self._composed.get(composed(name))):
                     self._accented[name] = same
                     continue
                 self._check(name, record)
                 self._seen.add(name)
-                self._composed.setdefault(_composed(name), name)
+                self._composed.setdefault(composed(name), name)
 
     def _check(self, name: str, record: str) -> None:
         if self._fixed and name not in self._fixed:
@@ -154,10 +154,6 @@ def class_names(label: Any) -> Sequence[str] | None:
 
 def _is_number(name: str) -> bool:
     return name.removeprefix("-").isdecimal()
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
 
 
 def _spelling(name: str) -> str:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tilestream._ingest.names import distinct
+
 
 def classes(source: Any, label_key: Any) -> list[str] | None:
     """The names of whole-number labels."""
@@ -14,21 +16,18 @@ def classes(source: Any, label_key: Any) -> list[str] | None:
         while not hasattr(source, "classes") and hasattr(source, "dataset") and hasattr(source, "indices"):
             source = source.dataset  # torch's Subset
         names = getattr(source if hasattr(source, "classes") else getattr(source, "labels", None), "classes", None)
-    return _distinct(names)
+    return _names(names)
 
 
 def in_arrow(schema: Any) -> dict[str, list[str] | None]:
     """The class names of each column, as Hugging Face leaves them in a Parquet file."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    return {key: _distinct(own.get("names")) for key, own in features.items() if isinstance(own, dict)}
+    return {key: _names(own.get("names")) for key, own in features.items() if isinstance(own, dict)}
 
 
-def _distinct(names: Any) -> list[str] | None:
-    """ImageNet has two classes named "crane", and ids must stay apart."""
-    if not (isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)):
-        return None
-    first = {name: index for index, name in reversed(list(enumerate(names)))}
-    return [name if first[name] == index else f"{name} ({index})" for index, name in enumerate(names)]
+def _names(names: Any) -> list[str] | None:
+    listed = isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)
+    return distinct(names) if listed else None
 
 
 def undecoded(source: Any) -> Any:

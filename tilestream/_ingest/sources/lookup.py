@@ -3,10 +3,10 @@
 import os
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from typing import Any
 
+from tilestream._ingest.names import composed
 from tilestream._ingest.readers.files import File
 from tilestream._ingest.readers.formats import named_as_array, named_as_image
 from tilestream._ingest.sources.places import Places, is_file_url, is_web, protocol, shown
@@ -135,8 +135,3 @@ def _look_up(index: Index, path: str, root: Tree, arrays: bool, folder: str = ""
         ]
     exact = [file for file in files if posixpath.basename(file.path) == name]
     return sorted(exact or files, key=lambda file: file.path)
-
-
-def composed(name: str) -> str:
-    """macOS writes the accents in file names as characters of their own."""
-    return unicodedata.normalize("NFC", name)

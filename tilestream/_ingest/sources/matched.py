@@ -1,11 +1,11 @@
 """Folders whose files belong together by stem: {"images": "img/", "masks": "ann/", "captions": "txt/"}."""
 
 import os
-import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from posixpath import basename, dirname
 from typing import Any
 
 from tilestream._ingest.readers.files import File, Folder
@@ -119,25 +119,28 @@ def _by_stem(field: str, found: FoundFiles, images: list[File], roles: Roles, sk
         candidates += [file for file in arrays if _stem(file.path) not in pictures]
     else:
         # A folder of captions may hold a stray picture, and one of pictures a README.
-        stems = {_stem(_base(image.path)) for image in images} | {_base(image.path) for image in images}
+        stems = {_stem(basename(image.path)) for image in images} | {basename(image.path) for image in images}
         texts = [file for file in others.files if extension(file.path) in _TEXT]
         candidates = max(
-            candidates, texts, arrays, key=lambda files: sum(_stem(_base(file.path)) in stems for file in files)
+            candidates,
+            texts,
+            arrays,
+            key=lambda files: sum(_stem(basename(file.path)) in stems for file in files),
         )
     by_path, by_name = defaultdict(list), defaultdict(list)
     for file in candidates:
         by_path[_stem(file.path)].append(file)
-        by_name[_stem(_base(file.path))].append(file)
+        by_name[_stem(basename(file.path))].append(file)
     # "a.jpg.txt" and "a.txt" in the same sub-folder, and failing those, "a.txt" anywhere.
     exact = [by_path.get(image.path) or by_path.get(_stem(image.path)) for image in images]
     taken = {file.path for files in exact for file in files or ()}
-    folders, theirs = ({posixpath.dirname(file.path) for file in own} for own in (images, candidates))
+    folders, theirs = ({dirname(file.path) for file in own} for own in (images, candidates))
     steps = {step for folder in folders for step in folder.split("/")}
 
     def elsewhere(image: File) -> list[File]:
         """Not if the partners have its own folder too, and never from that of other images or of another split."""
         own = image.name.split("/")[:-1]
-        named = [] if posixpath.dirname(image.path) in theirs else by_name.get(_stem(_base(image.path)), [])
+        named = [] if dirname(image.path) in theirs else by_name.get(_stem(basename(image.path)), [])
         found = [(file, file.path.split("/")[:-1]) for file in named if file.path not in taken]
         return [file for file, at in found if (steps & {*at}) <= {*own} and not other_split(own[-3:], at)]
 
@@ -147,10 +150,10 @@ def _by_stem(field: str, found: FoundFiles, images: list[File], roles: Roles, sk
     skipped += ([file.name, f"{file.name} in {field!r} has no image of the same stem"] for file in unused)
     example = f", which holds names such as {candidates[0].path}" if candidates else ""
     usable = {file.path for file in candidates}
-    unusable = {_base(file.path).partition(".")[0]: file for file in others.files if file.path not in usable}
+    unusable = {basename(file.path).partition(".")[0]: file for file in others.files if file.path not in usable}
 
     def choose(image: File, files: list[File]) -> File | str:
-        if not files and (other := unusable.get(_stem(_base(image.path)))):
+        if not files and (other := unusable.get(_stem(basename(image.path)))):
             return (
                 f"{image.name} has no partner in {field!r}: {other.name} has its stem, but is not of a kind that this "
                 "field takes. Save it as PNG, TIFF or .npy, or like the other files of the field"
@@ -191,10 +194,6 @@ def _read_texts(record: Record) -> Record:
                 if field == "labels" and ("\n" in text or _BOX.match(text)):
                     record.problem = f"{file.name} is not one class name; to keep it as text, rename the key 'labels'"
     return record
-
-
-def _base(path: str) -> str:
-    return path.rpartition("/")[2]
 
 
 def _stem(path: str) -> str:

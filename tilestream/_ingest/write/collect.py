@@ -13,8 +13,6 @@ from tilestream._format.column import Column, Spans
 from tilestream._format.manifest import Role, Snapshot, StoredField
 from tilestream._format.piece import CLASS_KINDS, Encoded
 from tilestream._ingest.annotations import Annotations
-from tilestream._ingest.changes import stamps
-from tilestream._ingest.changes.stamps import REVISED, SOURCE
 from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.records import Extent, Record, Source
 from tilestream._ingest.schema import classes as schema
@@ -24,12 +22,13 @@ from tilestream._ingest.schema.column_types import ColumnTypes, types_of
 from tilestream._ingest.schema.roles import Roles
 from tilestream._ingest.schema.unmarked_masks import UnmarkedMasks
 from tilestream._ingest.sources.annotations.drawn import DrawnMask, mask_classes
-from tilestream._ingest.write import edits
+from tilestream._ingest.write import edits, stamps
 from tilestream._ingest.write.columns import encode_values
 from tilestream._ingest.write.images import ImageCollector
 from tilestream._ingest.write.jobs import Job, Target
 from tilestream._ingest.write.objects import ObjectCollector
 from tilestream._ingest.write.receipt import Receipt
+from tilestream._ingest.write.stamps import REVISED, SOURCE
 from tilestream._ingest.write.table import TableWriter
 from tilestream.errors import SourceError
 

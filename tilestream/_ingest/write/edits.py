@@ -51,7 +51,7 @@ def selected(name: str, stored: StoredField, spans: Spans, reader: TableReader, 
         key: _rearranged(name, key, ColumnReader([(reader, column)]), spans, writer)
         for key, column in stored.columns.items()
     }
-    images = stored.images and _surveyed(stored.images, ColumnReader([(reader, columns["layout"])]))
+    images = stored.images and _remaining(stored.images, ColumnReader([(reader, columns["layout"])]))
     return replace(stored, columns=columns, images=images)
 
 
@@ -73,7 +73,7 @@ def _rearranged(field: str, name: str, reader: ColumnReader, spans: Spans, write
     return column.select(Spans(starts, counts))
 
 
-def _surveyed(images: Images, layouts: ColumnReader) -> Images:
+def _remaining(images: Images, layouts: ColumnReader) -> Images:
     """With the parts and sizes that are left. The stored bytes follow the pixels, since only indexes could tell."""
     used, extremes, pixels = set(), [], 0
     for layout in map(from_column, layouts.blocks()):

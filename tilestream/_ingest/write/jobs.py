@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilestream._common import MB
 from tilestream._ingest.annotations import Annotations
-from tilestream._ingest.options import Options
+from tilestream._ingest.options import Colours, Options
 from tilestream._ingest.records import Record, digest
 from tilestream._storage import Store
 
@@ -42,8 +42,7 @@ class Target(NamedTuple):
     channels: int | None
     mask: bool = False
     mask_dtype: str | None = None
-    colours: dict[tuple[int, ...], int] | None = None
-    """The id of each colour, or of each value (v,), in its masks' files."""
+    colours: Colours | None = None
 
 
 @dataclass

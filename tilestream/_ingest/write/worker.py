@@ -17,9 +17,9 @@ from tilestream._ingest.sources.annotations.drawn import DrawnMask
 from tilestream._ingest.write.jobs import Target, Task
 from tilestream._ingest.write.receipt import Kind, Receipt, Written
 from tilestream._ingest.write.tiles import encode, partners, stored
+from tilestream._ingest.write.tiles.foreground import ForegroundFinder
 from tilestream._ingest.write.tiles.prepare import NOT_RECUT, Prepared, prepare
 from tilestream._ingest.write.tiles.shards import ShardWriter
-from tilestream._ingest.write.tiles.survey import Survey
 from tilestream._schema.info import NO_INFO
 from tilestream._schema.layout import from_column
 from tilestream._storage.scope import current_scope
@@ -146,19 +146,19 @@ class _Writer:
         self, number: int, name: str, picture: Picture, image: Prepared, row: int
     ) -> tuple[Part, np.ndarray | None]:
         """Returns its foreground too, if that is known."""
-        task, side, survey = self._task, size_class(*image.shape[:2]), Survey(picture, image)
+        task, side, finder = self._task, size_class(*image.shape[:2]), ForegroundFinder(picture, image)
         tiling = choose_tiling(image.content.codec, side, task.options.tile, task.options.overviews)
         if isinstance(image.source, JpegTiles):
             tiling = ((1, image.source.side), *tiling[1:])
         part = design_part(f"{task.folder}/field{number}", image.content, side, tiling, task.job.rows)
         try:
-            for level, y_shard, x_shard, tiles in encode.blocks(image, part, survey):
+            for level, y_shard, x_shard, tiles in encode.blocks(image, part, finder):
                 self._shards[name].add(level, row, y_shard, x_shard, tiles)
         except NotRecut:
             self._shards[name].forget(row)
             picture.notes.append(NOT_RECUT)
             return self._write(number, name, picture, prepare(replace(picture, tiles=None), task.options, False), row)
-        return part, survey.patches()
+        return part, finder.patches()
 
     def _enter(self, name: str, part: Part, place: tuple[int, ...], kind: Kind, shown: str) -> None:
         """Put an image in the receipt. `place` is its layout row after the part."""

@@ -12,13 +12,13 @@ import numpy as np
 import tifffile
 
 from tilestream._common import MB, ceil_div
+from tilestream._ingest.parallel import ordered_map
 from tilestream._ingest.readers import limits
 from tilestream._ingest.readers.arrays import MappedFile, from_array
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.tiff.series import Plane, Selection
 from tilestream._ingest.records import Raster, bounds
 from tilestream._ingest.spool import Spool
-from tilestream._ingest.write.tiles.parallel import ordered_map
 from tilestream.errors import SourceError
 
 WHOLE_TILED, WHOLE_STRIPED = 32 * MB, 128 * MB

@@ -8,6 +8,7 @@ import numpy as np
 import yaml
 
 from tilestream._common import counted
+from tilestream._ingest.names import distinct
 from tilestream._ingest.readers.files import File
 from tilestream._ingest.readers.formats import extension
 from tilestream._ingest.sources import lookup
@@ -43,7 +44,7 @@ def parse(file: File, split: str | None) -> Config:
         own = {key.casefold(): value for key, value in content.items()}
         if isinstance(names := own.get("names"), dict):
             names = [names[str(number)] for number in range(len(names))]
-        names = names and _distinct(names.copy())
+        names = names and distinct(list(map(str.strip, names.copy())))
         count, points = int(float(own.get("nc", len(names or ())))), np.array(own.get("kpt_shape", 0), int).prod()
     except (yaml.YAMLError, RecursionError) as error:
         raise SourceError(f"{file.name} is not valid YAML: {' '.join(str(error).split())}") from error
@@ -62,11 +63,6 @@ def parse(file: File, split: str | None) -> Config:
     return Config(file, names, count, int(points), lookup.cleaned(own.get("path")), splits)
 
 
-def _distinct(names: list[str]) -> list[str]:
-    first = {name.strip(): number for number, name in reversed(list(enumerate(names)))}
-    return [name if first[name] == n else f"{name} ({n})" for n, name in enumerate(map(str.strip, names))]
-
-
 def among(files: list[File], split: str | None) -> Config | None:
     """Several must say the same."""
     yamls, lists = [], []
@@ -74,7 +70,7 @@ def among(files: list[File], split: str | None) -> Config | None:
         if extension(file.path) in YAML and re.search(r"(?im)^(names|nc) *:", labelled.text_of(file)):
             yamls.append(parse(file, split))
         elif re.search(r"(?i)(\.names|\.labels|(^|/)classes\.txt)$", file.path):
-            names = _distinct([line for line in labelled.text_of(file).splitlines() if line.strip()])
+            names = distinct([line.strip() for line in labelled.text_of(file).splitlines() if line.strip()])
             lists.append(Config(file, names, len(names)))
     first, *others = [own for own in yamls if own.names] or lists or yamls or [Config()]
     for other in others:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.names import composed
 from tilestream._ingest.readers.files import File
 from tilestream._ingest.records import Record, Source, digest
 from tilestream._ingest.sources import lookup
@@ -173,7 +174,7 @@ def by_case(wanted: list[str], there: Collection[str]) -> list[str | None]:
 
 
 def folded(name: str) -> str:
-    return lookup.composed(name).casefold()
+    return composed(name).casefold()
 
 
 def place(path: str) -> str:

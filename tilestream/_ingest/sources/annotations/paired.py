@@ -5,6 +5,7 @@ from collections import Counter
 
 from tilestream._format.manifest import Categories
 from tilestream._ingest.annotations import Annotations
+from tilestream._ingest.names import composed
 from tilestream._ingest.schema.roles import Roles
 from tilestream._ingest.sources import lookup
 from tilestream._ingest.sources.annotations import coco, labelled
@@ -29,8 +30,8 @@ def objects_for(
         found = (
             with_boxes(source, places, stored_as) if isinstance(source, Manifest) else annotations_of(source, places)
         )
-    paths = [lookup.composed(lookup.cleaned(path)) for path in paths]
-    listed = [lookup.composed(entry.path) for entry in found.entries]
+    paths = [composed(lookup.cleaned(path)) for path in paths]
+    listed = [composed(entry.path) for entry in found.entries]
     entries = dict(zip(listed, found.entries, strict=True))
     stored, theirs = (labelled.grouped(own, posixpath.basename) for own in (set(paths), listed))
     times, chosen = Counter(paths[sample] for sample in samples), []

@@ -13,12 +13,12 @@ from tilestream._codecs.jpeg.splice import one_window
 from tilestream._common import MB, ceil_div
 from tilestream._format import tiles
 from tilestream._format.part import FINEST_REDUCTION, Part
+from tilestream._ingest.parallel import ordered_map
 from tilestream._ingest.records import JpegTiles, Raster
 from tilestream._ingest.spool import scratch
 from tilestream._ingest.write.tiles import lossy
-from tilestream._ingest.write.tiles.parallel import ordered_map
+from tilestream._ingest.write.tiles.foreground import ForegroundFinder
 from tilestream._ingest.write.tiles.prepare import Prepared
-from tilestream._ingest.write.tiles.survey import Survey
 from tilestream._read.reduce import reduce
 from tilestream._schema import nodata
 from tilestream._schema.validity import ALL_VALID, Validity
@@ -65,9 +65,9 @@ class _First(NamedTuple):
             self.shares[place] = np.broadcast_to(shares, reduced.shape).copy()
 
 
-def blocks(image: Prepared, part: Part, survey: Survey | None) -> Iterator[ShardTiles]:
+def blocks(image: Prepared, part: Part, finder: ForegroundFinder | None) -> Iterator[ShardTiles]:
     """Every tile of the image, shard by shard. The source is read once. Raises as `JpegTiles.recut` does."""
-    (height, width, _), cell = image.shape, survey.cell if survey else 0
+    (height, width, _), cell = image.shape, finder.cell if finder else 0
     first: Any = None
     if isinstance(image.source, list):
         yield from _photo_blocks(part, image.source, width)
@@ -77,7 +77,7 @@ def blocks(image: Prepared, part: Part, survey: Survey | None) -> Iterator[Shard
     else:
         first = _First.room_for(image) if part.overviews or cell else None
         stored = 0
-        for block in _level_blocks(image, part, first, survey):
+        for block in _level_blocks(image, part, first, finder):
             stored += sum(map(len, block.tiles.values()))
             yield block
         if part.overviews and part.overviews[0].independent:
@@ -90,8 +90,8 @@ def blocks(image: Prepared, part: Part, survey: Survey | None) -> Iterator[Shard
             )
         else:
             yield from _level_blocks(replace(image, shape=pixels.shape, source=pixels, valid=None), level)
-    if survey and cell:
-        survey.add_means(_reduced(first, cell // FINEST_REDUCTION, image)[:, :])
+    if finder and cell:
+        finder.add_means(_reduced(first, cell // FINEST_REDUCTION, image)[:, :])
     if part.valid and image.valid is not None:
         yield from blocks(Prepared(image.valid.shape, part.valid.content, image.valid), part.valid, None)
 
@@ -105,9 +105,9 @@ def _photo_blocks(level: Part, pieces: list[bytes], width: int) -> Iterator[Shar
 
 
 def _level_blocks(
-    image: Prepared, level: Part, first: _First | None = None, survey: Survey | None = None
+    image: Prepared, level: Part, first: _First | None = None, finder: ForegroundFinder | None = None
 ) -> Iterator[ShardTiles]:
-    """Also fills `first` with the first overview, and shows each block to the survey."""
+    """Also fills `first` with the first overview, and shows each block to the finder."""
     source = image.source
     assert not isinstance(source, list)
 
@@ -133,11 +133,11 @@ def _level_blocks(
         (y_shard, top), (x_shard, left) = (divmod(side.start // level.tile, level.shard_tiles) for side in window)
         across = ceil_div(window[1].stop - window[1].start, level.tile)
         inside = {(top + n // across, left + n % across): data for n, data in enumerate(pieces)}
-        return ShardTiles(level, y_shard, x_shard, inside), survey and survey.look(window, pixels, validity)
+        return ShardTiles(level, y_shard, x_shard, inside), finder and finder.look(window, pixels, validity)
 
     for block, seen in ordered_map(encode, _windows(image, level)):
-        if survey:
-            survey.add(seen)
+        if finder:
+            finder.add(seen)
         yield block
 
 

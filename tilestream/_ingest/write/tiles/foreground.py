@@ -10,10 +10,10 @@ from tilestream._ingest.write.tiles.prepare import Prepared
 from tilestream._schema.validity import Validity
 
 _LARGE = 1 << 26
-"""Pixels from which an image is surveyed whatever it is. A photo is looked at only once a crop aims at it."""
+"""Pixels from which an image always gets its foreground at ingest. A photo gets it once a crop aims at it."""
 
 
-class Survey:
+class ForegroundFinder:
     """It needs either the full-size blocks, or the mean colour of each `cell`."""
 
     def __init__(self, picture: Picture, image: Prepared) -> None:
