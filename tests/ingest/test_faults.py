@@ -119,7 +119,7 @@ def test_a_folder_that_cannot_be_listed_gives_no_smaller_dataset(tmp_path, store
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return scandir(path)
 
-    monkeypatch.setattr("tilestream._ingest.readers.faults.PAUSES", (0, 0))
+    monkeypatch.setattr("tilestream._storage.retry.FIRST_PAUSE", 0)
     monkeypatch.setattr(os, "scandir", failing)
     with pytest.raises(StorageError, match="in/b"):
         ingest(tmp_path / "in", store, on_error="skip")

@@ -104,7 +104,7 @@ def test_resizes_are_those_of_the_smaller_image(pairs, factor, size):
 def test_the_nearest_finer_level_is_read(pairs, factor, level):
     view = pairs[0].downsample(factor)._view
     planned = view.plan("images", np.arange(3), np.tile([0, 0, 8, 8], (3, 1)))
-    assert set(view.catalog.images["images"].facts["reduction"][planned.windows["level"]]) == {level}
+    assert set(view.catalog.images["images"].level_table["reduction"][planned.windows["level"]]) == {level}
 
 
 def test_mpp_brings_each_slide_to_one_scale(slides, tmp_path):

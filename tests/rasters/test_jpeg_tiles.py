@@ -16,7 +16,7 @@ from tests.support.pictures import hwc, jpeg, photo, psnr, same, store, under
 from tilestream._codecs.jpeg import parse
 from tilestream._codecs.jpeg.tile import EOI
 from tilestream._ingest.write.tiles import encode
-from tilestream._read import decode
+from tilestream._codecs.jpeg import codec
 from tilestream.errors import SourceError
 
 PIXELS = photo(700, 1100)
@@ -60,7 +60,7 @@ def test_the_kernel_takes_them_beside_photos(coding, tmp_path, monkeypatch):
     (tmp_path / "b.jpg").write_bytes(jpeg(PIXELS))
     ds = store([jpeg_tiff(tmp_path / "a.tif", PIXELS, 240, coding), tmp_path / "b.jpg"], tmp_path / "store")
     expected = list(ds.images)
-    monkeypatch.setattr(decode, "Splicer", None)
+    monkeypatch.setattr(codec, "Splicer", None)
     (batch,) = ds.pytorch(16, crop=300, crops_per_image=8)
     for image, index, box in zip(batch["images"], batch["index"], batch["box"], strict=True):
         assert np.array_equal(hwc(image), under(expected[index], box))
@@ -182,7 +182,7 @@ def test_one_file_uses_several_threads_and_gives_the_same_store(tmp_path, small_
     monkeypatch.setattr(encode, "_decoded", lambda *given: names.add(threading.get_ident()) or decoded(*given))
     batches = []
     for count in (1, 3):
-        monkeypatch.setattr("tilestream._ingest.write.tiles.parallel.cores", lambda count=count: count)
+        monkeypatch.setattr("tilestream._ingest.parallel.cores", lambda count=count: count)
         names.clear()
         batches.append(list(store(path, tmp_path / str(count)).pytorch(crop=[200, ts.Resize(60)])))
         assert len(names) == count

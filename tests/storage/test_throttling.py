@@ -40,7 +40,7 @@ def test_throttling_has_no_limit_of_attempts(s3, filled, data, no_backoff, fault
 
 
 def test_requests_dwindle_with_one_warning_and_then_all_arrive(s3, filled, data, monkeypatch):
-    monkeypatch.setattr("tilestream._storage.throttle.SILENT_SECONDS", 0.2)
+    monkeypatch.setattr("tilestream._storage.retry.SILENT_SECONDS", 0.2)
     monkeypatch.setattr("tilestream._storage.retry.LONGEST_PAUSE", 0.05)
     s3.proxy.fail(503)
     throttle, found = filled._throttle.get(), []
@@ -86,8 +86,8 @@ def test_time_spent_throttled_leaves_the_retries_for_other_faults(s3, filled, da
 
 @pytest.mark.parametrize("fault", [{"fault": 429}, {"fault": 400, "code": "ThrottlingException"}])
 def test_a_source_that_throttles_is_outlasted_with_one_warning(s3, tmp_path, monkeypatch, no_backoff, fault):
-    monkeypatch.setattr("tilestream._storage.throttle.SILENT_SECONDS", 0)
-    monkeypatch.setattr("tilestream._ingest.readers.faults._Patience._warned_at", -1e9)
+    monkeypatch.setattr("tilestream._storage.retry.SILENT_SECONDS", 0)
+    monkeypatch.setattr("tilestream._storage.retry._warned_at", -1e9)
     options = s3.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}  # only to be quick
     open_store(s3.url, options).write("a.jpg", file := jpeg(photo(16, 16)))
     s3.proxy.fail(**fault, method="GET", match="a.jpg", times=30)
