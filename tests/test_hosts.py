@@ -59,8 +59,8 @@ def test_with_256_open_files_two_loaders_hide_latency_within_them(s3):
     store([np.zeros((300, 300), np.uint8)] * 32, s3)
     code = f"""import resource, tilestream as ts
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-from tilestream._loader import pipeline
-pipeline.midway_wait = lambda counts: 100
+from tilestream._loader import budget
+budget.midway_wait = lambda counts: 100
 ds = ts.open({s3.url!r}, storage_options={s3.options!r})
 loaders = [ds.pytorch(16, transform=lambda s: s["images"][:, :8, :8].sum(), shuffle_buffer_mb=1024) for _ in range(2)]
 print([len(list(loader)) for loader in loaders])"""

@@ -13,10 +13,9 @@ from PIL import Image
 import tilestream as ts
 from tests.rasters.support import CODINGS, aperio, by_gdal, by_openslide, coded_tiff, folder_size, jpeg_tiff, tile_jpeg
 from tests.support.pictures import hwc, jpeg, photo, psnr, same, store, under
-from tilestream._codecs.jpeg import parse
+from tilestream._codecs.jpeg import codec, parse
 from tilestream._codecs.jpeg.tile import EOI
 from tilestream._ingest.write.tiles import encode
-from tilestream._codecs.jpeg import codec
 from tilestream.errors import SourceError
 
 PIXELS = photo(700, 1100)
