@@ -110,6 +110,17 @@ def test_stepping_through_a_pipeline_gives_and_reads_what_a_function_that_calls_
     assert same(stepped, called) and regions == expected and regions
 
 
+@pytest.mark.parametrize("image_type", ["tensor", "pil"])
+def test_a_stock_pipeline_runs_with_nothing_patched(ds, image_type):
+    step, seen = v2.RandomCrop(40), []
+    step.register_forward_pre_hook(lambda *_: seen.append(patches()))
+    pipeline = v2.Compose([FLIP, v2.ToImage(), v2.RandomApply([step], 1), v2.SanitizeBoundingBoxes()])
+    list(ds.pytorch(2, transform=pipeline, image_type=image_type, num_workers=0))
+    list(ds.pytorch(2, crop=64, batch_transform=step))
+    ds.torch_dataset(transform=pipeline, image_type=image_type)[0]
+    assert seen == [set()] * 7
+
+
 @pytest.mark.parametrize(
     "pipeline",
     [

@@ -24,8 +24,7 @@ class BatchTransform:
     def __init__(self, function: Any, builder: SampleBuilder) -> None:
         # A transform of whole samples may bring keys of its own, which only its batches will show.
         keys = list(function) if builder.needed and isinstance(function, Mapping) else builder.keys
-        several = builder.planner.several
-        self.transform = Transform("batch_transform", function, keys, builder.masks, several, builder.boxed)
+        self.transform = Transform("batch_transform", function, builder.schema._replace(keys=keys))
         self.transform.check_pipelines()
         self._watcher, self._builder = Watcher(self.transform, builder.moves), builder
 
@@ -33,7 +32,7 @@ class BatchTransform:
         check = self._watcher.batch(batch)
         batch = _seeded(self.transform, batch, seed, device)
         for key in check(batch):
-            self._builder.cautions.messages.setdefault(key, left_behind.plain_warning("batch_transform", key))
+            self._builder.warnings.messages.setdefault(key, left_behind.plain_warning("batch_transform", key))
         return batch
 
 
@@ -67,13 +66,12 @@ def _seeded(transform: Transform, batch: Any, seed: int, device: torch.device | 
         if not _takes_objects(transform) or not isinstance(batch, dict) or transform.image_fields[0] not in batch:
             return transform(batch)
         images = batch[transform.image_fields[0]]
-        batch |= {key: _on_canvas(batch[key], images) for key in transform.boxed.objects if key in batch}
-        with objects.following_v2():
-            return objects.map_targets(objects.settled, transform(batch))
+        batch |= {key: _on_canvas(batch[key], images) for key in transform.schema.objects if key in batch}
+        return objects.map_targets(objects.settled, transform(batch))
 
 
 def _takes_objects(transform: Transform) -> bool:
-    return bool(transform.boxed.objects and transform.image_fields and transform.whole)
+    return bool(transform.schema.objects and transform.image_fields and transform.whole)
 
 
 def _on_canvas(targets: Any, images: Any) -> Any:

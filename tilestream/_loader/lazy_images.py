@@ -20,12 +20,11 @@ from tilestream._read.read import read_into
 from tilestream._read.resize import UNFILTERED, aliasing
 from tilestream._schema import box
 from tilestream._storage.scope import current_scope, timed
-from tilestream._transforms.lazy import array, picture, tensor  # noqa: F401  (each says which forms it is the face of)
-from tilestream._transforms.lazy.base import lazy
-from tilestream._transforms.lazy.causes import LARGE, Cautions
-from tilestream._transforms.lazy.forms import PROBE, form_of
+from tilestream._transforms.lazy.boundary import lazy
+from tilestream._transforms.lazy.causes import LARGE, PendingWarnings
 from tilestream._transforms.lazy.graph import Leaf, Map, Overviews, Region, SourceNode, Turn
 from tilestream._transforms.lazy.operands import Result
+from tilestream._transforms.lazy.specs import PROBE, spec_of
 
 _MOST_PIXELS_INDEXED = 1 << 26
 _PATCH, _PATCH_GRID = 128, 4
@@ -35,15 +34,15 @@ _DOUBTFUL_DECIBELS = 6  # by so much the first patches can flatter an image
 
 def _lazy_image(source: SourceNode, channels: int, dtype: np.dtype, present: Callable[[np.ndarray], Any]) -> Any:
     probe = present(np.zeros((*PROBE, channels), dtype))
-    if not (found := form_of(probe)):  # it has as many channels as the probe has pixels a side
+    if not (found := spec_of(probe)):  # it has as many channels as the probe has pixels a side
         return None
-    form = found[0]
+    spec = found[0]
 
-    def in_form(pixels: np.ndarray) -> np.ndarray:
-        return pixels.reshape(*pixels.shape[:2], *form.rest).astype(form.dtype, copy=False)
+    def in_spec(pixels: np.ndarray) -> np.ndarray:
+        return pixels.reshape(*pixels.shape[:2], *spec.rest).astype(spec.dtype, copy=False)
 
-    alike = form.rest == (channels,) and form.dtype == dtype
-    return lazy(Result(source if alike else Map(in_form, [source], Turn()), form, probe))
+    alike = spec.rest == (channels,) and spec.dtype == dtype
+    return lazy(Result(source if alike else Map(in_spec, [source], Turn()), spec, probe))
 
 
 class HeldImage:
@@ -68,9 +67,9 @@ class LazyImages:
     """Of one field. `present` makes the image that users' code gets from (height, width, channels) pixels."""
 
     def __init__(
-        self, view: View, planned: BatchPlan, name: str, present: Callable[[np.ndarray], Any], cautions: Cautions
+        self, view: View, planned: BatchPlan, name: str, present: Callable[[np.ndarray], Any], warnings: PendingWarnings
     ) -> None:
-        self._view, self._indices, self._present, self._cautions = view, planned.ids.indices, present, cautions
+        self._view, self._indices, self._present, self._warnings = view, planned.ids.indices, present, warnings
         self._field, self._layout = view.catalog.images[name], planned.layouts[name]
         self._samples, boxes = view.samples(self._indices), view.boxes(name, self._indices, self._layout)
         self._starts, self._sizes = box.starts(boxes), box.sizes(boxes)
@@ -142,7 +141,7 @@ class LazyImages:
         for place in np.flatnonzero((pixels >= LARGE) & (shares >= 0.5)).tolist():
             cause = leaves[place].cause
             if cause and not (self._field.mask and cause.step is not None):  # a mask is resized as it must be
-                self._cautions.whole_read(cause, *sizes[place].tolist())
+                self._warnings.whole_read(cause, *sizes[place].tolist())
 
     def aliases(self, leaf: Leaf, least_psnr: float) -> bool:
         """Judged from a few patches at full size, and from more if those leave a doubt."""

@@ -156,7 +156,7 @@ class Loader:
                 if not start:
                     stats._note_first_batch()
                 if builder.needed or transform:
-                    builder.cautions.warn()
+                    builder.warnings.warn()
                 yield self._as_tuple(batch)
                 del batch
         except KeyboardInterrupt:

@@ -23,10 +23,10 @@ from tilestream._storage.scope import current_scope, timed
 from tilestream._transforms import left_behind, objects, seeding
 from tilestream._transforms.collate import SampleBox, collate
 from tilestream._transforms.lazy import bridges
-from tilestream._transforms.lazy.base import delivered, loaded
-from tilestream._transforms.lazy.causes import LARGE, Cause, Cautions
+from tilestream._transforms.lazy.boundary import delivered, loaded
+from tilestream._transforms.lazy.causes import LARGE, Cause, PendingWarnings
 from tilestream._transforms.lazy.resize import SMALL
-from tilestream._transforms.transform import ARRAY_TYPES, Boxed, SampleTransform, Transform
+from tilestream._transforms.transform import ARRAY_TYPES, SampleSchema, SampleTransform, Transform
 from tilestream._transforms.watch import Watcher
 from tilestream._transforms.workers import WorkerPool
 
@@ -54,20 +54,22 @@ class SampleBuilder:
         fields = choose_fields(view, fields)
         images = {name: field for name, field in view.catalog.images.items() if name in fields}
         self.keys = [batch_key(name) if name in view.catalog.fields else name for name in fields]
-        self.masks = {name: field.mask for name, field in images.items()}
         self.collate_fn = collate_fn
         self.needed = transform is not None or collate_fn is not None
         """Whether users' code runs on samples. If not, a batch is made whole."""
-        self.cautions = Cautions()
-        given, several = {} if transform is None else transform, isinstance(crop, list)
+        self.warnings = PendingWarnings()
+        given = {} if transform is None else transform
         catalog = view.catalog
         columns = [name for name in fields if name in catalog.fields and name not in (*images, *catalog.objects)]
-        self.boxed = Boxed(
+        self.schema = schema = SampleSchema(
+            self.keys,
+            {name: field.mask for name, field in images.items()},
+            isinstance(crop, list),
             [batch_key(name) for name in catalog.objects if name in fields],
             left_behind.plain_boxes(catalog, columns),
             [batch_key(name) for name in columns if catalog.kind(name) in ("json", "mixed")],
         )
-        self._transform = SampleTransform(given, image_type, self.keys, self.masks, several, self.boxed, collate_fn)
+        self._transform = SampleTransform(given, image_type, schema, collate_fn)
         self._transform.check_plain_boxes(cropped=crop is not None or not view.as_stored)
         self._took_crop = False
         self._seen = [name for name in images if transform is None or self._transform.sees(name)]
@@ -79,11 +81,8 @@ class SampleBuilder:
         self._transform.check_pipelines()
         self.moves = Moves() if view.windows is not None else None
         self._watcher = Watcher(self._transform, self.moves)
-        self._collate_watcher = collate_fn and Watcher(
-            Transform(
-                "collate_fn", collate_fn, self.keys, self.masks, several, self.boxed._replace(plain=[], nested=[])
-            )
-        )
+        collating = collate_fn and Transform("collate_fn", collate_fn, schema._replace(plain=[], nested=[]))
+        self._collate_watcher = collating and Watcher(collating)
         lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
         lazy += [name for name in images if self._collate_crops and name not in self._seen]
         self.planner = planner = Planner(view, fields, crop, lazy)
@@ -111,27 +110,21 @@ class SampleBuilder:
 
     def make_in_worker(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
         """With what this process has learnt of users' code."""
-        return self.make(planned, tiles, whole), self.cautions.messages, self.moves
+        return self.make(planned, tiles, whole), self.warnings.messages, self.moves
 
     def preserving(self, with_globals: bool = True) -> AbstractContextManager[None]:
         """For running users' code in the caller's own process."""
         return self._transform.generators.preserved(with_globals)
 
-    def _bridged(self) -> AbstractContextManager[None]:
-        return bridges.installed() if self.planner.lazy else nullcontext()
-
-    def _following(self) -> AbstractContextManager[None]:
-        return objects.following_v2() if self.boxed.objects else nullcontext()
-
     def collate(self, samples: list[Any], ids: SampleIds) -> Any:
         with timed("transform"):
             if self.collate_fn and self._collate_watcher:
                 check = self._collate_watcher.samples(samples)
-                with self._bridged(), self._following():
-                    batch = self.collate_fn(samples)
+                with bridges.installed() if self.planner.lazy else nullcontext():
+                    batch = self._transform.call(self.collate_fn, samples)
                 check(batch)
                 return delivered(batch) if self.planner.lazy else batch
-            batch = collate(samples, self._list_keys, bool(self.boxed.objects))
+            batch = collate(samples, self._list_keys, bool(self.schema.objects))
         if isinstance(batch, dict) and ids.padding is not None:
             batch["padding"] = copied(ids.padding)
         return batch
@@ -144,11 +137,11 @@ class SampleBuilder:
         found = {batch_key(name): [own.each() for own in crops] for name, crops in planned.objects.items()}
         samples = []
         with timed("transform"):
-            with self._bridged():
+            with transform.bridged() if lazy else nullcontext():
                 for row, images in enumerate(self._decoded(planned, tiles)):
                     current_scope().check()
                     traced = self._traceable if self._watcher.wants_trace else []
-                    with named(view, indices[row], transform.advice), bridges.installed() if traced else nullcontext():
+                    with named(view, indices[row], transform.advice), transform.bridged() if traced else nullcontext():
                         sample = self._images(images, lazy, row, traced) | self._values(planned, values, row)
                         sample |= {key: self._objects(crops, planned.sizes[row], row) for key, crops in found.items()}
                         if transform.whole is not None:
@@ -171,16 +164,15 @@ class SampleBuilder:
         return per_crop(self.planner, targets)
 
     def _transformed(self, sample: dict[str, Any]) -> Any:
-        cropped = list(self.boxed.plain_in(sample)) if self._took_crop else []
+        cropped = list(self.schema.plain_boxes(sample)) if self._took_crop else []
         check = self._watcher.sample(sample)
-        with self._following():
-            result = self._transform(sample)
+        result = self._transform(sample)
         for key in (*cropped, *check(result)):
-            self.cautions.messages.setdefault(key, left_behind.plain_warning("transform", key))
-        return objects.map_targets(objects.settled, result) if self.boxed.objects and not self.collate_fn else result
+            self.warnings.messages.setdefault(key, left_behind.plain_warning("transform", key))
+        return objects.map_targets(objects.settled, result) if self.schema.objects and not self.collate_fn else result
 
     def _lazy(self, planned: BatchPlan, name: str) -> LazyImages:
-        return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.cautions)
+        return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.warnings)
 
     def _present(self, name: str, pixels: np.ndarray) -> Any:
         return self._transform.present(name, pixels, self._transform.image_type if name in self._seen else "tensor")
@@ -207,7 +199,7 @@ class SampleBuilder:
         for name in self._whole_arrays:
             height, width, _ = images[name][0].shape
             if height * width >= LARGE:
-                self.cautions.whole_read(_REAL_ARRAYS, height, width)
+                self.warnings.whole_read(_REAL_ARRAYS, height, width)
         return {
             name: lazy[name].image(row)
             if name in lazy
@@ -250,7 +242,7 @@ class CollatedBatch:
         result, messages, moves = self.pool.call(
             *work, describe=lambda: f"{builder.planner.view.describe(int(indices[0]))} among {indices.tolist()}"
         )
-        builder.cautions.messages = messages | builder.cautions.messages
+        builder.warnings.messages = messages | builder.warnings.messages
         if moves and builder.moves:
             builder.moves.update(moves)
         return result

@@ -33,7 +33,7 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
         ids = SampleIds(planner.view.positions(indices), keys)
         with self._builder.preserving(with_globals=False):
             samples = self._builder.samples(planner.plan(ids), reseed=False)
-        self._builder.cautions.warn()
+        self._builder.warnings.warn()
         for sample in samples:
             if isinstance(sample, dict) and isinstance(box := sample.get("box"), SampleBox | list):
                 sample["box"] = torch.tensor(box) if isinstance(box, SampleBox) else list(map(torch.as_tensor, box))

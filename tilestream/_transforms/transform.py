@@ -1,6 +1,6 @@
 """A user's `transform`: how it is called, and in what form it gets its images."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -41,15 +41,21 @@ class _Found:
         self.generators, self.searches, self.calls, self.v1, self.v2 = Generators(), 0, 0, False, False
 
 
-class Boxed(NamedTuple):
-    """The keys of a sample that hold boxes."""
+class SampleSchema(NamedTuple):
+    """What a sample holds, by its keys."""
 
+    keys: list[str]
+    images: dict[str, bool]
+    """Whether each image field is a mask."""
+    several: bool
+    """Whether images and objects are lists of views."""
     objects: list[str]
     plain: list[str]
+    """Columns that look like boxes."""
     nested: list[str]
     """Columns of dicts and lists, which may hold some."""
 
-    def plain_in(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+    def plain_boxes(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """The boxes that are not objects, and so never move."""
         found: dict[str, Any] = {key: nested_boxes(sample.get(key)) for key in self.nested}
         found |= {key: sample.get(key) for key in self.plain}
@@ -62,24 +68,12 @@ class Transform:
 
     image_type = "tensor"
 
-    def __init__(
-        self,
-        argument: str,
-        given: Any,
-        keys: Sequence[str],
-        masks: Mapping[str, bool],
-        several: bool,
-        boxed: Boxed,
-        beside: Any = None,
-    ) -> None:
-        """`masks` says of each image field whether it is one, and `several` whether it holds a list of views.
-
-        `beside` is more of the user's code, which runs with this.
-        """
-        if boxed.objects and masks and adapters.is_albumentations(given):
+    def __init__(self, argument: str, given: Any, schema: SampleSchema, beside: Any = None) -> None:
+        """`beside` is more of the user's code, which runs with this."""
+        keys, masks, several = schema.keys, schema.images, schema.several
+        if schema.objects and masks and adapters.is_albumentations(given):
             given = objects.with_bbox_params(given)
-        self.argument, self.several = argument, several
-        self._code, self._found, self.boxed = (given, beside), PerProcess(_Found), boxed
+        self.argument, self.schema, self._code, self._found = argument, schema, (given, beside), PerProcess(_Found)
         self.image_fields = image_fields = list(masks)
         self.masks = [name for name in masks if masks[name]]
         self.pictures = [name for name in masks if not masks[name]]
@@ -156,11 +150,11 @@ class Transform:
             steps = [step for step in self.steps_on(name) if adapters.moves_pixels(step)]
             steps = [step for step in steps if not type(step).__name__.startswith("Pad")]  # perhaps right and below
             shifting = [step for step in steps if not adapters.resizes(step)]
-            for key in (key for key in [*self.image_fields, *self.boxed.objects] if key != name):
+            for key in (key for key in [*self.image_fields, *self.schema.objects] if key != name):
                 random = any(map(adapters.moves_at_random, shifting)) and None not in self.steps_on(key)
-                moved = name in self.pictures and (steps if key in self.boxed.objects else shifting)
+                moved = name in self.pictures and (steps if key in self.schema.objects else shifting)
                 if random or (moved and key not in self.per_field):
-                    raise left_behind_error(self.argument, key, key in self.boxed.objects)
+                    raise left_behind_error(self.argument, key, key in self.schema.objects)
 
     @cached_property
     def needs_watching(self) -> bool:
@@ -185,7 +179,7 @@ class Transform:
         return tensor.as_subclass(tv_tensors.Image) if self.whole is not None and len(self.pictures) > 1 else tensor
 
     def __call__(self, sample: dict[str, Any]) -> Any:
-        viewed = [*self.image_fields, *self.boxed.objects]
+        viewed = [*self.image_fields, *self.schema.objects]
         if self.whole is None:
             result = {**sample, **{name: self._on_field(name, sample[name]) for name in self.per_field}}
         elif self._by_view and isinstance(sample, Mapping) and (names := [n for n in viewed if n in sample]):
@@ -201,7 +195,7 @@ class Transform:
 
     def call(self, function: Any, value: Any, with_objects: bool = True) -> Any:
         """Every call of users' code is made here. `with_objects` is false if the value has lost their image."""
-        with_objects &= bool(self.boxed.objects)
+        with_objects &= bool(self.schema.objects)
         lazy = any(isinstance(own, Lazy) for own in (value.values() if type(value) is dict else [value]))
         return stepping.run(function, value, with_objects=with_objects) if with_objects or lazy else function(value)
 
@@ -233,11 +227,11 @@ class Transform:
         names |= {name: name for name in columns if name in getattr(pipeline, "available_keys", ())}
         if left_out := [name for name in self.image_fields if name not in names]:
             raise ValueError(f"albumentations would leave {left_out} behind; name them in its additional_targets")
-        if not self.boxed.objects:
+        if not self.schema.objects:
             result = _augmented(pipeline, {target: sample[name] for name, target in names.items()})
             return {**sample, **{name: result[target] for name, target in names.items()}}
         first = self.image_fields[0]
-        targets = {key: sample[key] for key in self.boxed.objects}
+        targets = {key: sample[key] for key in self.schema.objects}
         boxes = objects.AlbumentationsBoxes(pipeline, targets, size_of(sample[first]))
         names = {name: target for name, target in names.items() if target not in boxes.arguments}
         with boxes.watching():
@@ -247,17 +241,8 @@ class Transform:
 
 
 class SampleTransform(Transform):
-    def __init__(
-        self,
-        given: Any,
-        image_type: str,
-        keys: Sequence[str],
-        masks: Mapping[str, bool],
-        several: bool,
-        boxed: Boxed,
-        collate_fn: Any,
-    ) -> None:
-        super().__init__("transform", given, keys, masks, several, boxed, collate_fn)
+    def __init__(self, given: Any, image_type: str, schema: SampleSchema, collate_fn: Any) -> None:
+        super().__init__("transform", given, schema, collate_fn)
         self.image_type = one_of("image_type", image_type, IMAGE_TYPES)
         for function in self.functions:
             first = next(iter(adapters.steps_of(function)), None)
@@ -269,11 +254,11 @@ class SampleTransform(Transform):
 
     def check_plain_boxes(self, cropped: bool) -> None:
         """albumentations moves a plain column named "bboxes", which must be in the pixels that it gets."""
-        if self.boxed.objects or not self.boxed.plain or "bboxes" not in getattr(self.whole, "processors", ()):
+        if self.schema.objects or not self.schema.plain or "bboxes" not in getattr(self.whole, "processors", ()):
             return
         fix = "store them as ts.Objects(boxes, labels), which follow every crop"
-        if not (taken := [key for key in self.boxed.plain if key in getattr(self.whole, "available_keys", ())]):
-            left = self.boxed.plain[0]
+        if not (taken := [key for key in self.schema.plain if key in getattr(self.whole, "available_keys", ())]):
+            left = self.schema.plain[0]
             raise ValueError(f"albumentations takes boxes as 'bboxes', so it would leave {left!r} behind; {fix}")
         if cropped:
             column = f"{taken[0]!r} is a plain column"

@@ -34,8 +34,8 @@ class Watcher:
     def __init__(self, transform: Transform, moves: Moves | None = None) -> None:
         """In `moves`, it notes for `stitch` what users' own code does to the first image."""
         self._transform, self._moves = transform, moves if transform.own_code else None
-        self._followed = len(transform.image_fields) > 1 or bool(transform.boxed.objects)
-        self._viewed = [*transform.image_fields, *transform.boxed.objects] if transform.several else []
+        self._followed = len(transform.image_fields) > 1 or bool(transform.schema.objects)
+        self._viewed = [*transform.image_fields, *transform.schema.objects] if transform.schema.several else []
         """The keys that hold a list of views."""
         self._samples = self._unclear = 0
 
@@ -64,8 +64,9 @@ class Watcher:
         """After the first samples, one row of some batches: on a device, each look is a wait."""
         transform = self._transform
         images = batch.get(next(iter(transform.image_fields), None)) if isinstance(batch, Mapping) else None
-        images = images[0] if transform.several and isinstance(images, list) and images else images
-        if not isinstance(images, torch.Tensor | list) or not (self._followed or any(transform.boxed) or self._moves):
+        images = images[0] if transform.schema.several and isinstance(images, list) and images else images
+        boxes = transform.schema.plain or transform.schema.nested
+        if not isinstance(images, torch.Tensor | list) or not (self._followed or boxes or self._moves):
             return _unwatched
         self._samples += 1
         rows = min(len(images), max(_FIRST_SAMPLES - self._samples + 1, self._samples % _THEN_EVERY == 0))
@@ -92,7 +93,7 @@ class Watcher:
 
     def _watch(self, sample: Mapping[str, Any]) -> Check:
         transform = self._transform
-        plain = list(transform.boxed.plain_in(sample))
+        plain = list(transform.schema.plain_boxes(sample))
         if not transform.needs_watching or not (plain or self._followed or self._moves):
             taken = getattr(transform.whole, "available_keys", ())
             return lambda result: [key for key in plain if transform.moves and key not in taken]
@@ -102,7 +103,7 @@ class Watcher:
             views = zip(watches, self._views(result), strict=False)
             found = [key for watch, view in views for key in watch.left_behind(view, self._moves)]
             for key in (key for key in found if key not in plain):
-                raise left_behind_error(transform.argument, key, key in transform.boxed.objects)
+                raise left_behind_error(transform.argument, key, key in transform.schema.objects)
             return found
 
         return check
@@ -213,9 +214,9 @@ class _Watch:
         names = [name for name in transform.image_fields if name in sample]
         self._images = {name: _Watched(sample[name], name in transform.masks, may_search) for name in names}
         self._first = next((name for name in transform.pictures if name in sample), next(iter(self._images), ""))
-        given = {key: it.get("boxes") for key in transform.boxed.objects if isinstance(it := sample.get(key), Mapping)}
+        given = {key: it.get("boxes") for key in transform.schema.objects if isinstance(it := sample.get(key), Mapping)}
         self._boxes = {key: (own, rows.copy()) for key, own in given.items() if (rows := _rows(own)) is not None}
-        self._plain = {key: _content(own) for key, own in transform.boxed.plain_in(sample).items()}
+        self._plain = {key: _content(own) for key, own in transform.schema.plain_boxes(sample).items()}
 
     def left_behind(self, result: Any, moves: Moves | None) -> list[str]:
         """The keys that are in the result, and no longer lie on its first image."""
@@ -234,7 +235,7 @@ class _Watch:
             if self._boxes_stayed(image, boxes, list(_leaves(own)), given):
                 found.append(key)
         for key, content in self._plain.items():
-            now = self._transform.boxed.plain_in(result).get(key) if isinstance(result, Mapping) else None
+            now = self._transform.schema.plain_boxes(result).get(key) if isinstance(result, Mapping) else None
             places = [own for own in _leaves(result) if not isinstance(own, Lazy)] if now is None else [now]
             if content and any(_content(own) == content for own in places) and image.moved():
                 found.append(key)

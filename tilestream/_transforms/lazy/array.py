@@ -9,11 +9,11 @@ import numpy as np
 
 from tilestream._schema.box import Box
 from tilestream._transforms.lazy.canvas import Canvas
-from tilestream._transforms.lazy.forms import ArrayForm
 from tilestream._transforms.lazy.graph import cropped
 from tilestream._transforms.lazy.image import Call, Lazy, arithmetic
 from tilestream._transforms.lazy.keys import split
 from tilestream._transforms.lazy.operands import Effect, Operand, Result
+from tilestream._transforms.lazy.specs import ArraySpec
 
 _EFFECTS = {
     **dict.fromkeys(("flip", "fliplr", "flipud", "rot90"), Effect.MOVES),
@@ -30,7 +30,7 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
     __class__ = np.ndarray  # type: ignore[assignment]
 
     def __init__(self, result: Result, slices_wait: bool = False) -> None:
-        self._canvas, self._array = Canvas(result.node, result.form), None
+        self._canvas, self._array = Canvas(result.node, result.spec), None
         self._slices_wait = slices_wait
         """Whether its slices are lazy too, as inside albumentations."""
         self._next_row: int | None = None
@@ -39,15 +39,15 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
         return (self._canvas, self._canvas.node.box) if self._array is None else None
 
     def _operand(self) -> Operand | None:
-        return Operand(self._canvas.node, self._canvas.form) if self._array is None else None
+        return Operand(self._canvas.node, self._canvas.spec) if self._array is None else None
 
     def _settled(self) -> Any:
         if self._array is None:
-            self._array = self._canvas.form.wrap(self._canvas.pixels(self._canvas.node.box))
+            self._array = self._canvas.spec.wrap(self._canvas.pixels(self._canvas.node.box))
         return self._array
 
     def _with_slices(self, waiting: bool) -> "LazyArray":
-        twin = LazyArray(Result(self._canvas.node, self._canvas.form, None), waiting)
+        twin = LazyArray(Result(self._canvas.node, self._canvas.spec, None), waiting)
         twin._array = self._array
         return twin
 
@@ -57,16 +57,16 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
     def _applied(self, call: Call, name: str, effect: Effect | None) -> Any:
         copies = call.kwargs.get("out") is None and not (name == "nan_to_num" and call.kwargs.get("copy") is False)
         result = call.deferred(effect) if effect and copies else None
-        return self._derived(result) if result and type(result.form) is ArrayForm else call.real(name)
+        return self._derived(result) if result and type(result.spec) is ArraySpec else call.real(name)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        form: Any = self._canvas.form
-        return form.shape(self._canvas.node.size)
+        spec: Any = self._canvas.spec
+        return spec.shape(self._canvas.node.size)
 
     @property
     def dtype(self) -> np.dtype:
-        return self._canvas.form.dtype
+        return self._canvas.spec.dtype
 
     @property
     def ndim(self) -> int:
@@ -91,14 +91,14 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
         return f"<lazy array: {self.shape} {self.dtype}>"
 
     def __getitem__(self, key: Any) -> Any:
-        form: Any = self._canvas.form
-        if type(key) is int and form.axes[0] == 0:
+        spec: Any = self._canvas.spec
+        if type(key) is int and spec.axes[0] == 0:
             if key == self._next_row:  # as torch.as_tensor does, which would read each tile again for every row
                 self._real("iteration")
             self._next_row = key + 1
-        if self._array is not None or not (index := split(key, self.shape, form.axes)):
+        if self._array is not None or not (index := split(key, self.shape, spec.axes)):
             return np.array(Call(operator.getitem, (self, key), {}).real("indexing"))[()]
-        window = self._derived(Result(cropped(self._canvas.node, index.box), form, None))
+        window = self._derived(Result(cropped(self._canvas.node, index.box), spec, None))
         if self._slices_wait and index.only_crops:
             return window
         call = Call(operator.getitem, (window, index.rest), {})
@@ -116,7 +116,7 @@ class LazyArray(Lazy, np.lib.mixins.NDArrayOperatorsMixin):
 
     def _changed(self, call: Call, effect: Effect) -> bool:
         if result := call.deferred(effect):
-            self._canvas = Canvas(result.node, result.form)
+            self._canvas = Canvas(result.node, result.spec)
         return bool(result)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:

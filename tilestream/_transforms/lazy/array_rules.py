@@ -13,7 +13,7 @@ import numpy as np
 from tilestream._read.resize import UNFILTERED
 from tilestream._transforms.lazy import operands
 from tilestream._transforms.lazy.array import LazyArray
-from tilestream._transforms.lazy.base import lazy, loaded
+from tilestream._transforms.lazy.boundary import lazy, loaded
 from tilestream._transforms.lazy.causes import Cause
 from tilestream._transforms.lazy.image import Call
 from tilestream._transforms.lazy.operands import Effect
@@ -93,7 +93,7 @@ def cv2_border(
 
 def _rows_first(array: Any) -> bool:
     operand = isinstance(array, LazyArray) and array._operand()
-    return bool(operand) and operand.form.axes == (0, 1)  # type: ignore[union-attr]
+    return bool(operand) and operand.spec.axes == (0, 1)  # type: ignore[union-attr]
 
 
 @contextmanager

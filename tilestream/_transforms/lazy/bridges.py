@@ -14,7 +14,7 @@ import numpy as np
 
 from tilestream._transforms.lazy import array_rules, operands
 from tilestream._transforms.lazy.array import LazyArray
-from tilestream._transforms.lazy.base import lazy
+from tilestream._transforms.lazy.boundary import lazy
 from tilestream._transforms.lazy.image import Call
 from tilestream._transforms.lazy.operands import Effect, Result
 from tilestream._transforms.lazy.picture import LazyPicture
@@ -32,7 +32,7 @@ def copying(call: Call, *args: Any, **kwargs: Any) -> Any:
 def to_picture(call: Call, *args: Any, **kwargs: Any) -> Any:
     """Floats are cut down to whole numbers on the way."""
     operand = call.images[0]._operand()
-    return operand and call.deferred(Effect.CHANGES if operand.form.dtype.kind == "f" else Effect.COPIES)
+    return operand and call.deferred(Effect.CHANGES if operand.spec.dtype.kind == "f" else Effect.COPIES)
 
 
 def to_tensor_unless_one(call: Call, inpt: Any, *args: Any) -> Any:

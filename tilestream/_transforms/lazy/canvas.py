@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilestream._schema.box import Box
-from tilestream._transforms.lazy.forms import ImageForm
 from tilestream._transforms.lazy.graph import Node
 from tilestream._transforms.lazy.resize import SMALL
+from tilestream._transforms.lazy.specs import ImageSpec
 
 _MOST_PATCHES = 256
 _LARGEST_MERGED = 1 << 26
@@ -20,9 +20,9 @@ class Canvas:
     While users' code runs, patches never overlap: a box that overlaps some replaces them with one that covers all.
     """
 
-    def __init__(self, node: Node, form: ImageForm, shared: bool = False) -> None:
+    def __init__(self, node: Node, spec: ImageSpec, shared: bool = False) -> None:
         """`shared` says that users' code gets views of the patches, and so can change them."""
-        self.node, self.form, self._shared = node, form, shared
+        self.node, self.spec, self._shared = node, spec, shared
         self.patches: dict[Box, np.ndarray] = {}
         self._as_read: dict[Box, np.ndarray] = {}
 
@@ -41,7 +41,7 @@ class Canvas:
 
     def keep(self, box: Box, pixels: np.ndarray, final: bool) -> None:
         """`final` says that no users' code will run on it any more, so that patches may overlap."""
-        pixels = self.form.arranged(pixels)
+        pixels = self.spec.arranged(pixels)
         if self._shared and not final and math.prod(pixels.shape[:2]) <= SMALL:
             self._as_read[box] = pixels.copy(order="K")
         for patch in [patch for patch in self.patches if _holds(box, patch)]:

@@ -17,7 +17,7 @@ class Cause(NamedTuple):
     """The pipeline's step, if it is no longer running when the pixels are read."""
 
 
-class Cautions:
+class PendingWarnings:
     """A loader's warnings, one of each kind. They are noted wherever users' code runs, and given in the caller."""
 
     def __init__(self) -> None:

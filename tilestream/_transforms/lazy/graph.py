@@ -36,7 +36,7 @@ class Region(NamedTuple):
 
     @property
     def delivered(self) -> Size:
-        return self.size or Box(*self.box).size
+        return self.size or self.box.size
 
 
 class Overviews(Enum):

@@ -10,9 +10,9 @@ import torch
 from tilestream._schema.box import Box
 from tilestream._transforms.lazy.canvas import Canvas
 from tilestream._transforms.lazy.causes import Cause
-from tilestream._transforms.lazy.forms import PROBE
 from tilestream._transforms.lazy.graph import Region, evaluate
 from tilestream._transforms.lazy.operands import Effect, Operand, Result, per_pixel
+from tilestream._transforms.lazy.specs import PROBE
 from tilestream._transforms.nested import leaves_of, map_nested
 
 _LARGEST_CONSTANT = 1 << 16

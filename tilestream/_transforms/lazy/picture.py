@@ -10,11 +10,11 @@ from PIL import Image
 from tilestream._schema.box import Box
 from tilestream._transforms.lazy import operands
 from tilestream._transforms.lazy.canvas import Canvas
-from tilestream._transforms.lazy.forms import PictureForm
 from tilestream._transforms.lazy.graph import Size, cropped
 from tilestream._transforms.lazy.image import Call, Lazy, StandIn
 from tilestream._transforms.lazy.operands import Effect, Operand, Result
 from tilestream._transforms.lazy.resize import Resizing
+from tilestream._transforms.lazy.specs import PictureSpec
 
 _LINEAR_MODES = ("L", "LA", "RGB", "RGBA", "F")
 _METHODS = {"box": "bicubic"} | {name: name for name in ("nearest", "bilinear", "bicubic", "lanczos", "hamming")}
@@ -27,7 +27,7 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
 
     def __init__(self, result: Result) -> None:
         Image.Image.__init__(self)
-        self._canvas, self._probe = Canvas(result.node, result.form), result.probe
+        self._canvas, self._probe = Canvas(result.node, result.spec), result.probe
         self._mode, self._size = result.probe.mode, result.node.size[::-1]
         self.info, self.palette = result.probe.info, result.probe.palette
 
@@ -36,10 +36,10 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
 
     def _operand(self) -> Operand:
         self._probe.info, self._probe.palette = self.info, self.palette  # the user may have replaced them
-        return Operand(self._canvas.node, PictureForm(self._probe))
+        return Operand(self._canvas.node, PictureSpec(self._probe))
 
     def _settled(self) -> Image.Image:
-        real = self._operand().form.wrap(self._canvas.pixels(self._canvas.node.box))
+        real = self._operand().spec.wrap(self._canvas.pixels(self._canvas.node.box))
         real.load()
         self.palette, self.im = real.palette, real.im
         return self
@@ -68,8 +68,8 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
         return self._real("pickling").__reduce_ex__(protocol)
 
     def _like(self, node: Any) -> "LazyPicture":
-        form = self._operand().form
-        return LazyPicture(Result(node, form, form.wrap(form.probe())))
+        spec = self._operand().spec
+        return LazyPicture(Result(node, spec, spec.wrap(spec.probe())))
 
     def _per_pixel(self, name: str, effect: Effect | None, *args: Any, **kwargs: Any) -> Any:
         call = Call(getattr(Image.Image, name), (self, *args), kwargs)

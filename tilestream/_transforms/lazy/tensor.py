@@ -32,7 +32,7 @@ class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):  # type: ignore[
 
     def __new__(cls, view: TensorView) -> "LazyTensor":
         make: Any = torch.Tensor._make_wrapper_subclass
-        tensor = make(cls, view.form.shape(view.size), dtype=view.form.torch_dtype, device="cpu")
+        tensor = make(cls, view.spec.shape(view.size), dtype=view.spec.torch_dtype, device="cpu")
         tensor._view = view
         return tensor
 
@@ -47,7 +47,7 @@ class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):  # type: ignore[
 
     def _settled(self) -> torch.Tensor:
         if view := self._view:
-            tensor = view.seen(view.canvas.form.wrap(view.canvas.pixels(view.box)))
+            tensor = view.seen(view.canvas.spec.wrap(view.canvas.pixels(view.box)))
             return tensor if self.real_type is torch.Tensor else tensor.as_subclass(self.real_type)
         if self._own is None:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
@@ -56,15 +56,15 @@ class LazyTensor(Lazy, torch.Tensor, metaclass=_TensorStandIn):  # type: ignore[
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self._view.form.shape(self._view.size)) if self._view else self._settled().shape
+        return torch.Size(self._view.spec.shape(self._view.size)) if self._view else self._settled().shape
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
-        return len(self._view.form.rest) + 2 if self._view else self._settled().ndim
+        return len(self._view.spec.rest) + 2 if self._view else self._settled().ndim
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self._view.form.torch_dtype if self._view else self._settled().dtype
+        return self._view.spec.torch_dtype if self._view else self._settled().dtype
 
     @staticmethod
     def _showing(view: TensorView, real_type: type) -> "LazyTensor":
@@ -137,7 +137,7 @@ LAZY_TYPES: dict[Any, type[LazyTensor]] = {cls.real_type: cls for cls in (LazyPl
 
 
 def new_tensor(result: Result) -> LazyTensor:
-    view = TensorView(Canvas(result.node, result.form, shared=True), result.node.box, result.form)  # type: ignore[arg-type]
+    view = TensorView(Canvas(result.node, result.spec, shared=True), result.node.box, result.spec)  # type: ignore[arg-type]
     return LAZY_TYPES[type(result.probe)](view)
 
 

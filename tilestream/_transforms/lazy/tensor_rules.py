@@ -87,7 +87,7 @@ def _computed(call: Call, effect: Effect) -> Any:
     if not inputs or not (function := call.of_images()):
         return NotImplemented
     if effect is Effect.COPIES and len(inputs) == 1:  # such as `float` of floats, which gives the tensor itself
-        probe = inputs[0].form.wrap(inputs[0].form.probe())
+        probe = inputs[0].spec.wrap(inputs[0].spec.probe())
         if (found := operands.tried(function, probe)) and found[0] is probe:
             return call.images[0]
     return _tensor(operands.per_pixel(_typed(function, call.images), inputs, effect))
@@ -107,7 +107,7 @@ def _change(call: Call, effect: Effect) -> Any:
         function(view.seen(whole), *others)
         return whole
 
-    if not (result := operands.per_pixel(changed, [Operand(canvas.node, canvas.form), *inputs[1:]], effect)):
+    if not (result := operands.per_pixel(changed, [Operand(canvas.node, canvas.spec), *inputs[1:]], effect)):
         return NotImplemented
     canvas.node = result.node
     return tensor
@@ -115,17 +115,17 @@ def _change(call: Call, effect: Effect) -> Any:
 
 def _viewed(tensor: Any, step: Step | None, view: TensorView | None = None) -> Any:
     view = view or tensor._view
-    found = step and operands.tried(_typed(step, [tensor]), view.form.wrap(view.form.probe()))
+    found = step and operands.tried(_typed(step, [tensor]), view.spec.wrap(view.spec.probe()))
     if not step or not found or type(found[0]) not in TENSOR_TYPES or min(view.size) == 1:
         return NotImplemented
-    probe, form, swaps = found
-    view = replace(view, form=form, steps=(*view.steps, step), swapped=view.swapped != swaps)
+    probe, spec, swaps = found
+    view = replace(view, spec=spec, steps=(*view.steps, step), swapped=view.swapped != swaps)
     return tensor._showing(view, type(probe))
 
 
 def _getitem(call: Call, tensor: Any, key: Any) -> Any:
     view = tensor._view
-    if not (index := split(key, tensor.shape, view.form.axes)):
+    if not (index := split(key, tensor.shape, view.spec.axes)):
         return NotImplemented
     view = view.cropped(index.box)
     if index.only_crops and tensor.real_type is torch.Tensor:
@@ -137,7 +137,7 @@ def _getitem(call: Call, tensor: Any, key: Any) -> Any:
 
 
 def _setitem(call: Call, tensor: Any, key: Any, value: Any) -> Any:
-    if not (index := split(key, tensor.shape, tensor._view.form.axes)):
+    if not (index := split(key, tensor.shape, tensor._view.spec.axes)):
         return NotImplemented
     type(tensor)(tensor._view.cropped(index.box))._real("assignment")[index.rest] = value
     return None
@@ -155,7 +155,7 @@ def _narrow(call: Call, tensor: Any, dim: int, start: int, length: int) -> Any:
 
 
 def _unbind(call: Call, tensor: Any, dim: int = 0) -> Any:
-    if dim not in range(-tensor.ndim, tensor.ndim) or dim % tensor.ndim in tensor._view.form.axes:
+    if dim not in range(-tensor.ndim, tensor.ndim) or dim % tensor.ndim in tensor._view.spec.axes:
         return NotImplemented
     return tuple(tensor.select(dim, place) for place in range(tensor.shape[dim]))
 
@@ -169,7 +169,7 @@ def _split(call: Call, tensor: Any, *args: Any, dim: int = 0, **kwargs: Any) -> 
 def _expand(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Height and width are given as -1, so that it suits any box of the image."""
     sides = list(_on_meta(call).shape)
-    for axis in tensor._view.form.axes:
+    for axis in tensor._view.spec.axes:
         sides[axis - tensor.ndim] = -1
     return _viewed(tensor, lambda real: real.expand(sides))
 
@@ -200,7 +200,7 @@ def _contiguous(call: Call, tensor: Any, memory_format: torch.memory_format = to
 
 def _interpolate(call: Call, tensor: Any, size: Any = None, scale_factor: Any = None, **options: Any) -> Any:
     operand, mode = tensor._operand(), options["mode"]
-    if not operand or tensor.ndim != 4 or operand.form.axes != (2, 3) or (size is None) == (scale_factor is None):
+    if not operand or tensor.ndim != 4 or operand.spec.axes != (2, 3) or (size is None) == (scale_factor is None):
         return NotImplemented
     try:
         given = torch.as_tensor(scale_factor if size is None else size, dtype=torch.float64).expand(2).tolist()
@@ -222,7 +222,7 @@ def _interpolate(call: Call, tensor: Any, size: Any = None, scale_factor: Any = 
 
 def _pad(call: Call, tensor: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     operand = tensor._operand()
-    if not operand or mode not in _PADDING or len(pad) != 4 or operand.form.axes != (tensor.ndim - 2, tensor.ndim - 1):
+    if not operand or mode not in _PADDING or len(pad) != 4 or operand.spec.axes != (tensor.ndim - 2, tensor.ndim - 1):
         return NotImplemented
     (left, right, top, bottom), function = map(operator.index, pad), call.function
     sides, method = (top, bottom, left, right), _PADDING[mode]

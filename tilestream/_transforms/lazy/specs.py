@@ -1,4 +1,4 @@
-"""The forms in which users' code has pixels, and how each is made from and into a (height, width, ...) array."""
+"""An image's spec is all but its size and pixels: its class, dtype and axes. It converts to (height, width, ...)."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ PROBE = (43, 47)
 """The size of the stand-in on which an operation is tried. Sides of this length in its result are the image's."""
 
 
-class ImageForm(ABC):
+class ImageSpec(ABC):
     dtype: np.dtype
     rest: tuple[int, ...]
     """The axes other than height and width."""
@@ -40,7 +40,7 @@ class ImageForm(ABC):
         return pixels
 
 
-class ArrayForm(ImageForm):
+class ArraySpec(ImageSpec):
     """`axes` are those of height and width, and `order` has all axes from the outermost in memory to the innermost."""
 
     def __init__(self, rest: tuple[int, ...], axes: tuple[int, int], dtype: np.dtype, order: tuple[int, ...]) -> None:
@@ -69,7 +69,7 @@ class ArrayForm(ImageForm):
         return np.ascontiguousarray(pixels.transpose(self._to_memory)).transpose(self._from_memory)
 
 
-class TensorForm(ArrayForm):
+class TensorSpec(ArraySpec):
     @cached_property
     def torch_dtype(self) -> torch.dtype:
         return torch.from_numpy(np.empty(0, self.dtype)).dtype
@@ -88,7 +88,7 @@ class TensorForm(ArrayForm):
         return torch.empty_strided(self.shape(size), strides, dtype=self.torch_dtype, device="meta")
 
 
-class PictureForm(ImageForm):
+class PictureSpec(ImageSpec):
     """PIL images with the mode, palette and `info` of `like`."""
 
     def __init__(self, like: Image.Image) -> None:
@@ -114,23 +114,23 @@ def _layout(mode: str) -> tuple[np.dtype, tuple[int, ...]]:
     return pixels.dtype, pixels.shape[2:]
 
 
-def form_of(result: Any) -> tuple[ImageForm, bool] | None:
-    """The form of what an operation made of a probe, and if height and width are swapped. None if it is no image."""
+def spec_of(result: Any) -> tuple[ImageSpec, bool] | None:
+    """The spec of what an operation made of a probe, and if height and width are swapped. None if it is no image."""
     if isinstance(result, Image.Image):
-        return (PictureForm(result), result.size == PROBE) if sorted(result.size) == sorted(PROBE) else None
-    kind: type[ArrayForm] = ArrayForm
+        return (PictureSpec(result), result.size == PROBE) if sorted(result.size) == sorted(PROBE) else None
+    kind: type[ArraySpec] = ArraySpec
     if isinstance(result, torch.Tensor):
         with suppress(TypeError, RuntimeError), torch._C.DisableTorchFunctionSubclass():  # what NumPy cannot hold
-            kind, result = TensorForm, result.numpy()
+            kind, result = TensorSpec, result.numpy()
     if type(result) is not np.ndarray or result.dtype.kind not in "biufc" or not result.size:
         return None
-    return _array_form(kind, result.shape, result.strides, result.dtype)
+    return _array_spec(kind, result.shape, result.strides, result.dtype)
 
 
 @lru_cache(1024)
-def _array_form(
-    kind: type[ArrayForm], shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
-) -> tuple[ImageForm, bool] | None:
+def _array_spec(
+    kind: type[ArraySpec], shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
+) -> tuple[ImageSpec, bool] | None:
     if any(shape.count(side) != 1 for side in PROBE):
         return None
     rows, columns = map(shape.index, PROBE)

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tilestream._transforms.lazy.array import LazyArray
 from tilestream._transforms.lazy.causes import Cause
-from tilestream._transforms.lazy.forms import PictureForm, TensorForm
 from tilestream._transforms.lazy.image import PLAIN, Lazy, read_together
 from tilestream._transforms.lazy.operands import Result
 from tilestream._transforms.lazy.picture import LazyPicture
+from tilestream._transforms.lazy.specs import PictureSpec, TensorSpec
 from tilestream._transforms.lazy.tensor import new_tensor
 
 _NO_HOLDERS = (*PLAIN, np.ndarray, torch.Tensor, Image.Image, ModuleType)
@@ -22,9 +22,9 @@ _DEEPEST_OBJECT = 4
 
 
 def lazy(result: Result) -> Any:
-    if isinstance(result.form, TensorForm):
+    if isinstance(result.spec, TensorSpec):
         return new_tensor(result)
-    return LazyPicture(result) if isinstance(result.form, PictureForm) else LazyArray(result)
+    return LazyPicture(result) if isinstance(result.spec, PictureSpec) else LazyArray(result)
 
 
 def loaded(tree: Any, cause: Cause | None = None, most_pixels: float = math.inf) -> Any:
