@@ -51,7 +51,8 @@ def real_fsync():
 @pytest.fixture(params=["kernel", "libjpeg"])
 def either_decoder(request, monkeypatch):
     if request.param == "libjpeg":
-        monkeypatch.setattr(loading, "kernel", lambda: None)
+        monkeypatch.setattr(loading, "kernel", None)
+        monkeypatch.setattr(loading, "request", lambda: None)
 
 
 @pytest.fixture(scope="session")

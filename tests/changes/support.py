@@ -51,7 +51,7 @@ def needed(dataset):
     (member,) = catalog.members
     keys = {"zarr.json", *(key for key, _ in member.manifest.documents())}
     for _, column in member.manifest.columns:
-        keys |= {array.chunk_key(n) for array, numbers in column.chunks(member.table) for n in numbers}
+        keys |= {array.chunk_key(n) for array, n in member.table.used_by(column)}
     for name, field in catalog.images.items():
         layout = catalog.layout(name, np.arange(len(catalog)))
         keys |= {key for _, key in whole_images(field, layout, overviews=True).files}

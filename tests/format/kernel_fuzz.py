@@ -10,7 +10,9 @@ import numpy as np
 
 from tests.support.pictures import jpeg, noise, photo, reference
 from tilestream._codecs.jpeg import cut, splice
+from tilestream._codecs.jpeg.codec import run_kernel
 from tilestream._codecs.jpeg.kernel.call import WINDOW, Kernel
+from tilestream._index.base import TileBytes
 from tilestream._schema import orientation
 
 LAYOUTS = ["planes", "interleaved", "with alpha", "spaced"]
@@ -51,7 +53,9 @@ def decode(kernel, pixels, tile, box, tiles, turn, layout):
         memory = np.full((size[0] + 2, size[1] + 2, channels + 2 * (layout == "spaced")), GUARD, np.uint8)
     out = orientation.stored(memory[1:-1, 1:-1, :channels], turn)
     window = np.array([(box, pixels.shape[:2], tile, 0, out.ctypes.data, out.strides, channels, 0)], WINDOW)
-    (decoded,) = kernel.decode(window, tiles, np.zeros(len(tiles), int), np.array(list(map(len, tiles))))
+    (decoded,) = run_kernel(
+        kernel, window, TileBytes(tiles, np.zeros(len(tiles), int), np.array(list(map(len, tiles))))
+    )
     found, out[...] = out.copy(), GUARD
     assert (memory == GUARD).all()
     assert not decoded or (found[..., pixels.shape[2] :] == 255).all()

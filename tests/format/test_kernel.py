@@ -38,7 +38,7 @@ def left_to_libjpeg(monkeypatch):
 
 
 def test_random_windows_equal_pillow_in_every_orientation_and_layout(fuzz_rounds):
-    refused, _ = kernel_fuzz.run(loading.kernel(), fuzz_rounds // 2)
+    refused, _ = kernel_fuzz.run(loading.kernel, fuzz_rounds // 2)
     assert refused > fuzz_rounds // 10
 
 
@@ -62,7 +62,8 @@ def test_the_kernel_takes_the_usual_jpegs_and_batches_are_the_same_without_it(tm
 
     found = batches()
     assert not left_to_libjpeg
-    monkeypatch.setattr(loading, "kernel", lambda: None)
+    monkeypatch.setattr(loading, "kernel", None)
+    monkeypatch.setattr(loading, "request", lambda: None)
     assert same(batches(), found) and sum(left_to_libjpeg) == 5 * len(files)
 
 
@@ -92,7 +93,8 @@ def test_its_means_are_numpys(monkeypatch):
         edges = [rng.uniform(-2, 1) + np.arange(rng.integers(2, n / step + 4)) * step for n in pixels.shape[:2]]
         cases.append((pixels | np.uint8(rng.choice([0, 255])), *edges, False, ALL_VALID, rng.random() < 0.5))
     found = [between(*case) for case in cases]
-    monkeypatch.setattr(loading, "kernel", lambda: None)
+    monkeypatch.setattr(loading, "kernel", None)
+    monkeypatch.setattr(loading, "request", lambda: None)
     assert same(found, [between(*case) for case in cases])
 
 
@@ -112,8 +114,8 @@ from tilestream._codecs.jpeg.kernel import loading
 loading._COMPILER = sys.argv[2]
 ds = ts.open(sys.argv[1])
 before = ds.images[0]
-assert loading.kernel() is None
-while loading.kernel() is None:
+assert loading.kernel is None
+while loading.kernel is None:
     time.sleep(0.05)
 assert (ds.images[0] == before).all() and "numba" not in sys.modules
 """

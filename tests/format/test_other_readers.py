@@ -12,7 +12,7 @@ import zarr
 
 import tilestream as ts
 from tests.support.pictures import jpeg, noise, photo, reference, store
-from tilestream._format import tiles
+from tilestream._codecs.zstd import encode_zstd
 
 
 def with_zarr(root, path):
@@ -112,7 +112,7 @@ def test_the_manifests_checksum_is_as_documented(tmp_path):
 def test_a_tiny_tile_has_a_huffman_table_only_where_that_saves_much(tmp_path, side, values, huffman):
     pixels = np.random.default_rng(0).integers(values, size=(side, side, 3), dtype=np.uint8)
     ds = ts.ingest([pixels], tmp_path / "store", progress=False)
-    (data,) = tiles.encode_zstd(pixels, side)
+    (data,) = encode_zstd(pixels, side)
     assert (len(data) < 0.9 * pixels.nbytes) == huffman
     root = zarr.open_group(tmp_path / "store", mode="r")
     (part,) = root.attrs["tilestream"]["fields"][0]["images"]["parts"]

@@ -52,7 +52,7 @@ def test_crops_of_an_image_that_is_not_cached_yet_share_one_read_of_it(tmp_path)
 
 
 def test_a_whole_column_is_not_held_many_times_while_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("tilestream._format.table._CACHE_BYTES", 0)
+    monkeypatch.setattr("tilestream._dataset.columns._CACHE_BYTES", 0)
     ds = store(np.zeros((1000, 2, 2, 3), np.uint8), tmp_path / "store")
     ds = ds.update({"embedding": np.zeros((1000, 25_000), np.float32)}, progress=False)
     assert peak_bytes(lambda: ds.embedding[:]) < 2.5 * 100e6

@@ -10,6 +10,9 @@ from tilestream._format import chunks
 from tilestream._index.base import TileBytes
 from tilestream._schema import orientation
 
+_TINY_TILE_BYTES = 4096
+_NO_HUFFMAN_LEVEL = -1
+
 
 @dataclass(frozen=True)
 class ZstdCodec:
@@ -42,3 +45,25 @@ class ZstdCodec:
                 for x in range(x0 - x0 % side, x1, side):
                     piece = next(pieces)[max(y0 - y, 0) : y1 - y, max(x0 - x, 0) : x1 - x]
                     copy_pixels(piece, target[max(y - y0, 0) : y + side - y0, max(x - x0, 0) : x + side - x0])
+
+
+def encode_zstd(pixels: np.ndarray, tile: int) -> list[bytes]:
+    """Row by row. A Zarr chunk is always whole, so edges are padded."""
+    height, width, channels = pixels.shape
+    tiles = []
+    for y in range(0, height, tile):
+        for x in range(0, width, tile):
+            chunk = piece = pixels[y : y + tile, x : x + tile]
+            if piece.shape[:2] != (tile, tile):
+                chunk = np.zeros((tile, tile, channels), pixels.dtype)
+                chunk[: piece.shape[0], : piece.shape[1]] = piece
+            tiles.append(_compress(chunk))
+    return tiles
+
+
+def _compress(tile: np.ndarray) -> bytes:
+    """A tiny tile takes longer to build its Huffman table than for all else, so it has one only if that saves much."""
+    data = chunks.compress(tile)
+    if tile.nbytes <= _TINY_TILE_BYTES and len(quick := chunks.compress(tile, _NO_HUFFMAN_LEVEL)) < 1.5 * len(data):
+        return quick
+    return data

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._arrays import groups
-from tilestream._dataset.columns import ColumnReader
+from tilestream._dataset.columns import ColumnReader, TableReader
 from tilestream._dataset.readings import Readings
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.column import Column
 from tilestream._format.manifest import Categories, Images, Role, Snapshot, StoredField
 from tilestream._format.part import Part
 from tilestream._format.root import read_root
-from tilestream._format.table import TableReader
 from tilestream._read import downsampling
 from tilestream._read.field import TiledField
 from tilestream._read.pixel_cache import PixelCache

@@ -1,17 +1,31 @@
-"""Reading a column whose rows lie in many pieces, of one or more stores."""
+"""Reading columns: from rows to the pieces that hold them, and from those to the chunks of their arrays.
 
+Each append adds pieces of its own, so many are read at once, with one request for each chunk that is not cached.
+"""
+
+import io
+import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilestream._arrays import fits, groups
+from tilestream._arrays import batched, expand, fits, gather, groups, sorted_groups
+from tilestream._format import chunks
+from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.column import UNKNOWN, Column
-from tilestream._format.piece import DENSE_KINDS, Piece, PieceSet
-from tilestream._format.table import TableReader
+from tilestream._format.piece import DENSE_KINDS, TAGGED_KINDS, Piece
+from tilestream._format.table import TableArray
+from tilestream._storage.base import Store, advising_to_reopen
+from tilestream.errors import CorruptError
 
 _ROWS_AT_ONCE = 1 << 18
+_CHUNKS_AT_ONCE = 128
+_CACHE_BYTES = 64 << 20
+
+Chunk = tuple[TableArray, int]
+"""An array, and the number of one of its chunks."""
 
 
 class Form(NamedTuple):
@@ -31,7 +45,7 @@ class Form(NamedTuple):
 class ColumnReader:
     """Columns end to end, each with the reader of its own store."""
 
-    def __init__(self, columns: Sequence[tuple[TableReader, Column]]) -> None:
+    def __init__(self, columns: Sequence[tuple["TableReader", Column]]) -> None:
         self._columns = columns
         self.column = sum((column for _, column in columns[1:]), columns[0][1])
 
@@ -49,14 +63,12 @@ class ColumnReader:
         return dtype.kind not in "fc" or all(
             fits(chunk, dtype)
             for table, column in self._columns
-            for array, numbers in column.chunks(table)
-            if array.dtype in ("int64", "uint64")
-            for chunk in table.chunks(array, numbers)
+            for chunk in table.read([own for own in table.used_by(column) if own[0].dtype in ("int64", "uint64")])
         )
 
     @cached_property
-    def _sets(self) -> tuple[list[tuple[TableReader, PieceSet]], np.ndarray]:
-        """The pieces that are read together, and for each piece its set and its place in that. Last is `UNKNOWN`."""
+    def _sets(self) -> tuple[list["_PieceSet"], np.ndarray]:
+        """The pieces that are read together. For each run: its piece's set, its place in that, and the rows' shift."""
         numbers: dict[tuple[TableReader, Form], int] = {}
         members: dict[int, list[Piece]] = {}
         places = []
@@ -65,29 +77,165 @@ class ColumnReader:
                 number = numbers.setdefault((table, Form.of(piece)), len(numbers))
                 places.append((number, len(own := members.setdefault(number, []))))
                 own.append(piece)
-        sets = [(table, PieceSet(members[number])) for (table, _), number in numbers.items()]
-        return sets, np.array([*places, (UNKNOWN, 0)])
+        sets = [_PieceSet(table, members[number]) for (table, _), number in numbers.items()]
+        pieces, firsts, _ = self.column.run_table.T
+        return sets, np.column_stack([np.array([*places, (UNKNOWN, 0)])[pieces], firsts - self.column.bounds[:-1]])
 
     def blocks(self) -> Iterator[Any]:
         """All its rows, a bounded number at a time."""
-        for start in range(0, len(self.column), _ROWS_AT_ONCE):
-            yield self.read(np.arange(start, min(start + _ROWS_AT_ONCE, len(self.column))))
+        return map(self.read, batched(len(self.column), _ROWS_AT_ONCE))
 
     def read(self, rows: np.ndarray) -> Any:
         """An array for a dense kind, else a list. Where nothing is stored, those have 0 and None."""
-        form, (pieces, inside) = self.form, self.column.locate(rows)
+        form, (sets, places) = self.form, self._sets
         dense = form.kind in DENSE_KINDS
         result: Any = np.zeros((len(rows), *form.shape), form.dtype) if dense else [None] * len(rows)
-        sets, places = self._sets
-        numbers, which = places[pieces].T
+        numbers, which, shifts = places[self.column.bounds.searchsorted(rows, "right") - 1].T
         for number, at in zip(*groups(numbers), strict=True):
             if number == UNKNOWN:
                 continue
-            table, own = sets[number]
-            values = own.read(table, which[at], inside[at])
+            values = sets[number].read(which[at], rows[at] + shifts[at])
             if dense:
                 result[at] = values
             else:
                 for position, value in zip(np.arange(len(rows))[at].tolist(), values, strict=True):
                     result[position] = value
         return result
+
+
+class _PieceSet:
+    """Pieces of one store, kind, dtype and row shape."""
+
+    def __init__(self, table: "TableReader", pieces: Sequence[Piece]) -> None:
+        self._kind, self._values = pieces[0].kind, _ArraySet(table, [piece.values for piece in pieces])
+        self._offsets = _ArraySet(table, own) if (own := [piece.offsets for piece in pieces if piece.offsets]) else None
+        self._first_parts = np.array([piece.first_part for piece in pieces])
+
+    def read(self, which: np.ndarray, rows: np.ndarray) -> np.ndarray | list[Any]:
+        """A row of each of the pieces numbered `which`."""
+        if self._offsets is None:
+            values = self._values.take(which, rows)
+            if self._first_parts.any():
+                values[:, 0] += self._first_parts[which].astype(values.dtype)
+            return values
+        starts, ends = self._offsets.take(np.tile(which, 2), np.append(rows, rows + 1)).reshape(2, -1)
+        spans = self._values.spans(which, starts, ends)
+        if self._kind in ("ragged", "classes"):
+            return [span.copy() for span in spans]
+        return [_from_bytes(self._kind, span.tobytes()) for span in spans]
+
+
+def _from_bytes(kind: str, data: bytes) -> Any:
+    if kind == "mixed":
+        return _from_bytes(TAGGED_KINDS[data[0]], data[1:])
+    if kind == "text":
+        return data.decode(errors="surrogatepass")
+    if kind == "json":
+        return json.loads(data)
+    if kind == "bytes":
+        return data
+    array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    return array[()] if kind == "number" else array
+
+
+class _ArraySet:
+    """Arrays of one store, dtype and row shape, whose chunks are numbered through all of them."""
+
+    def __init__(self, table: "TableReader", arrays: Sequence[TableArray]) -> None:
+        self._table, self._arrays = table, arrays
+        self._dtype, self._row_shape = arrays[0].dtype, arrays[0].shape[1:]
+        self._lengths, self._chunk_rows = np.array([(array.shape[0], array.chunk_rows) for array in arrays]).T
+        self._first_chunk = np.append(0, (self._lengths // self._chunk_rows + 1).cumsum())
+
+    def _locate(self, which: np.ndarray | int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's chunk, and its row in that."""
+        numbers, inside = np.divmod(rows, self._chunk_rows[which])
+        return self._first_chunk[which] + numbers, inside
+
+    def _read(self, numbers: list[int]) -> Iterator[np.ndarray]:
+        which = self._first_chunk.searchsorted(numbers, "right") - 1
+        own = zip(which.tolist(), (numbers - self._first_chunk[which]).tolist(), strict=True)
+        return self._table.read([(self._arrays[array], number) for array, number in own])
+
+    def take(self, which: np.ndarray | int, rows: np.ndarray) -> np.ndarray:
+        """A row of each of the arrays numbered `which`."""
+        numbers, inside = self._locate(which, rows)
+        order, distinct, bounds = sorted_groups(numbers)
+        values = np.empty((len(rows), *self._row_shape), self._dtype)
+        gather(values, self._read(distinct), inside, order, bounds)
+        return values
+
+    def spans(self, which: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+        """The rows from each start to its end. They may be views of the cache."""
+        if (wrong := (starts < 0) | (ends < starts) | (ends > self._lengths[which])).any():
+            where = self._table.store.describe(self._arrays[which[wrong.argmax()]].path)
+            raise CorruptError(f"{where} is corrupt: its offsets point outside it")
+        (firsts, heads), (lasts, tails) = (self._locate(which, own) for own in (starts, np.maximum(ends - 1, starts)))
+        numbers = set(firsts[ends > starts].tolist())
+        for i in np.flatnonzero(lasts > firsts):
+            numbers.update(range(firsts[i], lasts[i] + 1))
+        held = dict(zip(numbers, self._read(list(numbers)), strict=True))
+        empty, found = np.empty((0, *self._row_shape), self._dtype), []
+        for first, last, start, end in np.stack([firsts, lasts, heads, tails + (ends > starts)], axis=1).tolist():
+            if first < last:
+                between = (held[number] for number in range(first + 1, last))
+                found.append(np.concatenate([held[first][start:], *between, held[last][:end]]))
+            else:
+                found.append(held.get(first, empty)[start:end])
+        return found
+
+
+class TableReader:
+    """The chunks of one store's table."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self._cache = store, BoundedCache(_CACHE_BYTES)
+
+    def read(self, wanted: list[Chunk]) -> Iterator[np.ndarray]:
+        for start in range(0, len(wanted), _CHUNKS_AT_ONCE):
+            some = wanted[start : start + _CHUNKS_AT_ONCE]
+            held: list[Any] = [self._cache.get((array.path, number)) for array, number in some]
+            if missing := [at for at, chunk in enumerate(held) if chunk is None]:
+                arrays, keys = [some[at][0] for at in missing], [some[at][0].chunk_key(some[at][1]) for at in missing]
+                with advising_to_reopen():
+                    found = self.store.read_objects(keys)
+                for at, array, chunk in zip(missing, arrays, self._decode(arrays, keys, found), strict=True):
+                    held[at] = chunk
+                    self._cache.put((array.path, some[at][1]), chunk)
+            yield from held
+
+    def _decode(self, arrays: list[TableArray], keys: list[str], found: list[bytes]) -> list[np.ndarray]:
+        coded = [chunks.unseal(self.store, key, own) for key, own in zip(keys, found, strict=True)]
+        try:
+            plain = chunks.decompress_each(coded, [own.chunk_bytes for own in arrays])
+        except (ValueError, RuntimeError, IndexError) as error:
+            for at in range(len(keys)) if len(keys) > 1 else ():  # so that the damaged one raises
+                self._decode(arrays[at : at + 1], keys[at : at + 1], found[at : at + 1])
+            raise CorruptError(f"{self.store.describe(keys[0])} is corrupt: {error}") from error
+        return [np.ndarray(array.chunk_shape, array.dtype, data) for array, data in zip(arrays, plain, strict=True)]
+
+    def bounds(self, offsets: TableArray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Where these rows of a ragged piece start and stop in its values."""
+        return _ArraySet(self, [offsets]).take(0, np.append(starts, stops)).reshape(2, -1)
+
+    def used_by(self, column: Column) -> Iterator[Chunk]:
+        """The other chunks of its arrays may have been deleted."""
+        for piece, starts, stops in column.runs_by_piece():
+            yield from self.under(piece, starts, stops)
+
+    def under(self, piece: Piece, starts: np.ndarray, stops: np.ndarray) -> Iterator[Chunk]:
+        """The chunks that hold a piece's rows from each start to its stop."""
+        if ((starts == 0) & (stops == len(piece))).any():
+            yield from ((array, number) for array in piece.arrays for number in range(array.chunk_count))
+            return
+        if piece.offsets:
+            yield from _chunks_under(piece.offsets, starts, stops + 1)
+            starts, stops = self.bounds(piece.offsets, starts, stops)
+        yield from _chunks_under(piece.values, starts, stops)
+
+
+def _chunks_under(array: TableArray, starts: np.ndarray, stops: np.ndarray) -> list[Chunk]:
+    starts, stops = starts.clip(0, array.shape[0]), stops.clip(0, array.shape[0])
+    first = starts // array.chunk_rows
+    span, step, _ = expand(np.where(stops > starts, (stops - 1) // array.chunk_rows - first + 1, 0))
+    return [(array, number) for number in np.unique(first[span] + step).tolist()]

@@ -29,8 +29,7 @@ def warm_cache(view: View, progress: bool) -> None:
         raise ValueError("there is no cache to warm; open the dataset with memory_cache_mb= or disk_cache=")
     for member in catalog.members:
         for _, column in member.manifest.columns:
-            for array, numbers in column.chunks(member.table):
-                deque(member.table.chunks(array, numbers), maxlen=0)
+            deque(member.table.read(list(member.table.used_by(column))), maxlen=0)
     for field, samples in stretches(view, "warm cache", progress):
         images = catalog.images[field]
         fill_caches(images, catalog.layout(field, samples), overviews=True)

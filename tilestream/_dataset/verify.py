@@ -10,16 +10,17 @@ import numpy as np
 from tilestream._arrays import expand, groups
 from tilestream._common import counted
 from tilestream._dataset.catalog import Catalog, Member
+from tilestream._dataset.columns import TableReader
 from tilestream._dataset.upkeep import stretches
 from tilestream._dataset.view import View
-from tilestream._format import chunks, shard
+from tilestream._format import chunks
 from tilestream._format.column import Column
 from tilestream._format.manifest import Snapshot
 from tilestream._format.part import Part
 from tilestream._format.piece import Piece
 from tilestream._format.root import read_root
-from tilestream._format.table import TableArray, TableReader
-from tilestream._index.shards import ShardIndex
+from tilestream._format.table import TableArray
+from tilestream._index.shards import ShardIndex, absent, shard_key
 from tilestream._storage import Store
 from tilestream._storage.base import REOPEN
 from tilestream.errors import CorruptError, MissingError
@@ -121,12 +122,11 @@ def _check_table(catalog: Catalog, damage: _Damage) -> None:
 def _damaged_rows(table: TableReader, column: Column) -> Iterator[tuple[OSError, np.ndarray]]:
     for piece, starts, stops in column.runs_by_piece():
         with suppress(CorruptError, MissingError):  # damaged offsets, which came first
-            for array, numbers in piece.chunks(table, starts, stops):
-                for number in numbers:
-                    try:
-                        next(table.chunks(array, [number]))
-                    except (CorruptError, MissingError) as error:
-                        yield error, _rows_in_chunk(table, column, piece, array, number)
+            for array, number in table.under(piece, starts, stops):
+                try:
+                    next(table.read([(array, number)]))
+                except (CorruptError, MissingError) as error:
+                    yield error, _rows_in_chunk(table, column, piece, array, number)
 
 
 def _rows_in_chunk(table: TableReader, column: Column, piece: Piece, array: TableArray, number: int) -> np.ndarray:
@@ -135,7 +135,7 @@ def _rows_in_chunk(table: TableReader, column: Column, piece: Piece, array: Tabl
     starts, stops = inside[rows], inside[rows] + (2 if array is piece.offsets else 1)
     if piece.offsets and array is piece.values:
         try:
-            starts, stops = piece.bounds(table, starts, stops)
+            starts, stops = table.bounds(piece.offsets, starts, stops)
         except (CorruptError, MissingError):
             return rows
     return rows[(starts < (number + 1) * array.chunk_rows) & (stops > number * array.chunk_rows)]
@@ -161,7 +161,7 @@ def _check_images(catalog: Catalog, name: str, samples: np.ndarray, damage: _Dam
             shards, inside = np.divmod(cells, np.array(shape)[:, None])
             entries, owners = np.ravel_multi_index(tuple(inside), shape), samples[at][owner]
             for tiles in groups(np.ravel_multi_index(tuple(shards), shards.max(axis=1) + 1))[1]:
-                key = level.shard_key(*shards[:, tiles][:, 0].tolist())
+                key = shard_key(level, *shards[:, tiles][:, 0].tolist())
                 with damage.noting(owners[tiles]):
                     _check_shard(store, level, key, entries[tiles], owners[tiles], damage, read_tiles)
 
@@ -170,11 +170,11 @@ def _check_shard(
     store: Store, level: Part, key: str, entries: np.ndarray, owners: np.ndarray, damage: _Damage, read_tiles: bool
 ) -> None:
     spans = next(ShardIndex([store], [(0, level)]).indexes([(0, key)], [level]))[entries]
-    if (absent := shard.absent(spans)).any():
-        damage.add(f"{store.describe(key)} is corrupt: it lacks {counted(absent.sum(), 'tile')}", owners[absent])
-    if not read_tiles or absent.all():
+    if (lost := absent(spans)).any():
+        damage.add(f"{store.describe(key)} is corrupt: it lacks {counted(lost.sum(), 'tile')}", owners[lost])
+    if not read_tiles or lost.all():
         return
-    spans, owners = spans[~absent], owners[~absent]
+    spans, owners = spans[~lost], owners[~lost]
     start, end = int(spans[:, 0].min()), int(spans.sum(axis=1).max())
 
     def damaged_tiles() -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilestream._arrays import expand, groups
 from tilestream._format.piece import Piece
-from tilestream._format.table import TableArray, TableReader
+from tilestream._format.table import TableArray
 
 UNKNOWN = -1
 """In place of a piece's number: nothing is stored for these rows, as for the georeference of a photo."""
@@ -99,11 +99,6 @@ class Column:
         for number, at in zip(*groups(self.run_table[:, 0]), strict=True):
             if number != UNKNOWN:
                 yield self.pieces[number], self.run_table[at, 1], self.run_table[at, 1:].sum(axis=1)
-
-    def chunks(self, table: TableReader) -> Iterator[tuple[TableArray, list[int]]]:
-        """The chunks that it uses. The others of its arrays may have been deleted."""
-        for piece, starts, stops in self.runs_by_piece():
-            yield from piece.chunks(table, starts, stops)
 
     @property
     def arrays(self) -> list[TableArray]:

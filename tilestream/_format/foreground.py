@@ -52,7 +52,7 @@ class Cells:
         self._counts, self._points = np.zeros((2, ceil_div(height, self._side), ceil_div(width, self._side)), np.int64)
         """A point is `y << 32 | x`, so that the greater of two is one of them."""
 
-    def survey(self, valid: np.ndarray, top: int, left: int) -> tuple[tuple[slice, slice], np.ndarray, np.ndarray]:
+    def count(self, valid: np.ndarray, top: int, left: int) -> tuple[tuple[slice, slice], np.ndarray, np.ndarray]:
         """What `add` takes. This part of the work can be done in any thread."""
         side, (height, width) = self._side, valid.shape
         ys, xs = np.arange(-(top % side), height, side).clip(0), np.arange(-(left % side), width, side).clip(0)

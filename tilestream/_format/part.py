@@ -103,9 +103,6 @@ class Part:
         """Tile rows that are stored column by column, so that most crops are one range with little to spare."""
         return max(768 // self.tile, 1)
 
-    def shard_key(self, row_shard: int, y_shard: int, x_shard: int) -> str:
-        return f"{self.path}/c.{row_shard}.{y_shard}.{x_shard}.0"
-
     def with_shape(self, rows: int, height: int, width: int) -> "Part":
         overviews = tuple(level.with_shape(rows, height, width) for level in self.overviews)
         shape = (rows, -(-height // self.reduction), -(-width // self.reduction))

@@ -11,13 +11,34 @@ from tilestream._arrays import gather, heads, sorted_groups
 from tilestream._format import chunks
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.part import Part
-from tilestream._format.shard import absent
 from tilestream._index.base import TILE, ByteRanges, TileBytes, TileNumbers
 from tilestream._storage import Store, read_from
 from tilestream.errors import CorruptError
 
 _CACHE_BYTES = 64 << 20
 _INDEXES_AT_ONCE = 256
+_ABSENT = -1
+"""Zarr marks an absent chunk with 2**64 - 1, which is -1 when read as a signed number."""
+
+
+def shard_key(part: Part, row_shard: int, y_shard: int, x_shard: int) -> str:
+    return f"{part.path}/c.{row_shard}.{y_shard}.{x_shard}.0"
+
+
+def assemble(part: Part, tiles: dict[tuple[int, int, int], bytes]) -> bytes:
+    """A shard of encoded tiles, keyed by row, tile row and tile column inside it."""
+    index = np.full((part.shard_rows, part.shard_tiles, part.shard_tiles, 2), _ABSENT, "<i8")
+    band = part.band
+    order = sorted(tiles, key=lambda at: (at[0], at[1] // band, at[2], at[1]))
+    sealed = [chunks.seal(tiles[at]) for at in order]
+    lengths = np.array([len(chunk) for chunk in sealed])
+    index[tuple(np.array(order).T)] = np.stack([part.index_size + lengths.cumsum() - lengths, lengths], axis=1)
+    return b"".join([chunks.seal(index.tobytes()), *sealed])
+
+
+def absent(spans: np.ndarray) -> np.ndarray:
+    """Which rows of an index name no tile, or none that could exist."""
+    return (spans.min(axis=1) <= 0) | (spans.max(axis=1) > 1 << 40)
 
 
 class ShardIndex:
@@ -38,7 +59,7 @@ class ShardIndex:
         files, parts = [], []
         for level, *place in np.array(np.unravel_index(distinct, extent)).T.tolist():
             store, part = self._levels[level]
-            files.append((store, part.shard_key(*place)))
+            files.append((store, shard_key(part, *place)))
             parts.append(part)
 
         found, spans = np.empty(len(order), TILE), np.empty((len(order), 2), np.int64)

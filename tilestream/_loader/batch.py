@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilestream._codecs.base import Out
+from tilestream._index.base import TileBytes
 from tilestream._loader.batch_plan import BatchPlan, Planner, Read, batch_key
 from tilestream._loader.failures import DAMAGE, blame
 from tilestream._loader.prefetch import PrefetchedBatch
 from tilestream._loader.resample import resample_quickly
-from tilestream._read.decode import Out
-from tilestream._read.fetch import TileBytes, fetch
+from tilestream._read.fetch import fetch
 from tilestream._read.field import TiledField
 from tilestream._read.read import read_into, read_masks
 from tilestream._read.resize import resample_valid

@@ -22,11 +22,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilestream._index.base import TileBytes
 from tilestream._loader.batch_plan import BatchPlan, Planner
 from tilestream._loader.budget import Budget
 from tilestream._loader.failures import DAMAGE, blame
 from tilestream._loader.stage import Stage
-from tilestream._read.fetch import Ranges, TileBytes, fill_caches, merge
+from tilestream._read.fetch import fill_caches
+from tilestream._read.plan import Ranges, merge
 from tilestream._sampling.order import Epoch
 from tilestream._storage import Store, read_from
 from tilestream._storage.scope import Scope, timed
@@ -280,6 +282,8 @@ class Prefetch(Stage[PrefetchedBatch]):
 
     def _fill_caches(self, plan: BatchPlan) -> None:
         """A cache gets whole images, since the next epoch will crop them elsewhere."""
+        if not any(store.room() for store in self._planner.view.catalog.stores):
+            return
         fields, resizes = self._planner.view.catalog.images, self._planner.resizes
         for name, layout in plan.layouts.items():
             if fields[name].cache is None or resizes:

@@ -12,12 +12,13 @@ import numpy as np
 from tilestream._arrays import runs
 from tilestream._dataset.readings import Moves, Reading
 from tilestream._dataset.view import View
+from tilestream._index.base import TileBytes
 from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, read_images
 from tilestream._loader.batch_plan import BatchPlan, Planner, batch_key, choose_fields
 from tilestream._loader.failures import DAMAGE, named
 from tilestream._loader.lazy_images import HeldImage, LazyImages
 from tilestream._loader.prefetch import PrefetchedBatch
-from tilestream._read.fetch import TileBytes, fetch
+from tilestream._read.fetch import fetch
 from tilestream._sampling.order import SampleIds
 from tilestream._storage.scope import current_scope, timed
 from tilestream._transforms import left_behind, objects, seeding

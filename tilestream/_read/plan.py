@@ -1,8 +1,9 @@
-"""From windows to a plan: the level that each is read from, and where the tiles under it lie. It reads no pixels.
+"""From windows to a plan: the level that each is read from, the tiles under it, and the requests for those.
 
 Everything is computed for many windows at once, so that a small image costs no Python of its own.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ _OVERSAMPLING = 1.1
 _MASK_OVERSAMPLING = 2  # masks are not filtered
 _SMALLEST_DRAWN_IN = 24  # a box loses about one delivered pixel, which must not change the distribution of its size
 _FILTER_RADIUS = 3  # delivered pixels, for Lanczos
+_LONGEST_READ = 4 << 20
 
 WINDOW = np.dtype([
     *TILED_WINDOW.descr,  # what is `decoded` is `box`, the whole image for the cache, or nothing
@@ -196,3 +198,53 @@ def locate(field: TiledField, windows: np.ndarray, margins: bool = True) -> Read
         found.tiles[at] = tiles
         found.files.extend(files)
     return found
+
+
+class Ranges(NamedTuple):
+    """Byte ranges that hold the tiles of some plans, in the order in which windows first need them."""
+
+    ranges: list[tuple[int, str, int, int]]
+    """A store's number, a key, the first byte and the length."""
+    first_row: np.ndarray
+    last_row: np.ndarray
+    """The first and the last window, of any of the plans, that needs each range."""
+    spans: list[np.ndarray]
+    """For each plan, a row for each tile: its range, and its start and end in that."""
+
+
+def merge(plans: Sequence[ReadPlan], gap: int = 0, rows_together: int | None = None) -> Ranges:
+    """Join tiles into ranges, reading through up to `gap` unwanted bytes between different windows.
+
+    With `rows_together`, no range serves two groups of that many rows.
+    """
+    if not any(len(plan.tiles) for plan in plans):
+        return Ranges([], np.empty(0, int), np.empty(0, int), [np.empty((0, 3), np.int64) for _ in plans])
+    numbers: dict[tuple[int, str], int] = {}
+    columns = []
+    for plan in plans:
+        own, tiles = np.array([numbers.setdefault(file, len(numbers)) for file in plan.files], int), plan.tiles
+        rows = np.arange(len(plan)).repeat(plan.windows["tile_count"])
+        columns.append((own[tiles["file"]], rows, tiles["start"], tiles["end"], tiles["run_end"]))
+    file, row, start, end, run_end = table = np.hstack(columns)
+    group = file + (row // rows_together * len(numbers) if rows_together else 0)
+    apart = group * (int(run_end.max()) + gap + 1)  # lays the groups end to end, too far apart to merge
+    order = (apart + start).argsort()
+    (file, row, start, end, run_end), apart = table[:, order], apart[order]
+
+    opens = np.append(True, (apart + start)[1:] > np.maximum.accumulate(apart + run_end)[:-1] + gap)
+    piece = (start - start[opens][opens.cumsum() - 1]) // _LONGEST_READ
+    opens[1:] |= piece[1:] != piece[:-1]
+    heads, number = np.flatnonzero(opens), opens.cumsum() - 1
+    lengths, first_row = np.maximum.reduceat(end, heads) - start[heads], np.minimum.reduceat(row, heads)
+
+    by_need, base = first_row.argsort(kind="stable"), start[heads][number]
+    spans = np.empty((len(order), 3), np.int64)
+    spans[order] = np.array([by_need.argsort()[number], start - base, end - base]).T
+    files, found = list(numbers), np.array([file[heads], start[heads], lengths]).T[by_need].tolist()
+    ends = np.cumsum([len(plan.tiles) for plan in plans]).tolist()
+    return Ranges(
+        [(*files[number], first, length) for number, first, length in found],
+        first_row[by_need],
+        np.maximum.reduceat(row, heads)[by_need],
+        [spans[end - len(plan.tiles) : end] for plan, end in zip(plans, ends, strict=True)],
+    )

@@ -1,13 +1,13 @@
 """A plan's finished pixels: decoded or taken from the pixel cache, then reduced, then resized."""
 
+import struct
 from dataclasses import replace
 
 import numpy as np
 
 from tilestream._arrays import runs
-from tilestream._codecs.base import Out, copy_pixels
-from tilestream._index.base import TileBytes
-from tilestream._read.decode import decode_into
+from tilestream._codecs.base import Out, copy_pixels, select
+from tilestream._index.base import ByteRanges, TileBytes
 from tilestream._read.fetch import fetch
 from tilestream._read.field import TiledField
 from tilestream._read.pixel_cache import PixelCache
@@ -18,8 +18,10 @@ from tilestream._read.resize import Resampler, resample, resize_windows
 from tilestream._schema import box
 from tilestream._schema.validity import OF_MASKS
 from tilestream._storage.scope import timed
+from tilestream.errors import CorruptError
 
 _PIXELS_AT_ONCE = 1 << 20  # that wait to be resized
+_DECODE_ERRORS = (ValueError, RuntimeError, IndexError, ZeroDivisionError, struct.error)
 
 
 def read_now(field: TiledField, wanted: Windows) -> list[np.ndarray]:
@@ -43,7 +45,7 @@ def read_into(
     windows = plan.windows
     with timed("decode"):
         if not (windows["cached"].any() or windows["step"].any() or windows["out_size"].any()):
-            decode_into(field, plan, tiles, out)
+            _decode_into(field, plan, tiles, out)
             return
         waiting = _decoded_sizes(windows).prod(axis=1) * (windows["cached"] == 0)
         for rows in runs(waiting, _PIXELS_AT_ONCE):
@@ -74,6 +76,32 @@ def read_masks(field: TiledField, plan: ReadPlan, method: str = "bilinear") -> l
     return [resized.get(i) for i in range(len(plan))]
 
 
+def _decode_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out) -> None:
+    """Write each window's `decoded` box to its place in `out`, with one call for those that are stored alike."""
+    counts = plan.windows["tile_count"]
+    kinds = np.where(counts, field.level_table["same_codec"][plan.windows["level"]], -1)
+    for kind in sorted(set(kinds.tolist()) - {-1}):
+        if (chosen := kinds == kind).all():
+            _decode_alike(field, plan, tiles, out)
+        else:
+            windows, own, targets = select(plan.windows, tiles, out, chosen)
+            ranges, first_tile = plan.tiles[chosen.repeat(counts)], np.append(0, counts[chosen].cumsum())
+            _decode_alike(field, ReadPlan(windows, ranges, first_tile, plan.files), own, targets)
+
+
+def _decode_alike(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out) -> None:
+    level = field.levels[plan.windows["level"][0]]
+    coded = level.index.unwrap(ByteRanges(plan.files, plan.tiles), tiles)
+    try:
+        level.codec.decode_into(plan.windows, coded, out)
+    except _DECODE_ERRORS as error:
+        for i in range(len(plan)) if len(plan) > 1 else ():  # so that the damaged one raises
+            row = slice(i, i + 1)
+            _decode_alike(field, plan[row], tiles[plan.tiles_of(row)], out[row])
+        store, key = plan.files[plan.tiles["file"][0]]
+        raise CorruptError(f"{field.stores[store].describe(key)} is corrupt: {error}; {level.index.repair}") from error
+
+
 def _decoded_sizes(windows: np.ndarray) -> np.ndarray:
     return -(-box.sizes(windows["decoded"]) // windows["shrink"][:, None])
 
@@ -95,7 +123,7 @@ def _decode_as_stored(field: TiledField, plan: ReadPlan, tiles: TileBytes) -> di
             out[i] = pixels[i] = np.empty(shapes[i, [2, 0, 1]], field.dtype).transpose(1, 2, 0)
         else:
             out[i] = pixels[i] = np.empty(shapes[i], field.dtype)
-    decode_into(field, replace(plan, windows=windows), tiles, out)
+    _decode_into(field, replace(plan, windows=windows), tiles, out)
     if cache is not None:
         cache.held[arriving] = True
     return pixels
@@ -125,5 +153,5 @@ def _stored_masks(field: TiledField, windows: np.ndarray, wanted: np.ndarray | b
     own["level"], own["decoded"], own["orientation"] = levels[rows], own["box"], 1
     plan, parts = locate(field, own), [field.levels[level].part for level in own["level"]]
     out = [np.empty((*size, part.channels), part.dtype) for size, part in zip(_decoded_sizes(own), parts, strict=True)]
-    decode_into(field, plan, fetch(field, plan), out)
+    _decode_into(field, plan, fetch(field, plan), out)
     return {row: (last[..., -1:] != 0).view(np.uint8) for row, last in zip(rows.tolist(), out, strict=True)}

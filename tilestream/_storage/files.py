@@ -13,14 +13,6 @@ _ENOTSUPP = 524  # the kernel's own, which some cluster mounts let out
 _UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _ENOTSUPP}
 
 
-def read_at(fd: int, start: int, length: int) -> bytes:
-    """Read a range; it comes back short only at the end of the file."""
-    data = os.pread(fd, length, start)
-    while len(data) < length and (more := os.pread(fd, length - len(data), start + len(data))):
-        data += more
-    return data
-
-
 def write_at(fd: int, start: int, data: bytes) -> None:
     view, done = memoryview(data).cast("B"), 0
     while done < len(view):

@@ -57,7 +57,7 @@ class LocalStore(Store):
         try:
             for i in positions:
                 _, start, length = ranges[i]
-                found[i] = files.read_at(fd, start, length)
+                found[i] = read_at(fd, start, length)
         finally:
             os.close(fd)
 
@@ -158,6 +158,14 @@ class LocalStore(Store):
                 raise _translate(error, name) from None
 
         return retrying(name, attempt)
+
+
+def read_at(fd: int, start: int, length: int) -> bytes:
+    """Read a range; it comes back short only at the end of the file."""
+    data = os.pread(fd, length, start)
+    while len(data) < length and (more := os.pread(fd, length - len(data), start + len(data))):
+        data += more
+    return data
 
 
 def _read(path: str) -> bytes:

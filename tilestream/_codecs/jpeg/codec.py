@@ -1,5 +1,6 @@
 """Windows of JPEG tiles: by the kernel once it is ready, and by libjpeg where it is not, or does not take them."""
 
+import ctypes
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,16 +28,26 @@ class JpegCodec:
         return 0 if self.independent else MARGIN
 
     def decode_into(self, windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
-        kernel = loading.kernel()
+        if (kernel := loading.kernel) is None:
+            loading.request()
         left = (windows["shrink"] > 1) | (kernel is None)
         if kernel and len(rows := np.flatnonzero(~left)):
             records = _records(windows, out, rows)
             if self.independent:
                 records, rows = _tile_by_tile(records, rows, windows["tile_count"][rows])
-            left[rows[~kernel.decode(records, tiles.buffers, tiles.starts, tiles.ends)]] = True
+            left[rows[~run_kernel(kernel, records, tiles)]] = True
         if left.any():
             for run in in_runs(*select(windows, tiles, out, left), _BYTES_A_PIXEL):
                 (_libjpeg_by_tile if self.independent else _libjpeg)(*run)
+
+
+def run_kernel(kernel: call.Kernel, records: np.ndarray, tiles: TileBytes) -> np.ndarray:
+    """Whether each `call.WINDOW` was decoded."""
+    addresses = np.frombuffer(bytes((ctypes.c_char_p * len(tiles.buffers))(*tiles.buffers)), np.int64)
+    spans = np.column_stack([addresses + tiles.starts, addresses + tiles.ends])
+    scratch = np.empty(call.SCRATCH_BYTES, np.uint8)
+    kernel.decode_windows(records.ctypes.data, len(records), spans.ctypes.data, len(spans), scratch.ctypes.data)
+    return records["decoded"] != 0
 
 
 def _records(windows: np.ndarray, out: Out, rows: np.ndarray) -> np.ndarray:

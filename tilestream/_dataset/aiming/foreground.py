@@ -112,7 +112,7 @@ class Foreground:
 
         def count(blocks: list[Block]) -> list[tuple[tuple[slice, slice], np.ndarray, np.ndarray]]:
             valid = (block.validity.of_pixels(block.pixels) for block in blocks)
-            return [cells.survey(own, *block.box[:2].tolist()) for own, block in zip(valid, blocks, strict=True)]
+            return [cells.count(own, *block.box[:2].tolist()) for own, block in zip(valid, blocks, strict=True)]
 
         for _, counts in map_blocks(image, self._name, count, "", progress=False):
             for own in counts:

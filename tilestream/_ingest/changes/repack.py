@@ -11,9 +11,8 @@ from tilestream._arrays import groups
 from tilestream._common import counted, progress_bar
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
-from tilestream._format import shard
 from tilestream._format.manifest import Role, StoredField
-from tilestream._index.shards import ShardIndex
+from tilestream._index.shards import ShardIndex, absent, shard_key
 from tilestream._ingest.changes import views
 from tilestream._ingest.options import Options
 from tilestream._ingest.write import edits
@@ -47,9 +46,9 @@ def _beside_unused_rows(catalog: Catalog, name: str) -> np.ndarray:
         part, rows = catalog.images[name].part(number), layout["row"][at]
         shards, used = np.unique(np.unique(rows) // part.shard_rows, return_counts=True)
         shards, used = shards[used < part.shard_rows], used[used < part.shard_rows]
-        files = [(0, part.shard_key(own, 0, 0)) for own in shards.tolist()]
+        files = [(0, shard_key(part, own, 0, 0)) for own in shards.tolist()]
         indexes = ShardIndex(catalog.stores, [(0, part)]).indexes(files, [part] * len(files))
-        held = [(~shard.absent(index[:: part.shard_tiles**2])).sum() for index in indexes]
+        held = [(~absent(index[:: part.shard_tiles**2])).sum() for index in indexes]
         found.append(np.arange(len(layout))[at][np.isin(rows // part.shard_rows, shards[used < held])])
     return np.sort(np.concatenate(found))
 

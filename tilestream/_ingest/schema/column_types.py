@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._dataset.columns import ColumnReader
+from tilestream._dataset.columns import ColumnReader, TableReader
 from tilestream._format.manifest import StoredField
-from tilestream._format.table import TableReader
 from tilestream.errors import SourceError
 
 _BLANK = "blank"  # text that says nothing yet of its column

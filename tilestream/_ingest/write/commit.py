@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from tilestream._dataset.columns import TableReader
 from tilestream._format.manifest import Retired, Snapshot, folder_of
 from tilestream._format.piece import flatten
 from tilestream._format.root import read_root, write_root
-from tilestream._format.table import TableReader
 from tilestream._ingest.write.space import delete, new_folder, still_listed, sweep, unused
 from tilestream._ingest.write.table import TableWriter
 from tilestream._storage import Store

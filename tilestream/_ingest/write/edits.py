@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from tilestream._arrays import expand
-from tilestream._dataset.columns import ColumnReader, Form
+from tilestream._dataset.columns import ColumnReader, Form, TableReader
 from tilestream._format.column import UNKNOWN, Column, Spans
 from tilestream._format.manifest import Images, StoredField, united_ids
-from tilestream._format.table import TableReader, rows_in_chunk
+from tilestream._format.table import rows_in_chunk
 from tilestream._ingest.write.table import TableWriter
 from tilestream._schema.layout import from_column, upright_sizes
 

@@ -13,13 +13,13 @@ from contextlib import suppress
 import numpy as np
 
 from tilestream._common import warn
-from tilestream._dataset.columns import ColumnReader
+from tilestream._dataset.columns import ColumnReader, TableReader
 from tilestream._dataset.verify import same_json
 from tilestream._format import zarr_metadata
 from tilestream._format.column import Column
 from tilestream._format.manifest import Snapshot, StoredField, folder_of
 from tilestream._format.piece import Piece
-from tilestream._format.table import TableReader
+from tilestream._index.shards import shard_key
 from tilestream._schema.layout import from_column
 from tilestream._storage import Store
 from tilestream.errors import CorruptError, MissingError
@@ -55,8 +55,7 @@ def _chunk_keys(table: TableReader, columns: list[Column], paths: set[str]) -> s
         for column in columns
         for piece, starts, stops in column.runs_by_piece()
         if piece.values.path in paths
-        for array, numbers in piece.chunks(table, starts, stops)
-        for number in numbers
+        for array, number in table.under(piece, starts, stops)
     }
 
 
@@ -70,7 +69,7 @@ def _shard_keys(table: TableReader, stored: StoredField) -> Iterator[str]:
                 shards = np.column_stack([own["row"] // level.shard_rows, grids])
                 distinct = shards[np.append(True, (shards[1:] != shards[:-1]).any(axis=1))]
                 for row, down, across in distinct.tolist():
-                    yield from (level.shard_key(row, y, x) for y in range(down) for x in range(across))
+                    yield from (shard_key(level, row, y, x) for y in range(down) for x in range(across))
 
 
 def still_listed(store: Store, lists: Sequence[Piece]) -> tuple[Piece, ...]:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tilestream._common import MB
-from tilestream._dataset.columns import ColumnReader, Form
+from tilestream._dataset.columns import ColumnReader, Form, TableReader
 from tilestream._format import zarr_metadata
 from tilestream._format.column import Column
 from tilestream._format.piece import DENSE_KINDS, Encoded, Piece, flatten
-from tilestream._format.table import TableArray, TableReader
+from tilestream._format.table import TableArray
 from tilestream._storage import Store
 
 _WRITES_AT_ONCE = 16

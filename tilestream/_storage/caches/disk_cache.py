@@ -22,7 +22,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tilestream._storage.caches.blocks import WHOLE
-from tilestream._storage.files import flocked, read_at, write_at
+from tilestream._storage.files import flocked, write_at
+from tilestream._storage.local import read_at
 from tilestream.errors import AccessError
 
 _HEADER = struct.Struct("<16sqQ")  # digest of the key, block, length

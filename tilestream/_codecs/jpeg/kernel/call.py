@@ -1,4 +1,4 @@
-"""Calling the compiled kernel: the records that it takes, and its machine code as a function."""
+"""The compiled kernel: the records that it takes, and its machine code as functions that release the GIL."""
 
 import ctypes
 from typing import Any
@@ -33,29 +33,9 @@ class Kernel:
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), host_machine())
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        self._function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(engine.get_function_address(ENTRY))
-        self._means = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2)(engine.get_function_address(MEANS_ENTRY))
+        self.decode_windows = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(engine.get_function_address(ENTRY))
+        self.take_means = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2)(engine.get_function_address(MEANS_ENTRY))
         engine.detach()  # never free the code: a daemon thread may still run it while the interpreter exits
-
-    def decode(self, windows: np.ndarray, buffers: list[bytes], starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Whether each `WINDOW` was decoded. Each tile has a buffer, a start and an end. The GIL is released."""
-        addresses = np.frombuffer(bytes((ctypes.c_char_p * len(buffers))(*buffers)), np.int64)
-        tiles = np.column_stack([addresses + starts, addresses + ends])
-        scratch = np.empty(SCRATCH_BYTES, np.uint8)
-        self._function(windows.ctypes.data, len(windows), tiles.ctypes.data, len(tiles), scratch.ctypes.data)
-        return windows["decoded"] != 0
-
-    def means(self, planes: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
-        """Of uint8 (channels, height, width). Taps are (2, taps, results): places, and weights that add up to 256."""
-        arrays = [np.ascontiguousarray(planes)]
-        for taps in (down, across):  # it makes results eight at a time
-            arrays.append(np.zeros((*taps.shape[:2], taps.shape[2] + -taps.shape[2] % 8), np.int64))
-            arrays[-1][..., : taps.shape[2]] = taps
-        arrays.insert(1, out := np.empty((len(planes), arrays[1].shape[2], arrays[2].shape[2]), np.uint8))
-        record = np.array([(array.ctypes.data, *array.shape) for array in arrays], np.int64)
-        scratch = np.empty(32 * (planes.shape[2] + 32), np.uint8)
-        self._means(record.ctypes.data, scratch.ctypes.data)
-        return out[:, : down.shape[2], : across.shape[2]]
 
 
 def host() -> tuple[str, str]:

@@ -29,7 +29,8 @@ if os.fork() == 0:
     deliver(build(), sys.argv[1])
 """
 
-_kernel: Kernel | None = None
+kernel: Kernel | None = None
+"""Until it is there, a reader calls `request`."""
 _asked_by = 0
 _busy = threading.RLock()
 """Held while LLVM runs or a process starts. A fork or the interpreter's exit must not meet either half done."""
@@ -38,15 +39,14 @@ os.register_at_fork(before=_busy.acquire, after_in_parent=_busy.release, after_i
 atexit.register(_busy.acquire)
 
 
-def kernel() -> Kernel | None:
-    """The kernel, if it is ready. The first call in a process sets about getting it."""
+def request() -> None:
+    """The first call in a process sets about getting the kernel."""
     global _asked_by
-    if _kernel is None and _asked_by != os.getpid():
+    if _asked_by != os.getpid():
         _asked_by = os.getpid()
         timer = threading.Timer(_DELAY_SECONDS, _load_or_log)
         timer.daemon = True
         timer.start()
-    return _kernel
 
 
 def _load_or_log() -> None:
@@ -58,12 +58,12 @@ def _load_or_log() -> None:
 
 def load() -> None:
     """Get the kernel, and wait for it."""
-    global _kernel
+    global kernel
     with _busy:
         path = _cache_path()
     code = _obtain(path)
     with _busy:
-        _kernel = _kernel or (Kernel(code) if code else None)
+        kernel = kernel or (Kernel(code) if code else None)
 
 
 def _cache_path() -> Path:

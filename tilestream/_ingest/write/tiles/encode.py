@@ -10,8 +10,8 @@ import numpy as np
 import simplejpeg
 
 from tilestream._codecs.jpeg.splice import one_window
+from tilestream._codecs.zstd import encode_zstd
 from tilestream._common import MB, ceil_div
-from tilestream._format import tiles
 from tilestream._format.part import FINEST_REDUCTION, Part
 from tilestream._ingest.parallel import ordered_map
 from tilestream._ingest.records import JpegTiles, Raster
@@ -122,9 +122,7 @@ def _level_blocks(
             pixels = source[window]
             jpeg = level.codec == "jpeg"
             pieces = (
-                lossy.independent_tiles(pixels, image.quality, level.tile)
-                if jpeg
-                else tiles.encode_zstd(pixels, level.tile)
+                lossy.independent_tiles(pixels, image.quality, level.tile) if jpeg else encode_zstd(pixels, level.tile)
             )
         if first and pixels is not None:
             first.fill(window, reduce(pixels, FINEST_REDUCTION, image.mask, validity), validity.shares(pixels))

@@ -38,7 +38,7 @@ class ForegroundFinder:
             return None
         size = [side.stop - side.start for side in window]
         valid = np.ones(size, bool) if pixels is None else validity.of_pixels(pixels)
-        return self._cells.survey(valid, window[0].start, window[1].start)
+        return self._cells.count(valid, window[0].start, window[1].start)
 
     def add(self, seen: Any) -> None:
         if self._cells:

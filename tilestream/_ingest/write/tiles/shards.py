@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tilestream._format import shard
 from tilestream._format.part import Part
+from tilestream._index.shards import assemble, shard_key
 from tilestream._storage import Store
 from tilestream._storage.scope import current_scope
 
@@ -34,7 +34,7 @@ class ShardWriter:
 
     def add(self, level: Part, row: int, y_shard: int, x_shard: int, tiles: dict[tuple[int, int], bytes]) -> None:
         row_shard, inside = divmod(row, level.shard_rows)
-        key = level.shard_key(row_shard, y_shard, x_shard)
+        key = shard_key(level, row_shard, y_shard, x_shard)
         if key in self.sizes:
             raise RuntimeError(f"{self._store.describe(key)} would be written twice, which is a bug in tilestream")
         if level.path in self._open and self._open[level.path].key != key:
@@ -61,7 +61,7 @@ class ShardWriter:
 
     def _write(self, full: _OpenShard) -> None:
         current_scope().check()
-        data = shard.assemble(full.level, full.tiles)
+        data = assemble(full.level, full.tiles)
         self._store.write(full.key, data)
         self.sizes[full.key], self._last_rows[full.key] = len(data), full.first_row + max(full.tiles)[0]
         self.tile_counts.update(full.first_row + inside for inside, _, _ in full.tiles)
