@@ -257,9 +257,9 @@ class Dataset:
             even_batches: With ``shuffle=False``, repeat samples so that the ranks' last batches have one size, as
                 gathering tensors needs. Shuffled epochs always do. ``batch["padding"]`` marks the repeats.
         """
-        from tilestream._loader.epoch import Schedule
         from tilestream._loader.loader import Loader
         from tilestream._loader.samples import SampleBuilder
+        from tilestream._loader.schedule import Schedule
 
         for name in unknown:
             ours = f"; tilestream has {_OTHER_LOADERS_NAMES[name]}" if name in _OTHER_LOADERS_NAMES else ""

@@ -11,7 +11,7 @@ from tilestream._arrays import batched, expand, runs
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.view import View
 from tilestream._format.objects import ATTRIBUTE, VALUES, default_of
-from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.boxes import CropBoxes
 from tilestream._schema import box
 
 _MANY = 4096
@@ -133,7 +133,7 @@ def _joined(found: list[Near]) -> Near:
     return Near(*map(np.concatenate, zip(empty, *found, strict=True)))
 
 
-def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: Boxes) -> ObjectRows:
+def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: CropBoxes) -> ObjectRows:
     """In each box's delivered pixels: clipped, with the share that is left as "visibility", and none that is empty."""
     factors = catalog.factors(samples)[:, None]
     visible, origin, pitch = (own * factors for own in boxes.mapping())
@@ -157,7 +157,7 @@ def of_view(view: View, field: str, positions: np.ndarray) -> ObjectRows:
     """Whole images have them as they are stored, at the view's scale. Windows have them as crops do."""
     catalog, samples = view.catalog, view.samples(positions)
     if view.windows is not None:
-        return in_boxes(catalog, field, samples, Boxes.of(view.boxes(catalog.first_field, positions)))
+        return in_boxes(catalog, field, samples, CropBoxes.of(view.boxes(catalog.first_field, positions)))
     stored = _column(catalog, field, VALUES, samples)
     rows, numbers, _ = expand(np.array(list(map(len, stored)), np.int64))
     every = Near(rows, numbers, np.concatenate([np.empty((0, 5), np.float32), *stored]))

@@ -7,7 +7,7 @@ from tilestream._dataset import objects
 from tilestream._dataset.view import View
 from tilestream._display import boxes, colours
 from tilestream._display.picture import Panel
-from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.boxes import CropBoxes
 from tilestream._schema import box, nodata
 
 _MIDDLE_SIDE = 1024
@@ -74,7 +74,9 @@ def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: in
     name, under = next(iter(layers.items()))
     for field in view.catalog.objects:
         catalog, sizes = view.catalog, box.sizes(corners)
-        shown = Boxes.whole(sizes).moved(box.starts(view.boxes(catalog.first_field, positions)) + box.starts(corners))
+        shown = CropBoxes.whole(sizes).moved(
+            box.starts(view.boxes(catalog.first_field, positions)) + box.starts(corners)
+        )
         found = objects.in_boxes(catalog, field, view.samples(positions), shown).each()
         layers[name if len(catalog.objects) == 1 else field] = [
             boxes.drawn(*own, catalog.classes[field]) for own in zip(under, found, sizes, strict=True)

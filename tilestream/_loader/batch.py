@@ -17,7 +17,7 @@ from tilestream._read.fetch import fetch
 from tilestream._read.field import TiledField
 from tilestream._read.read import read_into, read_masks
 from tilestream._read.resize import resample_valid
-from tilestream._sampling.boxes import Boxes, DefaultFill
+from tilestream._sampling.boxes import CropBoxes, DefaultFill
 from tilestream._schema.box import Box
 
 
@@ -118,7 +118,7 @@ def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
                 masks[i] = None if mask is None else resample_valid(resample_quickly, np.uint8(0), mask, *resize)
 
 
-def _padded(phase: Boxes, field: TiledField, out: Out, levels: np.ndarray) -> Out:
+def _padded(phase: CropBoxes, field: TiledField, out: Out, levels: np.ndarray) -> Out:
     """Pad the outputs, and return where their pixels go."""
     if phase.fill is None:
         return out

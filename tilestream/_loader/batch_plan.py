@@ -16,7 +16,7 @@ from tilestream._loader.crop_checks import CropChecks
 from tilestream._read.plan import ReadPlan, Windows, on_reduced_pixels, plan
 from tilestream._sampling import hashing
 from tilestream._sampling.aim import Aim
-from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.boxes import CropBoxes
 from tilestream._sampling.crops import Chain, Draw, RandomResizedCrop
 from tilestream._sampling.order import SampleIds
 from tilestream._schema import box
@@ -34,7 +34,7 @@ class Read(NamedTuple):
 
     field: str
     crop: int
-    boxes: Boxes
+    boxes: CropBoxes
     plan: ReadPlan
     """For the boxes' first phase."""
 
@@ -170,9 +170,9 @@ class Planner:
         layouts, sizes = {name: layouts[name] for name in self.image_fields}, np.stack([b.sizes for b in drawn], axis=1)
         return BatchPlan(ids, reported, values, reads, layouts, sizes, found)
 
-    def _draw(self, chain: Chain, draw: Draw, shown: np.ndarray, layout: np.ndarray) -> Boxes:
+    def _draw(self, chain: Chain, draw: Draw, shown: np.ndarray, layout: np.ndarray) -> CropBoxes:
         with timed("crop") if chain.custom else nullcontext():
-            boxes = chain._apply(Boxes.whole(box.sizes(shown)), draw).moved(box.starts(shown))
+            boxes = chain._apply(CropBoxes.whole(box.sizes(shown)), draw).moved(box.starts(shown))
         if len(chain.steps) == 1 and isinstance(chain.steps[0], RandomResizedCrop) and self._snap == 1:
             # A random box may give up a few pixels, and whole pixels are resized five times as fast.
             corners = on_reduced_pixels(boxes.corners, boxes.sizes, layout)

@@ -9,7 +9,7 @@ from tilestream._common import counted
 from tilestream._dataset.subsets import snap
 from tilestream._dataset.view import View
 from tilestream._sampling import hashing
-from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.boxes import CropBoxes
 from tilestream._sampling.crops import CenterCrop, Chain, DoesNotFit, Draw, RandomCrop
 
 _PROBES = 64
@@ -32,9 +32,9 @@ class CropChecks:
         self._check_fills(chain)
         return chain
 
-    def _try(self, chain: Chain, sizes: np.ndarray, indices: np.ndarray) -> Boxes:
+    def _try(self, chain: Chain, sizes: np.ndarray, indices: np.ndarray) -> CropBoxes:
         draw = Draw(hashing.mix(hashing.key("probe"), indices), indices, self._snap)
-        return chain._apply(Boxes.whole(sizes), draw)
+        return chain._apply(CropBoxes.whole(sizes), draw)
 
     def _surely_fits(self, chain: Chain) -> bool:
         if chain.custom:

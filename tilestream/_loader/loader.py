@@ -15,10 +15,10 @@ from tilestream._loader.batch import DecodedBatch
 from tilestream._loader.batch_transform import BatchTransform, TransformBatches
 from tilestream._loader.budget import Autotune, Budget, most_processes
 from tilestream._loader.device import ToDevice, check_device, mover_for
-from tilestream._loader.epoch import Schedule
 from tilestream._loader.ordered_map import OrderedMap
 from tilestream._loader.prefetch import Plan, Prefetch, ReadAhead
 from tilestream._loader.samples import CollatedBatch, SampleBuilder
+from tilestream._loader.schedule import Schedule
 from tilestream._loader.stage import Stage
 from tilestream._loader.stats import Stats
 from tilestream._sampling.order import Epoch, Progress

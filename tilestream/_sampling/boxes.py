@@ -28,7 +28,7 @@ def as_size(name: str, size: Any) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Boxes:
+class CropBoxes:
     """For each image, a box of it and the size that the box is delivered at.
 
     That says all for crops, one resize and then one padding. A further resize or padding acts on the pixels that those
@@ -48,17 +48,17 @@ class Boxes:
     mask_fill: int = 0
     resized_limits: np.ndarray | None = None
     """The limits at the time of the resize, whose filter reaches past a later crop."""
-    earlier: "Boxes | None" = None
+    earlier: "CropBoxes | None" = None
     """The phase whose result these are boxes of."""
     targets: np.ndarray | None = None
     """Right after an aimed crop: the delivered pixel (y, x) of the boxes before it that each has to hold, or -1."""
 
     @classmethod
-    def of(cls, boxes: np.ndarray) -> "Boxes":
+    def of(cls, boxes: np.ndarray) -> "CropBoxes":
         return cls(corners := boxes.astype(float), box.sizes(boxes), corners)
 
     @classmethod
-    def whole(cls, sizes: np.ndarray) -> "Boxes":
+    def whole(cls, sizes: np.ndarray) -> "CropBoxes":
         return cls.of(box.at(0, sizes))
 
     @property
@@ -66,35 +66,35 @@ class Boxes:
         """Source pixels to a delivered pixel, down and across."""
         return box.sizes(self.corners) / self.sizes
 
-    def cropped(self, offsets: np.ndarray, sizes: np.ndarray | tuple[int, int], snap: int) -> "Boxes":
+    def cropped(self, offsets: np.ndarray, sizes: np.ndarray | tuple[int, int], snap: int) -> "CropBoxes":
         """Crop what would be delivered. A box that is not resized moves to a multiple of `snap`."""
         pitch, sizes = self.pitch, np.broadcast_to(sizes, self.sizes.shape)
         start = box.starts(self.corners) + np.where(pitch == 1, offsets // snap * snap, offsets * pitch)
         corners = box.at(start, sizes * pitch).round(9)
         return replace(self, corners=corners, sizes=sizes, limits=box.clipped(corners, self.limits))
 
-    def resized(self, sizes: np.ndarray | tuple[int, int], method: str, mask_method: str) -> "Boxes":
+    def resized(self, sizes: np.ndarray | tuple[int, int], method: str, mask_method: str) -> "CropBoxes":
         boxes = self if self.method is None and self.fill is None else self._next_phase()
         sizes = np.broadcast_to(sizes, self.sizes.shape)
         return replace(boxes, sizes=sizes, method=method, mask_method=mask_method, resized_limits=boxes.limits)
 
-    def padded(self, fill: float, mask_fill: int) -> "Boxes":
+    def padded(self, fill: float, mask_fill: int) -> "CropBoxes":
         """Ready for a crop that may reach outside."""
         return replace(self if self.fill is None else self._next_phase(), fill=fill, mask_fill=mask_fill)
 
-    def _next_phase(self) -> "Boxes":
-        return replace(Boxes.whole(self.sizes), earlier=self)
+    def _next_phase(self) -> "CropBoxes":
+        return replace(CropBoxes.whole(self.sizes), earlier=self)
 
     @property
-    def phases(self) -> list["Boxes"]:
+    def phases(self) -> list["CropBoxes"]:
         """The first is read from the images."""
         return [*self.earlier.phases, self] if self.earlier else [self]
 
-    def _with_corners(self, change: Callable[[np.ndarray], np.ndarray], **others: Any) -> "Boxes":
+    def _with_corners(self, change: Callable[[np.ndarray], np.ndarray], **others: Any) -> "CropBoxes":
         resized = None if self.resized_limits is None else change(self.resized_limits)
         return replace(self, corners=change(self.corners), limits=change(self.limits), resized_limits=resized, **others)
 
-    def __getitem__(self, some: slice) -> "Boxes":
+    def __getitem__(self, some: slice) -> "CropBoxes":
         earlier = self.earlier and self.earlier[some]
         return self._with_corners(lambda corners: corners[some], sizes=self.sizes[some], earlier=earlier)
 
@@ -104,13 +104,13 @@ class Boxes:
             return self.mask_method, self.mask_fill
         return self.method or "bilinear", 0 if self.fill is None else self.fill
 
-    def moved(self, offsets: np.ndarray) -> "Boxes":
+    def moved(self, offsets: np.ndarray) -> "CropBoxes":
         """The same boxes in images that have these rows of (y, x) more before them."""
         if self.earlier:
             return replace(self, earlier=self.earlier.moved(offsets))
         return self._with_corners(lambda corners: box.moved(corners, offsets))
 
-    def scaled(self, scale: Fraction) -> "Boxes":
+    def scaled(self, scale: Fraction) -> "CropBoxes":
         """The same boxes in a field of another size."""
         if scale == 1:
             return self

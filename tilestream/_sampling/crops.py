@@ -1,4 +1,4 @@
-"""The crops. Each changes the `Boxes` of many images at once, and draws only from the keys it is given."""
+"""The crops. Each changes the `CropBoxes` of many images at once, and draws only from the keys it is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from tilestream._common import one_of, whole_number
 from tilestream._sampling import hashing
 from tilestream._sampling.aim import Aim, as_aim
-from tilestream._sampling.boxes import DEFAULT_FILL, Boxes, as_size
+from tilestream._sampling.boxes import DEFAULT_FILL, CropBoxes, as_size
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 
@@ -36,7 +36,7 @@ class DoesNotFit(ValueError):
 
 class Crop(ABC):
     @abstractmethod
-    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes: ...
+    def _apply(self, boxes: CropBoxes, draw: Draw) -> CropBoxes: ...
 
     @cached_property
     def _size(self) -> tuple[int, int] | None:
@@ -64,7 +64,7 @@ class Aiming:
     def _aim(self) -> Aim | None:
         return as_aim(self.on, self.classes, self.p)
 
-    def _targets(self, boxes: Boxes, sizes: np.ndarray, draw: Draw) -> np.ndarray | None:
+    def _targets(self, boxes: CropBoxes, sizes: np.ndarray, draw: Draw) -> np.ndarray | None:
         """The pixel of `boxes` that each crop of these sizes has to hold, or -1."""
         if not (aim := self._aim) or not draw.find:
             return None
@@ -94,10 +94,10 @@ class _FixedCrop(Crop):
         return as_size("size", self.size)
 
     @abstractmethod
-    def _offsets(self, boxes: Boxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
+    def _offsets(self, boxes: CropBoxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
         """Top and left, given by how much each image is larger than the crop."""
 
-    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+    def _apply(self, boxes: CropBoxes, draw: Draw) -> CropBoxes:
         spare = boxes.sizes - self._size
         if not self.pad and (spare < 0).any():
             raise DoesNotFit((spare < 0).any(axis=1))
@@ -121,7 +121,7 @@ class RandomCrop(Aiming, _FixedCrop):
         super().__post_init__()
         self._check_aim()
 
-    def _offsets(self, boxes: Boxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
+    def _offsets(self, boxes: CropBoxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
         random, spare = hashing.uniform(draw.keys, 2), np.maximum(spare, 0)
         offsets, sizes = _place(random, spare, draw.snap), boxes.sizes - spare
         return _around(self._targets(boxes, sizes, draw), offsets, random, sizes, spare, draw.snap)
@@ -130,7 +130,7 @@ class RandomCrop(Aiming, _FixedCrop):
 class CenterCrop(_FixedCrop):
     """The central crop of `size`, placed as torchvision places it. With `pad=True`, small images are centred."""
 
-    def _offsets(self, boxes: Boxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
+    def _offsets(self, boxes: CropBoxes, spare: np.ndarray, draw: Draw) -> np.ndarray:
         return np.where(spare < 0, -(-spare // 2), np.rint(spare / 2)).astype(np.int64)
 
 
@@ -148,7 +148,7 @@ class PaddedRandomCrop(Crop):
     def _size(self) -> tuple[int, int]:
         return self.size
 
-    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+    def _apply(self, boxes: CropBoxes, draw: Draw) -> CropBoxes:
         spare = boxes.sizes + self.padding[:2] + self.padding[2:] - self.size
         if not self.if_needed and (spare < 0).any():
             raise DoesNotFit((spare < 0).any(axis=1))
@@ -165,7 +165,7 @@ class _Resizing(Crop):
     def _resizes(self) -> bool:
         return True
 
-    def _resize(self, boxes: Boxes, sizes: np.ndarray | tuple[int, int]) -> Boxes:
+    def _resize(self, boxes: CropBoxes, sizes: np.ndarray | tuple[int, int]) -> CropBoxes:
         masks = "nearest" if self.interpolation == "nearest" else self._MASK_INTERPOLATION
         return boxes.resized(sizes, self.interpolation, masks)
 
@@ -197,7 +197,7 @@ class RandomResizedCrop(Aiming, _Resizing):
     def _size(self) -> tuple[int, int]:
         return as_size("size", self.size)
 
-    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+    def _apply(self, boxes: CropBoxes, draw: Draw) -> CropBoxes:
         random = hashing.uniform(draw.keys, 2 + 2 * self._ATTEMPTS)
         height, width = boxes.sizes[:, :1], boxes.sizes[:, 1:]
         area = height * width * np.interp(random[:, 2::2], (0, 1), self.scale)
@@ -236,7 +236,7 @@ class Resize(_Resizing):
     def _size(self) -> tuple[int, int] | None:
         return as_size("size", self.size) if np.size(self.size) == 2 else None
 
-    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+    def _apply(self, boxes: CropBoxes, draw: Draw) -> CropBoxes:
         if size := self._size:
             return self._resize(boxes, size)
         sizes = boxes.sizes * as_size("size", self.size)[0] // boxes.sizes.min(axis=1, keepdims=True)
@@ -267,7 +267,7 @@ class Custom(Crop):
 
     function: Callable[[int, tuple[int, int], np.random.Generator], Sequence[int]]
 
-    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+    def _apply(self, boxes: CropBoxes, draw: Draw) -> CropBoxes:
         rows = zip(draw.indices.tolist(), boxes.sizes.tolist(), draw.keys.tolist(), strict=True)
         chosen = np.array([self._box(index, (size[0], size[1]), key) for index, size, key in rows]).reshape(-1, 4)
         return boxes.cropped(chosen[:, :2], np.maximum(chosen[:, 2:] // draw.snap, 1) * draw.snap, draw.snap)
@@ -309,7 +309,7 @@ class Chain(Crop):
     def _resizes(self) -> bool:
         return any(step._resizes() for step in self.steps)
 
-    def _apply(self, boxes: Boxes, draw: Draw) -> Boxes:
+    def _apply(self, boxes: CropBoxes, draw: Draw) -> CropBoxes:
         for number, step in enumerate(self.steps):
             boxes = step._apply(boxes, replace(draw, keys=hashing.mix(draw.keys, number)))
         return boxes

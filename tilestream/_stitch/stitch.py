@@ -11,7 +11,7 @@ from tilestream._common import counted
 from tilestream._dataset.readings import Moves, Reading
 from tilestream._dataset.view import View
 from tilestream._sampling import hashing
-from tilestream._sampling.boxes import Boxes
+from tilestream._sampling.boxes import CropBoxes
 from tilestream._sampling.crops import Chain, Draw
 from tilestream._schema import box
 from tilestream._stitch.blend import Band, Votes, id_dtype
@@ -283,9 +283,9 @@ def _seen(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.nda
     return boxes.reported(), boxes.sizes
 
 
-def _cropped(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> Boxes:
+def _cropped(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> CropBoxes:
     keys = (hashing.mix(hashing.key("probe", n), positions) for n in range(_PROBES if crop.steps else 1))
-    first, *others = (crop._apply(Boxes.whole(sizes), Draw(own, positions)) for own in keys)
+    first, *others = (crop._apply(CropBoxes.whole(sizes), Draw(own, positions)) for own in keys)
     if any((other.corners != first.corners).any() for other in others):
         raise ValueError(_RANDOM_CROPS)
     return first
