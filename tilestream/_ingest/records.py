@@ -138,13 +138,6 @@ class Raster(Protocol):
     def __getitem__(self, window: tuple[slice, slice], /) -> np.ndarray: ...
 
 
-def bounds(window: tuple[slice, slice], shape: tuple[int, ...]) -> tuple[int, int, int, int]:
-    """Top, bottom, left and right, inside the image."""
-    top, bottom, _ = window[0].indices(shape[0])
-    left, right, _ = window[1].indices(shape[1])
-    return top, max(top, bottom), left, max(left, right)
-
-
 def same(raster: Raster) -> Raster:
     """For `Picture.pixels`, in place of a lambda, which could not be sent to another process."""
     return raster

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilestream._common import MB
 from tilestream._format import chunks
-from tilestream._ingest.records import bounds
+from tilestream._schema.box import Box
 from tilestream._storage.per_process import PerProcess
 from tilestream.errors import StorageError, TilestreamError
 
@@ -75,7 +75,7 @@ class Spool:
         """Top, bottom, left, right, first byte and length."""
 
     def __setitem__(self, window: tuple[slice, slice], pixels: np.ndarray) -> None:
-        top, bottom, left, right = bounds(window, self.shape)
+        top, left, bottom, right = Box.of(window, self.shape)
         width = max(_BLOCK_SIDE, min(_BLOCK_SIDE**2 // (bottom - top), _CELL))
         boxes = [
             (y, min(y + _BLOCK_SIDE, bottom), x, min(x + width, right))
@@ -89,7 +89,7 @@ class Spool:
                     self._blocks[cell].append(block)
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, bottom, left, right = bounds(window, self.shape)
+        top, left, bottom, right = Box.of(window, self.shape)
         out = np.empty((bottom - top, right - left, self.shape[2]), self.dtype)
         near = {block for cell in _cells(top, bottom, left, right) for block in self._blocks.get(cell, ())}
         with open(self._path, "rb") as file:

@@ -12,7 +12,8 @@ import numpy as np
 from tilestream._ingest.readers import limits
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.rasters import normalised
-from tilestream._ingest.records import Picture, Raster, bounds
+from tilestream._ingest.records import Picture, Raster
+from tilestream._schema.box import Box
 from tilestream.errors import SourceError
 
 _MAPPED_AT_ONCE = 32 << 20
@@ -120,7 +121,7 @@ class _Windows:
         self.dtype = np.dtype(array.dtype).newbyteorder("=")
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, bottom, left, right = bounds(window, self.shape)
+        top, left, bottom, right = Box.of(window, self.shape)
         with decoding(self._name), self._lock:
             pixels = normalised(np.asarray(self._array[top:bottom, left:right]))
             if pixels.shape != (bottom - top, right - left, self.shape[2]):

@@ -21,8 +21,9 @@ from tilestream._ingest.readers import formats, limits
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.rasters import Wanted
 from tilestream._ingest.readers.tiff.info import nodata_text, unless_all
-from tilestream._ingest.records import Picture, Raster, bounds
+from tilestream._ingest.records import Picture, Raster
 from tilestream._ingest.spool import LocalFile
+from tilestream._schema.box import Box
 from tilestream._schema.info import Info
 from tilestream._storage.per_process import PerProcess
 from tilestream.errors import SourceError
@@ -259,7 +260,7 @@ class _Windows:
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         import rasterio
 
-        top, bottom, left, right = bounds(window, self.shape)
+        top, left, bottom, right = Box.of(window, self.shape)
         with decoding(self._name), rasterio.Env(GDAL_CACHEMAX=_CACHE_MB << 20):
             try:
                 dataset = self._idle.pop()

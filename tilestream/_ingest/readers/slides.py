@@ -12,8 +12,9 @@ from PIL import Image
 from tilestream._ingest.readers import formats, limits
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.tiff.info import one_mpp
-from tilestream._ingest.records import Picture, bounds
+from tilestream._ingest.records import Picture
 from tilestream._ingest.spool import LocalFile
+from tilestream._schema.box import Box
 from tilestream._schema.info import Info
 from tilestream.errors import SourceError
 
@@ -84,7 +85,7 @@ class _Windows:
         limits.check_shape(self._name, *self.shape)
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, bottom, left, right = bounds(window, self.shape)
+        top, left, bottom, right = Box.of(window, self.shape)
         with decoding(self._name):
             region = self._slide.read_region((left, top), 0, (right - left, bottom - top))
         image = Image.new("RGB", region.size, self._background)

@@ -17,8 +17,9 @@ from tilestream._ingest.readers import limits
 from tilestream._ingest.readers.arrays import MappedFile, from_array
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.tiff.series import Plane, Selection
-from tilestream._ingest.records import Raster, bounds
+from tilestream._ingest.records import Raster
 from tilestream._ingest.spool import Spool
+from tilestream._schema.box import Box
 from tilestream.errors import SourceError
 
 WHOLE_TILED, WHOLE_STRIPED = 32 * MB, 128 * MB
@@ -132,7 +133,7 @@ class TiffPlane:
         return _spooled(self, 1 if self._by_row else self._height)
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, bottom, left, right = bounds(window, self.shape)
+        top, left, bottom, right = Box.of(window, self.shape)
         with decoding(self._name):
             if self._by_row:
                 planes = np.stack([self._plain_rows(plane, top, bottom) for plane in range(self._planes)])[

@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._ingest.records import Downsampled, Picture, Raster, bounds, same
+from tilestream._ingest.records import Downsampled, Picture, Raster, same
+from tilestream._schema.box import Box
 
 
 def downsampled(view: View, positions: np.ndarray) -> list[Downsampled | None]:
@@ -51,7 +52,7 @@ class _Enlarged:
     dtype: np.dtype
 
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, bottom, left, right = bounds(window, self.shape)
+        top, left, bottom, right = Box.of(window, self.shape)
         centres = np.arange(top, bottom) + 0.5, np.arange(left, right) + 0.5
         rows, columns = (
             (own / step).astype(np.intp).clip(0, length - 1)
