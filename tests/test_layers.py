@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,14 @@ def test_layers_import_downwards_only(layer):
             if top == "tilestream":
                 used = rest[0] if rest and rest[0] in LAYERS else "__init__"
                 assert LAYERS.index(used) <= LAYERS.index(own), f"{path} imports {used}"
+
+
+def test_a_public_class_name_has_one_meaning():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
+def test_a_folder_can_be_taken_in_at_a_glance():
+    files = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert [folder for folder, count in files.items() if count > 20] == []
