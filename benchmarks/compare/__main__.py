@@ -46,7 +46,7 @@ def parse_options() -> argparse.Namespace:
     add("--rebuild", nargs="+", default=[], choices=[*contenders, "all"], metavar="NAME", help="contenders, or all")
     add("--set", nargs="+", default=[], metavar="NAME.KEY=VALUE", help="other settings, such as zarr.tile=128")
     add("--deeplake-python", type=os.path.abspath, help="see benchmarks/requirements-deeplake.txt")
-    add("--baseline", type=checkout, metavar="FOLDER", help="a checkout of the first release, to run as a contender")
+    add("--baseline", type=checkout, metavar="FOLDER", help="a checkout of another version, to run as a contender")
     add("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     if options.seconds <= 0:

@@ -33,8 +33,8 @@ _RAW = {"workers": CORES, "decoder": "none", "codec": "raw"}
 _PRECROPPED = {"decoder": "simplejpeg", "crops_kept": 32, "quality": 90}
 _EVERY_WORKLOAD: dict[str, Settings] = {**_local(), "s3": {}, "small": {}, "tiny": {}}
 
-BASELINE = Contender("baseline", "tilestream, first release", "tilestream", _EVERY_WORKLOAD)
-"""The checkout that `--baseline` names. It reads the store that this version wrote."""
+BASELINE = Contender("baseline", "tilestream, baseline", "tilestream", _EVERY_WORKLOAD)
+"""The checkout that `--baseline` names. It writes a store of its own."""
 
 CONTENDERS = (
     Contender("tilestream", "tilestream", "tilestream", _EVERY_WORKLOAD),

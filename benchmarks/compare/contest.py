@@ -73,13 +73,12 @@ class Contest:
             row.absent = "not installed"
         else:
             with self._noting_failure(row):
-                job = Job(contender.module, self._workload, self._sources, settings, store="")
+                checkout = self._options.baseline if contender is BASELINE else None
+                job = Job(contender.module, self._workload, self._sources, settings, store="", checkout=checkout)
                 store = load_store(python, job, self._options.work)
                 if contender.module != "floor":
                     row.size_ratio, row.ingest_seconds = store.nbytes / self._sources.nbytes, store.ingest_seconds
                 job = replace(job, store=str(store.folder), seconds=self._options.seconds)
-                if contender is BASELINE:
-                    job, row.ingest_seconds = replace(job, checkout=self._options.baseline), None
                 self._entries.append(_Entry(contender, python, job, store, row))
         return row
 

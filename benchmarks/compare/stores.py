@@ -46,6 +46,7 @@ def load_store(python: str, job: Job, work: Path) -> Store:
     if job.module == "files":
         return Store(job.sources.folder, job.sources.nbytes)
     name = "-".join(f"{key}_{job.settings[key]}" for key in STORE_SETTINGS if key in job.settings) or "default"
+    name += "-baseline" * bool(job.checkout)  # an earlier release may not read this one's format
     folder = work / "stores" / job.workload.sources / job.module / name
     receipt = folder.with_name(f"{name}.json")
     if not receipt.exists():
