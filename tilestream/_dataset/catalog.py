@@ -12,7 +12,7 @@ import numpy as np
 
 from tilestream._arrays import groups
 from tilestream._dataset.columns import ColumnReader, TableReader
-from tilestream._dataset.readings import Readings
+from tilestream._dataset.passes import PassHistory
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.column import Column
 from tilestream._format.manifest import Categories, Images, Role, Snapshot, StoredField
@@ -130,7 +130,7 @@ class Catalog:
         self.mask_ids: dict[str, tuple[int, ...]] = {}
         self.class_indexes = BoundedCache(_CLASS_INDEX_BYTES)
         """These two keep what has been worked out for aiming."""
-        self.readings = Readings()
+        self.passes = PassHistory()
         self.downsampled = any(member.downsampled for member in members)
         self._full_size: Catalog | None = None
         self._readers: dict[tuple[str, str], ColumnReader] = {}

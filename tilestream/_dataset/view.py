@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._dataset.catalog import Catalog
-from tilestream._dataset.readings import Passes
+from tilestream._dataset.passes import Passes
 from tilestream._format.manifest import without_types
 from tilestream._read.plan import ReadPlan, Windows, plan
 from tilestream._read.read import read_now
@@ -130,7 +130,7 @@ class View:
         """Equal views share them. A few positions tell views apart, as all would delay a huge one's first batch."""
         some = np.arange(0, len(self), len(self) // _POSITIONS_IN_KEY + 1)
         boxes = b"" if self.windows is None else self.windows[some].tobytes()
-        return self.catalog.readings[len(self), self.samples(some).tobytes(), boxes]
+        return self.catalog.passes[len(self), self.samples(some).tobytes(), boxes]
 
     @cached_property
     def identity(self) -> str:

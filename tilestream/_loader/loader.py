@@ -139,14 +139,14 @@ class Loader:
         own.passes.add(batches := self._stages(epoch, ahead, scope))
         passes = builder.planner.view.passes
         transform = self._batch_transform.transform if self._batch_transform else None
-        passes.started = reading = builder.reading(epoch.in_order, transform)
+        passes.started = record = builder.new_pass(epoch.in_order, transform)
         try:
             for start in range(0, epoch.length, epoch.batch_size):
                 asked, fill, stop = time.perf_counter(), ahead.fill, min(start + epoch.batch_size, epoch.length)
                 batch = next(batches)
                 if stop == epoch.length:
                     batches.close()  # now, since a trainer that knows the length never asks again
-                    passes.finish(reading)
+                    passes.finish(record)
                 if self._current_pass is this_pass:
                     self._progress = epoch.after(stop)
                     self._current_pass = this_pass if stop < epoch.length else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilestream._arrays import runs
-from tilestream._dataset.readings import Moves, Reading
+from tilestream._dataset.passes import Moves, Pass
 from tilestream._dataset.view import View
 from tilestream._index.base import TileBytes
 from tilestream._loader.batch import allocate, as_tensors, copied, per_crop, read_images
@@ -96,13 +96,14 @@ class SampleBuilder:
             lists += [name for name in images if not self._transform.sees(name)]
         self._list_keys = {batch_key(name) for name in lists if name not in self._transform.per_field}
 
-    def reading(self, in_order: bool, batch_transform: Transform | None = None) -> Reading:
+    def new_pass(self, in_order: bool, batch_transform: Transform | None = None) -> Pass:
         """What `stitch` has to know of a pass."""
         transforms = [own for own in (self._transform, batch_transform) if own]
         may_pad = self.collate_fn is not None or any(own.may_pad for own in transforms)
         moves = self.moves or Moves()
         moves.reframed |= any(own.reframes for own in transforms)
-        return Reading.of(in_order, self.planner.crops[0], may_pad, any(own.at_random for own in transforms), moves)
+        crop, at_random = self.planner.crops[0], any(own.at_random for own in transforms)
+        return Pass(in_order, None if crop.custom or at_random else crop, may_pad, moves)
 
     def make(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
         """A batch if the plan is a `whole` one, else its samples."""

@@ -18,7 +18,7 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
     def __init__(self, builder: SampleBuilder) -> None:
         self._builder = builder
         if builder.planner.crops[0].steps or builder.needed:  # now, since other processes do the reading
-            builder.planner.view.passes.finish(builder.reading(in_order=True))
+            builder.planner.view.passes.finish(builder.new_pass(in_order=True))
 
     def __len__(self) -> int:
         return len(self._builder.planner.view)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilestream._common import counted
-from tilestream._dataset.readings import Moves, Reading
+from tilestream._dataset.passes import Moves, Pass
 from tilestream._dataset.view import View
 from tilestream._sampling import hashing
 from tilestream._sampling.boxes import CropBoxes
@@ -38,7 +38,7 @@ class Origin(NamedTuple):
     crop: Chain
     extents: Extents
     stitched: set[int]
-    """As in `Reading`."""
+    """As in `Pass`."""
 
 
 class Placement(NamedTuple):
@@ -82,12 +82,12 @@ class Stitched(Iterator[np.ndarray | Detections]):
     def _each_image(self) -> Iterator[Strips | Detections]:
         earlier = self._view.passes.started
         ahead = list(islice(self._outputs, 1))  # which starts the loader, unless the outputs are made already
-        readings, first = self._readings(earlier), ahead[0] if ahead else np.zeros((1, 1, 1))
-        self._moves = readings[0].moves if readings else self._moves
-        crops = [own.crop for own in readings if own.crop] or [Chain()]
+        passes, first = self._passes(earlier), ahead[0] if ahead else np.zeros((1, 1, 1))
+        self._moves = passes[0].moves if passes else self._moves
+        crops = [own.crop for own in passes if own.crop] or [Chain()]
         if isinstance(first, dict):
             self._outputs = chain(ahead, self._outputs)
-            yield from self._detections(crops, first, unseen=not readings)
+            yield from self._detections(crops, first, unseen=not passes)
             return
         channels, dtype = len(first) if first.ndim == 3 else 1, first.dtype
         votes = is_integer(first) and not (self._argmax and channels > 1)
@@ -96,10 +96,10 @@ class Stitched(Iterator[np.ndarray | Detections]):
             raise ValueError(
                 "argmax=True needs a channel for each class; for one logit, pass torch.cat([-x, x], dim=1)"
             )
-        doubts = ["its loader has a transform" if own.transformed else None for own in readings] or [_UNSEEN]
+        doubts = ["its loader has a transform" if own.transformed else None for own in passes] or [_UNSEEN]
         origins = [
             Origin(crop, self._extents(crop, doubt, ahead), stitched)
-            for crop, doubt, stitched in zip(crops, doubts, [own.stitched for own in readings] or [set()], strict=True)
+            for crop, doubt, stitched in zip(crops, doubts, [own.stitched for own in passes] or [set()], strict=True)
         ]
         self._outputs = chain(ahead, self._outputs)
         del ahead, first
@@ -141,18 +141,18 @@ class Stitched(Iterator[np.ndarray | Detections]):
                 found.append({key: values[kept] for key, values in (own | {"boxes": boxes}).items()})
             yield merged(found, windows, pitches[:, ::-1], np.array(image_size[::-1]), like)
 
-    def _readings(self, earlier: Reading | None) -> list[Reading]:
+    def _passes(self, earlier: Pass | None) -> list[Pass]:
         """The passes that the outputs may come from, the latest first. It is surely one that has just started."""
         started, finished = self._view.passes.started, self._view.passes.finished
         if started and started is not earlier:
-            readings = [started]
+            passes = [started]
         else:
             running = started and started.in_order and started not in finished
-            readings = [*([started] if started and running else []), *reversed(finished)]
-        if readings and not readings[0].in_order:
+            passes = [*([started] if started and running else []), *reversed(finished)]
+        if passes and not passes[0].in_order:
             raise ValueError(_SHUFFLED)
-        undone = [own for own in readings if own.in_order and own.crop and self._is_fixed(own.crop)]
-        if readings and readings[0] not in undone:
+        undone = [own for own in passes if own.in_order and own.crop and self._is_fixed(own.crop)]
+        if passes and passes[0] not in undone:
             raise ValueError(_RANDOM_CROPS)
         self._finished = finished
         return undone

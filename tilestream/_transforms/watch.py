@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tilestream._dataset.readings import Moves
+from tilestream._dataset.passes import Moves
 from tilestream._schema.box import Box
 from tilestream._transforms.lazy.graph import Evaluation, Node, Region, Size, SourceNode, placing, trace
 from tilestream._transforms.lazy.image import Lazy, read_together

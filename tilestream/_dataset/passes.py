@@ -1,4 +1,4 @@
-"""How loaders have read a grid, which `stitch` has to undo but cannot see in a model's outputs."""
+"""What loaders' passes have done to a grid's windows, which `stitch` must undo but cannot see in the outputs."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -23,12 +23,12 @@ class Moves:
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    """One pass."""
+class Pass:
+    """One iteration of a loader over a view."""
 
     in_order: bool
     crop: Chain | None
-    """None if it cannot be undone, as a user's function."""
+    """None if it cannot be undone, as a user's function, or with a transform that moves windows at random."""
     transformed: bool
     """Whether a user's code may have padded the windows."""
     moves: Moves
@@ -39,24 +39,19 @@ class Reading:
     def kind(self) -> tuple[bool, Chain | None, bool]:
         return self.in_order, self.crop, self.transformed
 
-    @classmethod
-    def of(cls, in_order: bool, crop: Chain, transformed: bool, at_random: bool, moves: Moves) -> "Reading":
-        """`at_random` says that a transform moves the windows in a way of its own each time."""
-        return cls(in_order, None if crop.custom or at_random else crop, transformed, moves)
-
 
 @dataclass
 class Passes:
-    started: Reading | None = None
+    started: Pass | None = None
     """The latest."""
-    finished: list[Reading] = field(default_factory=list)
+    finished: list[Pass] = field(default_factory=list)
     """One of each kind, the latest last."""
 
-    def finish(self, reading: Reading) -> None:
-        self.finished = [*(own for own in self.finished if own.kind != reading.kind), reading]
+    def finish(self, done: Pass) -> None:
+        self.finished = [*(own for own in self.finished if own.kind != done.kind), done]
 
 
-class Readings:
+class PassHistory:
     """The passes over the views of a catalog that were last used."""
 
     def __init__(self) -> None:
