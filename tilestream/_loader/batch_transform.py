@@ -63,15 +63,12 @@ def _seeded(transform: Transform, batch: Any, seed: int, device: torch.device | 
         transform.generators.seed(seed)
         if cuda:
             torch.cuda.default_generators[cuda.index].manual_seed(seed)
-        if not _takes_objects(transform) or not isinstance(batch, dict) or transform.image_fields[0] not in batch:
+        takes_objects = transform.schema.objects and transform.image_fields and transform.whole
+        if not takes_objects or not isinstance(batch, dict) or transform.image_fields[0] not in batch:
             return transform(batch)
         images = batch[transform.image_fields[0]]
         batch |= {key: _on_canvas(batch[key], images) for key in transform.schema.objects if key in batch}
         return objects.map_targets(objects.settled, transform(batch))
-
-
-def _takes_objects(transform: Transform) -> bool:
-    return bool(transform.schema.objects and transform.image_fields and transform.whole)
 
 
 def _on_canvas(targets: Any, images: Any) -> Any:

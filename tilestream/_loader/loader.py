@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tilestream._common import clamp, megabytes, whole_number
+from tilestream._common import ceil_div, clamp, megabytes, whole_number
 from tilestream._host import cores
 from tilestream._loader import trainers
 from tilestream._loader.batch import DecodedBatch
@@ -87,7 +87,7 @@ class Loader:
     def __len__(self) -> int:
         """Batches in a whole epoch on this rank, also after a resume."""
         schedule = self._schedule
-        return -(-schedule.per_rank(schedule.total(), schedule.place()[1]) // schedule.batch_size)
+        return ceil_div(schedule.per_rank(schedule.total(), schedule.place()[1]), schedule.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If a loaded state is in that epoch, the pass still resumes it."""
@@ -187,7 +187,7 @@ class Loader:
         own, workers = self._resources.get(), self._count_workers()
         if workers and builder.needed and (own.pool is None or own.pool.broken):
             self.close()
-            own.pool = WorkerPool(builder.make_in_worker, workers)
+            own.pool = WorkerPool(builder.make, workers)
             weakref.finalize(self, own.pool.close)  # the traceback of a cancelled batch may still refer to the pool
         grows = self._num_workers is None and own.pool and planner.lazy
         return Budget(

@@ -1,7 +1,7 @@
 """From a plan and its tiles to samples that the user's transform has seen, and to their batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -52,15 +52,14 @@ class SampleBuilder:
     ) -> None:
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}")
-        fields = choose_fields(view, fields)
-        images = {name: field for name, field in view.catalog.images.items() if name in fields}
-        self.keys = [batch_key(name) if name in view.catalog.fields else name for name in fields]
+        catalog, fields = view.catalog, choose_fields(view, fields)
+        images = {name: field for name, field in catalog.images.items() if name in fields}
+        self.keys = [batch_key(name) if name in catalog.fields else name for name in fields]
         self.collate_fn = collate_fn
         self.needed = transform is not None or collate_fn is not None
         """Whether users' code runs on samples. If not, a batch is made whole."""
         self.warnings = PendingWarnings()
         given = {} if transform is None else transform
-        catalog = view.catalog
         columns = [name for name in fields if name in catalog.fields and name not in (*images, *catalog.objects)]
         self.schema = schema = SampleSchema(
             self.keys,
@@ -70,35 +69,35 @@ class SampleBuilder:
             left_behind.plain_boxes(catalog, columns),
             [batch_key(name) for name in columns if catalog.kind(name) in ("json", "mixed")],
         )
-        self._transform = SampleTransform(given, image_type, schema, collate_fn)
-        self._transform.check_plain_boxes(cropped=crop is not None or not view.as_stored)
-        self._took_crop = False
-        self._seen = [name for name in images if transform is None or self._transform.sees(name)]
+        self.transform = SampleTransform(given, image_type, schema, collate_fn)
+        self.transform.check_plain_boxes(cropped=crop is not None or not view.as_stored)
+        self._crops_plain_boxes = False
+        self._seen = [name for name in images if transform is None or self.transform.sees(name)]
         self._collate_crops = collate_fn is not None and image_type != "numpy"
         if crop is None and images:
             alpha = image_type == "pil" and any(field.channels in (2, 4) for field in images.values())
-            crop = self._transform.take_crop(resizes=not alpha)  # Pillow weights by alpha, and `crop=` does not
-            self._took_crop = crop is not None
-        self._transform.check_pipelines()
+            crop = self.transform.take_crop(resizes=not alpha)  # Pillow weights by alpha, and `crop=` does not
+            self._crops_plain_boxes = crop is not None and bool(schema.plain or schema.nested)
+        self.transform.check_pipelines()
         self.moves = Moves() if view.windows is not None else None
-        self._watcher = Watcher(self._transform, self.moves)
+        self._watcher = Watcher(self.transform, self.moves)
         collating = collate_fn and Transform("collate_fn", collate_fn, schema._replace(plain=[], nested=[]))
         self._collate_watcher = collating and Watcher(collating)
-        lazy = [name for name in self._seen if self.needed and self._transform.takes_lazy(name)]
+        lazy = [name for name in self._seen if self.needed and self.transform.takes_lazy(name)]
         lazy += [name for name in images if self._collate_crops and name not in self._seen]
         self.planner = planner = Planner(view, fields, crop, lazy)
         traceable = crop is None and image_type not in ARRAY_TYPES and transform is not None
         self._traceable = [name for name in self._seen if traceable and name not in planner.lazy]
         self._whole_arrays = [name for name in self._seen if self.needed and crop is None and name not in lazy]
 
-        lists = [name for name in planner.columns if view.catalog.kind(name) in ("ragged", "npy", "json", "mixed")]
+        lists = [name for name in planner.columns if catalog.kind(name) in ("ragged", "npy", "json", "mixed")]
         if not planner.several and not planner.sizes[0]:
-            lists += [name for name in images if not self._transform.sees(name)]
-        self._list_keys = {batch_key(name) for name in lists if name not in self._transform.per_field}
+            lists += [name for name in images if not self.transform.sees(name)]
+        self._list_keys = {batch_key(name) for name in lists if name not in self.transform.per_field}
 
     def new_pass(self, in_order: bool, batch_transform: Transform | None = None) -> Pass:
         """What `stitch` has to know of a pass."""
-        transforms = [own for own in (self._transform, batch_transform) if own]
+        transforms = [own for own in (self.transform, batch_transform) if own]
         may_pad = self.collate_fn is not None or any(own.may_pad for own in transforms)
         moves = self.moves or Moves()
         moves.reframed |= any(own.reframes for own in transforms)
@@ -106,24 +105,16 @@ class SampleBuilder:
         return Pass(in_order, None if crop.custom or at_random else crop, may_pad, moves)
 
     def make(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
-        """A batch if the plan is a `whole` one, else its samples."""
+        """A batch if the plan is a `whole` one, else its samples; and what this process has learnt of users' code."""
         samples = self.samples(planned, tiles)
-        return self.collate(samples, planned.ids) if whole else samples
-
-    def make_in_worker(self, planned: BatchPlan, tiles: list[TileBytes] | None, whole: bool) -> Any:
-        """With what this process has learnt of users' code."""
-        return self.make(planned, tiles, whole), self.warnings.messages, self.moves
-
-    def preserving(self, with_globals: bool = True) -> AbstractContextManager[None]:
-        """For running users' code in the caller's own process."""
-        return self._transform.generators.preserved(with_globals)
+        return self.collate(samples, planned.ids) if whole else samples, self.warnings.messages, self.moves
 
     def collate(self, samples: list[Any], ids: SampleIds) -> Any:
         with timed("transform"):
             if self.collate_fn and self._collate_watcher:
                 check = self._collate_watcher.samples(samples)
                 with bridges.installed() if self.planner.lazy else nullcontext():
-                    batch = self._transform.call(self.collate_fn, samples)
+                    batch = self.transform.call(self.collate_fn, samples)
                 check(batch)
                 return delivered(batch) if self.planner.lazy else batch
             batch = collate(samples, self._list_keys, bool(self.schema.objects))
@@ -133,7 +124,7 @@ class SampleBuilder:
 
     def samples(self, planned: BatchPlan, tiles: list[TileBytes] | None = None, reseed: bool = True) -> list[Any]:
         """The transformed samples, one after another. `reseed` seeds the global generators for each."""
-        view, transform, indices = self.planner.view, self._transform, planned.ids.indices
+        view, transform, indices = self.planner.view, self.transform, planned.ids.indices
         lazy = {name: self._lazy(planned, name) for name in self.planner.lazy}
         values, seeds = self.planner.values(planned), seeding.seeds(planned.ids.keys).tolist()
         found = {batch_key(name): [own.each() for own in crops] for name, crops in planned.objects.items()}
@@ -161,14 +152,14 @@ class SampleBuilder:
 
     def _objects(self, crops: list[list[dict[str, np.ndarray]]], sizes: np.ndarray, row: int) -> Any:
         targets: list[Any] = [own[row] for own in crops]
-        if self._transform.image_type not in ARRAY_TYPES:
+        if self.transform.image_type not in ARRAY_TYPES:
             targets = list(map(objects.as_bounding_boxes, map(as_tensors, targets), map(tuple, sizes.tolist())))
         return per_crop(self.planner, targets)
 
     def _transformed(self, sample: dict[str, Any]) -> Any:
-        cropped = list(self.schema.plain_boxes(sample)) if self._took_crop else []
+        cropped = list(self.schema.plain_boxes(sample)) if self._crops_plain_boxes else []
         check = self._watcher.sample(sample)
-        result = self._transform(sample)
+        result = self.transform(sample)
         for key in (*cropped, *check(result)):
             self.warnings.messages.setdefault(key, left_behind.plain_warning("transform", key))
         return objects.map_targets(objects.settled, result) if self.schema.objects and not self.collate_fn else result
@@ -177,14 +168,14 @@ class SampleBuilder:
         return LazyImages(self.planner.view, planned, name, partial(self._present, name), self.warnings)
 
     def _present(self, name: str, pixels: np.ndarray) -> Any:
-        return self._transform.present(name, pixels, self._transform.image_type if name in self._seen else "tensor")
+        return self.transform.present(name, pixels, self.transform.image_type if name in self._seen else "tensor")
 
     def _decoded(self, planned: BatchPlan, tiles: list[TileBytes] | None) -> Iterator[Images]:
         fields, reads = self.planner.view.catalog.images, planned.reads
         if tiles is None:
             with suppress(*DAMAGE):  # `read_images` meets it again, and finds the sample
                 tiles = [fetch(fields[read.field], read.plan) for read in reads]
-        planar = [self._transform.image_type == "tensor" or read.field not in self._seen for read in reads]
+        planar = [self.transform.image_type == "tensor" or read.field not in self._seen for read in reads]
         pixels = sum((read.boxes.sizes.prod(axis=1) for read in reads), np.zeros(len(planned), np.int64))
         for rows in runs(pixels, _PIXELS_AT_ONCE):
             some = planned[rows]
@@ -218,7 +209,7 @@ class SampleBuilder:
             if isinstance(value, np.generic):
                 value = value.item() if value.dtype in (np.int64, np.float64, np.bool_) else value
             elif isinstance(value, np.ndarray):
-                value = value.copy() if self._transform.image_type in ARRAY_TYPES else copied(value)
+                value = value.copy() if self.transform.image_type in ARRAY_TYPES else copied(value)
             sample[key] = value
         sample["index"] = int(planned.ids.indices[row])
         sample["box"] = per_crop(self.planner, [SampleBox(*box) for box in planned.boxes[row].tolist()])
@@ -239,8 +230,8 @@ class CollatedBatch:
         builder, plan = self.builder, self.fetched.plan[rows]
         work, indices = (plan, self.fetched.tiles(rows), len(plan) == len(self.fetched)), plan.ids.indices
         if not self.pool:
-            with builder.preserving():
-                return builder.make(*work)
+            with builder.transform.generators.preserved():
+                return builder.make(*work)[0]
         result, messages, moves = self.pool.call(
             *work, describe=lambda: f"{builder.planner.view.describe(int(indices[0]))} among {indices.tolist()}"
         )

@@ -31,7 +31,7 @@ class TorchDataset(torch.utils.data.Dataset[Any]):
         planner = self._builder.planner
         keys = torch.randint(2**62, (len(indices),), device="cpu").numpy().astype(np.uint64)
         ids = SampleIds(planner.view.positions(indices), keys)
-        with self._builder.preserving(with_globals=False):
+        with self._builder.transform.generators.preserved(with_globals=False):
             samples = self._builder.samples(planner.plan(ids), reseed=False)
         self._builder.warnings.warn()
         for sample in samples:

@@ -57,8 +57,7 @@ class Aiming:
     p: float = 1.0
 
     def _check_aim(self) -> None:
-        aim = as_aim(self.on, self.classes, self.p)
-        object.__setattr__(self, "classes", aim and aim.classes)
+        object.__setattr__(self, "classes", self._aim and self._aim.classes)
 
     @cached_property
     def _aim(self) -> Aim | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from itertools import count
 
 import numpy as np
 
@@ -48,7 +49,4 @@ def permute(keys: np.ndarray, numbers: np.ndarray, size: np.ndarray | int) -> np
 
 def next_prime(number: int) -> int:
     """The least prime above a number."""
-    number += 1
-    while any(number % divisor == 0 for divisor in range(2, math.isqrt(number) + 1)):
-        number += 1
-    return number
+    return next(n for n in count(number + 1) if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))

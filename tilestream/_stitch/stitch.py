@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilestream._arrays import heads
 from tilestream._common import counted
 from tilestream._dataset.passes import Moves, Pass
 from tilestream._dataset.view import View
@@ -144,11 +145,11 @@ class Stitched(Iterator[np.ndarray | Detections]):
     def _passes(self, earlier: Pass | None) -> list[Pass]:
         """The passes that the outputs may come from, the latest first. It is surely one that has just started."""
         started, finished = self._view.passes.started, self._view.passes.finished
+        passes = finished[::-1]
         if started and started is not earlier:
             passes = [started]
-        else:
-            running = started and started.in_order and started not in finished
-            passes = [*([started] if started and running else []), *reversed(finished)]
+        elif started and started.in_order and started not in finished:  # it is still running
+            passes.insert(0, started)
         if passes and not passes[0].in_order:
             raise ValueError(_SHUFFLED)
         undone = [own for own in passes if own.in_order and own.crop and self._is_fixed(own.crop)]
@@ -166,8 +167,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
         return True
 
     def _full_size(self) -> Size:
-        view = self._view
-        return view.tiling.size if view.tiling else (int(view.size_range()[1][0]), int(view.size_range()[1][1]))
+        return self._view.tiling.size if self._view.tiling else tuple(self._view.size_range()[1].tolist())
 
     def _extents(self, crop: Chain, doubt: str | None, ahead: list[np.ndarray]) -> Extents:
         """Draws outputs into `ahead` up to that of the first full window, unless that is far off."""
@@ -197,7 +197,7 @@ class Stitched(Iterator[np.ndarray | Detections]):
         finished = np.minimum.accumulate(windows[::-1, 0])[::-1]  # the rows that no later window reaches
         shape = channels, int((box.ends(windows)[:, 0] - finished).max(initial=1)), image_size[1]
         band = Band(*shape) if voted is None else Votes(*shape, voted)
-        taken = np.stack([np.hstack(_seen(own.crop, positions, box.sizes(windows))) for own in origins], axis=1)
+        taken = np.stack([_seen(own.crop, positions, box.sizes(windows)) for own in origins], axis=1)
         table = np.column_stack([positions, finished, box.starts(windows), box.sizes(windows)]).tolist()
         for (position, above, top, left, height, width), own in zip(table, taken, strict=True):
             output = self._next_output(position, channels)
@@ -277,10 +277,10 @@ def _placement(
     return placements[0]
 
 
-def _seen(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _seen(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The (top, left, height, width) of each window that a crop takes, padding included, and the size it delivers."""
     boxes = _cropped(crop, positions, sizes)
-    return boxes.reported(), boxes.sizes
+    return np.hstack([boxes.reported(), boxes.sizes])
 
 
 def _cropped(crop: Chain, positions: np.ndarray, sizes: np.ndarray) -> CropBoxes:
@@ -298,7 +298,7 @@ def _by_image(view: View) -> tuple[View, np.ndarray]:
     if view.tiling and view.tiling.every_image:
         return view.tiling.images, view.tiling.owners.searchsorted(np.arange(len(view.tiling.images) + 1))
     owners = view.tiling.owners if view.tiling else view.samples(np.arange(len(view)))
-    starts = np.flatnonzero(np.append(True, owners[1:] != owners[:-1])[: len(owners)])
+    starts = heads(owners)
     if len(np.unique(owners[starts])) < len(starts):
         raise ValueError("stitch needs each image's windows one after another; sort the windows by image")
     images = view.tiling.images.select(owners[starts]) if view.tiling else View(view.catalog, owners[starts])

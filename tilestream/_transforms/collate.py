@@ -48,7 +48,8 @@ def collate(items: Sequence[Any], list_keys: Collection[str] = (), objects: bool
     elif isinstance(first, list | tuple) and all(
         type(item) is type(first) and len(item) == len(first) for item in items
     ):
-        return _like(first, [collate(values, (), objects) for values in zip(*items, strict=True)])
+        joined = [collate(values, (), objects) for values in zip(*items, strict=True)]
+        return type(first)(*joined) if hasattr(first, "_fields") else type(first)(joined)
     return items
 
 
@@ -80,10 +81,6 @@ def _tensor_like(item: Any) -> Any:
     if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
         return torch.from_numpy(np.require(item, requirements=["C", "W"]))
     return item
-
-
-def _like(model: Any, values: list[Any]) -> Any:
-    return type(model)(*values) if hasattr(model, "_fields") else type(model)(values)
 
 
 def map_tensors(

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -171,6 +171,14 @@ def with_bbox_params(pipeline: Any) -> Any:
     return albumentations.Compose([copy.deepcopy(pipeline)], albumentations.BboxParams("pascal_voc"), **others)
 
 
+def _noting_visibility(clip: Callable[..., np.ndarray], table: np.ndarray, shape: Any) -> np.ndarray:
+    if len(table):
+        table, inside = table.copy(), table[:, :4].clip(0, 1)
+        areas, whole = ((own[:, 2:4] - own[:, :2]).prod(axis=1) for own in (inside, table))
+        table[:, 6] *= areas / np.maximum(whole, 1e-30)
+    return clip(table, shape)
+
+
 class AlbumentationsBoxes:
     """Some fields' objects as one table for a pipeline. Columns after a box's own say which it is, and how visible."""
 
@@ -195,23 +203,9 @@ class AlbumentationsBoxes:
         near = boxes[:, :2] + extents / (2 if forth else -2) * (self._format == "yolo")
         return np.hstack([near, extents if forth else near + extents])
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> AbstractContextManager[None]:
         """albumentations clips boxes, as shares of the image's sides, in its processor's `filter`."""
-        original = self._processor.filter
-
-        def filter_noting_visibility(table: np.ndarray, shape: Any) -> np.ndarray:
-            if len(table):
-                table, inside = table.copy(), table[:, :4].clip(0, 1)
-                areas, whole = ((own[:, 2:4] - own[:, :2]).prod(axis=1) for own in (inside, table))
-                table[:, 6] *= areas / np.maximum(whole, 1e-30)
-            return original(table, shape)
-
-        self._processor.filter = filter_noting_visibility
-        try:
-            yield
-        finally:
-            del self._processor.filter
+        return patched([(self._processor, "filter", lambda original: partial(_noting_visibility, original))])
 
     def results(self, table: Any, size: tuple[int, ...]) -> dict[str, Target]:
         table = np.asarray(table, np.float64) if len(table) else np.empty((0, 7))

@@ -9,12 +9,12 @@ from tilestream._storage.per_process import PerProcess
 
 _lock = PerProcess(threading.Lock)
 _active: dict[tuple[Any, str], list[Any]] = {}
-"""By module or class, and name: the original (None if it is inherited), once for each block that has it replaced."""
+"""By owner and name: the original (None if it is inherited), once for each block that has it replaced."""
 
 
 @contextmanager
 def patched(patches: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> Iterator[None]:
-    """Each is a module or class, a name, and what wraps its function. The last thread to leave restores it."""
+    """Each is a module, class or object, a name, and what wraps its function. The last thread to leave restores it."""
     taken = []
     try:
         with _lock.get():
@@ -31,6 +31,7 @@ def patched(patches: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> Iterato
                 original = _active[owner, name].pop()
                 if _active[owner, name]:
                     continue
+                del _active[owner, name]
                 if original is None:
                     delattr(owner, name)
                 else:

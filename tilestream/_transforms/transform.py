@@ -16,6 +16,7 @@ from tilestream._sampling.crops import Chain
 from tilestream._storage.per_process import PerProcess
 from tilestream._transforms import adapters, objects, stepping
 from tilestream._transforms.advice import advice
+from tilestream._transforms.collate import as_planes
 from tilestream._transforms.lazy import bridges
 from tilestream._transforms.lazy.array_rules import inside_albumentations
 from tilestream._transforms.lazy.image import Lazy
@@ -92,6 +93,7 @@ class Transform:
             self.per_field = {image_fields[0]: given}
         else:
             self.whole = given
+        self._is_albumentations = adapters.is_albumentations(self.whole)
         if not all(map(callable, self.functions)):
             raise TypeError(f"{argument} must be a function, or a dict from fields to functions, not {given!r}")
         self._by_view = [function for function in self.functions if several and adapters.takes_one_view(function)]
@@ -163,7 +165,7 @@ class Transform:
         if None in steps or self.whole is None:
             return None in steps or any(map(adapters.moves_pixels, steps))
         v2_follows = len(self.pictures) == 1 and self.image_type not in ARRAY_TYPES
-        return self.moves and not (v2_follows or adapters.is_albumentations(self.whole))
+        return self.moves and not (v2_follows or self._is_albumentations)
 
     @property
     def functions(self) -> list[Any]:
@@ -200,7 +202,7 @@ class Transform:
         return stepping.run(function, value, with_objects=with_objects) if with_objects or lazy else function(value)
 
     def _on_sample(self, sample: Any) -> Any:
-        if adapters.is_albumentations(self.whole):
+        if self._is_albumentations:
             return self._albumentations(sample)
         has_image = isinstance(sample, dict) and all(name in sample for name in self.image_fields[:1])
         if (result := self.call(self.whole, sample, has_image)) is None:
@@ -293,8 +295,7 @@ class SampleTransform(Transform):
         if image_type in ARRAY_TYPES:
             return np.ascontiguousarray(pixels[..., 0] if mask else pixels)
         if image_type == "tensor" or (mask and self._searched(1).v2):
-            planes = pixels[..., 0] if mask else pixels.transpose(2, 0, 1)
-            return self.tagged(field, torch.from_numpy(planes).contiguous())
+            return self.tagged(field, as_planes(pixels, mask))
         if pixels.shape[2] > 4 or (pixels.shape[2] > 1 and pixels.dtype != np.uint8):
             raise TypeError(f"Pillow has no mode for {pixels.shape[2]} channels of {pixels.dtype}")
         image = Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))

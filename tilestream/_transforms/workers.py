@@ -20,6 +20,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import connection
 from queue import SimpleQueue
 from typing import Any
@@ -121,24 +122,17 @@ def _stop(workers: list[_Worker], owner: int) -> None:
         worker.channel.close()
 
 
-@dataclass
-class _Shipment:
+class _Shipment(partial[Any]):
     """Carries the function into a worker. A fork needs no pickling; otherwise cloudpickle takes lambdas along."""
-
-    function: Callable[..., Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return _unpack, (cloudpickle.dumps(self.function),)
+            return pickle.loads, (cloudpickle.dumps(self.func),)
         except Exception as error:
             raise TypeError(f"the transform cannot be sent to worker processes ({error}); try num_workers=0") from error
 
 
-def _unpack(data: bytes) -> _Shipment:
-    return _Shipment(pickle.loads(data))
-
-
-def _serve(shipment: _Shipment, own: socket.socket) -> None:
+def _serve(function: Callable[..., Any], own: socket.socket) -> None:
     gc.freeze()  # else the collector would copy the parent's pages, and could finalise the parent's objects
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -146,7 +140,7 @@ def _serve(shipment: _Shipment, own: socket.socket) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
-            _answer(shipment.function, own)
+            _answer(function, own)
 
 
 def _end_with_parent(parent_id: int) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 import traceback
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -73,7 +73,7 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
 
     def _per_pixel(self, name: str, effect: Effect | None, *args: Any, **kwargs: Any) -> Any:
         call = Call(getattr(Image.Image, name), (self, *args), kwargs)
-        return _either(effect and call.deferred(effect), lambda: call.real(name))
+        return LazyPicture(result) if effect and (result := call.deferred(effect)) else call.real(name)
 
     def copy(self) -> Image.Image:
         return self._like(self._canvas.node)
@@ -96,7 +96,7 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
             return crop
         padded = operands.padded(_crop_around, crop._operand(), sides, "constant")
         around = left - inside.x0, top - inside.y0, right - inside.x0, bottom - inside.y0
-        return _either(padded, lambda: crop._real("crop").crop(around))
+        return LazyPicture(padded) if padded else crop._real("crop").crop(around)
 
     def transpose(self, method: Any) -> Image.Image:
         return self._per_pixel("transpose", Effect.MOVES, method)
@@ -147,15 +147,10 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
         plain = whole and not weighted and reducing_gap is None
         ours = None if weighted else _METHODS.get(method)
         resizing = Resizing((height, width), ours, plain, (top, left, bottom, right))
-
-        def on_probe(image: Image.Image, size: Size) -> Image.Image:
-            return image.resize(size[::-1], resample, None, reducing_gap)
-
-        def on_image(image: Image.Image, size: Size) -> Image.Image:
-            return image.resize(size[::-1], resample, None if whole else (left, top, right, bottom), reducing_gap)
-
+        on_probe = partial(_resize_to, resample=resample, reducing_gap=reducing_gap)
+        on_image = partial(on_probe, box=None if whole else (left, top, right, bottom))
         resized = operands.resized(on_probe, self._operand(), resizing, on_image)
-        return _either(resized, lambda: on_image(self._real("resize"), resizing.size))
+        return LazyPicture(resized) if resized else on_image(self._real("resize"), resizing.size)
 
     def reduce(self, factor: Any, box: Any = None) -> Image.Image:
         across, down = factor if isinstance(factor, list | tuple) else (factor, factor)
@@ -165,15 +160,11 @@ class LazyPicture(Lazy, Image.Image, metaclass=StandIn):
             return self._real("reduce").reduce(factor, box)
         resizing = Resizing((self.height // down, self.width // across), "bicubic", separable=False)
         reduced = operands.resized(_resize_to, self._operand(), resizing, lambda image, _: image.reduce(factor))
-        return _either(reduced, lambda: self._real("reduce").reduce(factor))
+        return LazyPicture(reduced) if reduced else self._real("reduce").reduce(factor)
 
 
-def _either(result: Result | None, otherwise: Callable[[], Any]) -> Any:
-    return LazyPicture(result) if result else otherwise()
-
-
-def _resize_to(image: Image.Image, size: Size) -> Image.Image:
-    return image.resize(size[::-1])
+def _resize_to(image: Image.Image, size: Size, **options: Any) -> Image.Image:
+    return image.resize(size[::-1], **options)
 
 
 def _crop_around(image: Image.Image, width: int) -> Image.Image:

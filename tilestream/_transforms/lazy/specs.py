@@ -31,13 +31,8 @@ class ImageSpec(ABC):
         """The pixels, laid out in memory as the real operations would have left them."""
         return pixels
 
-    def empty(self, size: Size) -> np.ndarray:
-        return np.empty((*size, *self.rest), self.dtype)
-
     def probe(self, value: int = 1) -> np.ndarray:
-        pixels = self.empty(PROBE)
-        pixels.fill(value)
-        return pixels
+        return np.full((*PROBE, *self.rest), value, self.dtype)
 
 
 class ArraySpec(ImageSpec):
@@ -61,9 +56,9 @@ class ArraySpec(ImageSpec):
         """`size` restores a side of one pixel that was squeezed away."""
         return (image if size is None else image.reshape(self.shape(size))).transpose(self._inward)
 
-    def empty(self, size: Size) -> np.ndarray:
-        sides = (*size, *self.rest)
-        return np.empty([sides[axis] for axis in self._to_memory], self.dtype).transpose(self._from_memory)
+    def probe(self, value: int = 1) -> np.ndarray:
+        sides = (*PROBE, *self.rest)
+        return np.full([sides[axis] for axis in self._to_memory], value, self.dtype).transpose(self._from_memory)
 
     def arranged(self, pixels: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(pixels.transpose(self._to_memory)).transpose(self._from_memory)
