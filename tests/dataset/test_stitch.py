@@ -282,7 +282,7 @@ def test_update_holds_rows_of_windows_and_not_the_image(tmp_path, monkeypatch):
     assert ds.masks.counts().tolist() == [[0, 0, 40_000 * 256]]
 
 
-def test_a_field_named_box_is_still_an_attribute(tmp_path):
+def test_a_field_named_box_is_still_an_item(tmp_path):
     ds = store([{"images": noise(4, 4), "box": [1, 2, 3, 4], "stitch": 5}], tmp_path / "store")
-    assert (ds.box[0].tolist(), ds.stitch[0]) == ([1, 2, 3, 4], 5)
+    assert (ds["box"][0].tolist(), ds["stitch"][0]) == ([1, 2, 3, 4], 5)
     assert next(iter(ds.pytorch()))["box"].tolist() == [[0, 0, 4, 4]]
