@@ -1,6 +1,5 @@
 """A small in-process cache for shard indexes and table chunks."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -8,16 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._storage.per_process import PerProcess
+
 _ENTRY_OVERHEAD = 400
-_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)  # another thread may have held it
+_lock = PerProcess(threading.Lock)  # at a fork, another thread may have held it
 
 
 class BoundedCache:
@@ -29,7 +22,7 @@ class BoundedCache:
         self.get = self._entries.get
 
     def put(self, key: Hashable, value: np.ndarray) -> None:
-        with _lock:
+        with _lock.get():
             if key not in self._entries:
                 self._entries[key] = value
                 self._size += value.nbytes + _ENTRY_OVERHEAD

@@ -1,7 +1,6 @@
 """A read-only store on a web server. `storage_options` are those of fsspec's HTTP file system."""
 
 import asyncio
-from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NoReturn
 from urllib.parse import quote, urlsplit
@@ -51,20 +50,10 @@ class HttpStore(NetworkStore[_HttpClient]):
         """HTTP has no listing."""
         return []
 
-    def write(self, key: str, data: bytes) -> None:
-        self._refuse()
-
-    def swap(self, key: str, data: bytes, version: str | None) -> None:
-        self._refuse()
-
-    def delete_tree(self, prefix: str) -> None:
-        self._refuse()
-
-    def delete(self, keys: Sequence[str]) -> None:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise AccessError(f"{self.url} is read-only; write to a folder and upload that")
+
+    write = swap = delete_tree = delete = _refuse
 
     def _new_client(self) -> _HttpClient:
         return _HttpClient(self._options)

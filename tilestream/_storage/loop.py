@@ -11,7 +11,7 @@ import asyncio
 import ctypes
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from tilestream._storage.per_process import PerProcess
@@ -65,12 +65,8 @@ def run(work: Callable[[], Coroutine[Any, Any, T]], scope: Scope) -> T:
     loop = _runtime.get().loop()
     future = asyncio.run_coroutine_threadsafe(kept(), loop)
     try:
-        while True:
-            try:
-                future.exception(_POLL)
-                break
-            except TimeoutError:
-                scope.check()
+        while not wait([future], _POLL).done:
+            scope.check()
         return future.result()
     except TilestreamError as error:
         error.__cause__ = error.__context__ = None  # a client's own errors can hold URLs and tokens

@@ -50,9 +50,8 @@ class _PlainClient(Client):
             fs, root = self._by_thread[thread]
             if fresh:
                 fs.invalidate_cache()
-            return self._bound(method, fs, ranged="start" in kwargs)(
-                posixpath.join(root, key).rstrip("/"), *args, **kwargs
-            )
+            bound = self._bound(method, fs, ranged="start" in kwargs)
+            return bound(posixpath.join(root, key).rstrip("/"), *args, **kwargs)
 
         async with self._slots, asyncio.timeout(_TIMEOUT):
             if not self._asynchronous:

@@ -78,8 +78,7 @@ class MemoryCache:
         return _END.unpack_from(self._map)[0]
 
     def _find(self, key: str, block: int) -> tuple[int, int, int] | None:
-        blocks = self._index.get(key)
-        found = blocks.get(block) if blocks else None
+        found = self._index.get(key, {}).get(block)
         return found if found and not self._map[found[0]] else None
 
     @contextmanager

@@ -4,8 +4,8 @@ import asyncio
 import os
 import re
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NamedTuple
@@ -50,8 +50,7 @@ class S3Client(Client):
         self._slots = asyncio.Semaphore(self._width)  # so that waiting for a connection is not taken for a stall
 
     async def call(self, method: str, bucket: str, name: str, **arguments: Any) -> dict[str, Any]:
-        with self._translated(name, bucket):
-            await self._connect()
+        async with self._connected(name, bucket):
             # botocore's read timeout starts only when the body is sent, and a server can stall before that.
             limit = 2 * self.patience.longest + len(arguments.get("Body", b"")) / _SLOWEST_UPLOAD
             async with self._slots, asyncio.timeout(limit):
@@ -62,20 +61,16 @@ class S3Client(Client):
         sent: list[Any] = []
         _sent.set(sent)
         try:
-            with self._translated(name, bucket):
-                await self._connect()
-                async with self._slots:
-                    await self.credentials()  # renewing them may take long, and is no stall
-                    patience, asked = self.patience.seconds(stalls), monotonic()
-                    async with asyncio.timeout(patience):
-                        response = await self._fs._call_s3(
-                            "get_object", Bucket=bucket, Key=key, **self._fs.req_kw, **wanted
-                        )
-                    self.patience.saw(monotonic() - asked)
-                    try:
-                        data = await read_body(response["Body"].read, span, response.get("ContentRange"), patience)
-                    finally:
-                        response["Body"].close()
+            async with self._connected(name, bucket), self._slots:
+                await self.credentials()  # renewing them may take long, and is no stall
+                patience, asked = self.patience.seconds(stalls), monotonic()
+                async with asyncio.timeout(patience):
+                    response = await self._fs._call_s3(
+                        "get_object", Bucket=bucket, Key=key, **self._fs.req_kw, **wanted
+                    )
+                self.patience.saw(monotonic() - asked)
+                with closing(response["Body"]) as body:
+                    data = await read_body(body.read, span, response.get("ContentRange"), patience)
         except Declined as declined:
             if declined.status != 416:
                 raise
@@ -83,9 +78,8 @@ class S3Client(Client):
         return Download(data, response.get("ETag", ""), sent[-1] if sent else None)
 
     async def is_elsewhere(self, bucket: str, name: str) -> bool:
-        with self._translated(name, bucket):
-            await self._connect()
-        return _is_elsewhere(self._boto)
+        async with self._connected(name, bucket):
+            return _is_elsewhere(self._boto)
 
     async def credentials(self) -> Any:
         """The keys that s3fs would sign with now, renewed if they are about to expire."""
@@ -105,8 +99,6 @@ class S3Client(Client):
             await self._boto.close()
 
     async def _connect(self) -> None:
-        if self._boto is not None:
-            return
         async with self._connecting:
             if self._boto is not None:
                 return
@@ -140,9 +132,11 @@ class S3Client(Client):
             self._tls = context
         return self._tls
 
-    @contextmanager
-    def _translated(self, name: str, bucket: str) -> Iterator[None]:
+    @asynccontextmanager
+    async def _connected(self, name: str, bucket: str) -> AsyncIterator[None]:
+        """Errors, of connecting or of the block, leave it translated."""
         try:
+            await self._connect()
             yield
         except Transient:
             raise
