@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -12,7 +12,7 @@ import numpy as np
 
 from tilestream._arrays import groups
 from tilestream._dataset.columns import ColumnReader, TableReader
-from tilestream._dataset.passes import PassHistory
+from tilestream._dataset.passes import Passes
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.column import Column
 from tilestream._format.manifest import Categories, Images, Role, Snapshot, StoredField
@@ -68,10 +68,6 @@ class Member:
     @classmethod
     def uncached(cls, store: Store, manifest: Snapshot) -> "Member":
         return cls(store, store, manifest, TableReader(store))
-
-    @property
-    def downsampled(self) -> bool:
-        return isinstance(self.factors, np.ndarray) or self.factors != 1
 
     def reopened(self) -> "Member":
         return open_member(self.origin, self.caches, self.storage_options)
@@ -130,8 +126,9 @@ class Catalog:
         self.mask_ids: dict[str, tuple[int, ...]] = {}
         self.class_indexes = BoundedCache(_CLASS_INDEX_BYTES)
         """These two keep what has been worked out for aiming."""
-        self.passes = PassHistory()
-        self.downsampled = any(member.downsampled for member in members)
+        self.passes: dict[Hashable, Passes] = {}
+        """Those over the views that were last used, the latest last."""
+        self.downsampled = any(isinstance(m.factors, np.ndarray) or m.factors != 1 for m in members)
         self._full_size: Catalog | None = None
         self._readers: dict[tuple[str, str], ColumnReader] = {}
         self._part_numbers = {name: _PartNumbers.of(self._images(name)) for name in self.images}

@@ -1,7 +1,8 @@
 """What `ds.images`, `ds.labels` and `ds["any column"]` are."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -181,17 +182,13 @@ class ValueField(Field, NDArrayOperatorsMixin):
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
 
-    def __lt__(self, other: Any) -> Any:
-        return comparing.ordered(self._view, self._name, operator.lt, _as_arrays(other))
+    def _ordered(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
+        return comparing.ordered(self._view, self._name, compare, _as_arrays(other))
 
-    def __le__(self, other: Any) -> Any:
-        return comparing.ordered(self._view, self._name, operator.le, _as_arrays(other))
-
-    def __gt__(self, other: Any) -> Any:
-        return comparing.ordered(self._view, self._name, operator.gt, _as_arrays(other))
-
-    def __ge__(self, other: Any) -> Any:
-        return comparing.ordered(self._view, self._name, operator.ge, _as_arrays(other))
+    __lt__ = partialmethod(_ordered, operator.lt)
+    __le__ = partialmethod(_ordered, operator.le)
+    __gt__ = partialmethod(_ordered, operator.gt)
+    __ge__ = partialmethod(_ordered, operator.ge)
 
     def __contains__(self, value: object) -> bool:
         if isinstance(value, str) and self._view.catalog.kind(self._name) in ("class", "classes"):

@@ -48,6 +48,9 @@ class Near(NamedTuple):
     values: np.ndarray
 
 
+_NOTHING = Near(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 5), np.float32))
+
+
 def near(catalog: Catalog, field: str, samples: np.ndarray, regions: np.ndarray) -> Iterator[Near]:
     """Those that touch each region (y0, x0, y1, x1) of a full-size image, in their order, some regions at a time."""
     for start in range(0, len(samples), _POSITIONS_AT_ONCE):
@@ -128,29 +131,20 @@ def _gathered(catalog: Catalog, field: str, samples: np.ndarray, kept: Near, box
     return ObjectRows(columns, bounds)
 
 
-def _joined(found: list[Near]) -> Near:
-    empty = Near(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 5), np.float32))
-    return Near(*map(np.concatenate, zip(empty, *found, strict=True)))
-
-
 def in_boxes(catalog: Catalog, field: str, samples: np.ndarray, boxes: CropBoxes) -> ObjectRows:
     """In each box's delivered pixels: clipped, with the share that is left as "visibility", and none that is empty."""
     factors = catalog.factors(samples)[:, None]
     visible, origin, pitch = (own * factors for own in boxes.mapping())
-    found = _joined(list(near(catalog, field, samples, visible)))
+    found = Near(*map(np.concatenate, zip(_NOTHING, *near(catalog, field, samples, visible), strict=True)))
     stored, rows = found.values[:, :4].astype(np.float64), found.rows
     clipped = box.clipped(stored, box.swapped(visible)[rows])
     shown = (clipped - np.tile(origin[rows, ::-1], 2)) / np.tile(pitch[rows, ::-1], 2)
     shown = shown.clip(0, np.tile(boxes.sizes[rows, ::-1], 2)).astype(np.float32)
     keep = np.flatnonzero((shown[:, 2] > shown[:, 0]) & (shown[:, 3] > shown[:, 1]))
     result = _gathered(catalog, field, samples, Near(*(own[keep] for own in found)), shown[keep])
-    share = _areas(clipped[keep]) / _areas(stored[keep]) * result.columns.get("visibility", 1)
-    result.columns["visibility"] = share.astype(np.float32)
+    share = box.sizes(clipped[keep]).prod(axis=1) / box.sizes(stored[keep]).prod(axis=1)
+    result.columns["visibility"] = (share * result.columns.get("visibility", 1)).astype(np.float32)
     return result
-
-
-def _areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def of_view(view: View, field: str, positions: np.ndarray) -> ObjectRows:
@@ -160,7 +154,7 @@ def of_view(view: View, field: str, positions: np.ndarray) -> ObjectRows:
         return in_boxes(catalog, field, samples, CropBoxes.of(view.boxes(catalog.first_field, positions)))
     stored = _column(catalog, field, VALUES, samples)
     rows, numbers, _ = expand(np.array(list(map(len, stored)), np.int64))
-    every = Near(rows, numbers, np.concatenate([np.empty((0, 5), np.float32), *stored]))
+    every = Near(rows, numbers, np.concatenate([_NOTHING.values, *stored]))
     boxes = every.values[:, :4] / catalog.factors(samples)[rows, None]
     return _gathered(catalog, field, samples, every, boxes.astype(np.float32))
 

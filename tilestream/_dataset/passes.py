@@ -1,11 +1,8 @@
 """What loaders' passes have done to a grid's windows, which `stitch` must undo but cannot see in the outputs."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tilestream._sampling.crops import Chain
-
-_GRIDS_KEPT = 16
 
 
 @dataclass
@@ -49,16 +46,3 @@ class Passes:
 
     def finish(self, done: Pass) -> None:
         self.finished = [*(own for own in self.finished if own.kind != done.kind), done]
-
-
-class PassHistory:
-    """The passes over the views of a catalog that were last used."""
-
-    def __init__(self) -> None:
-        self._passes: dict[Hashable, Passes] = {}
-
-    def __getitem__(self, key: Hashable) -> Passes:
-        self._passes[key] = passes = self._passes.pop(key, None) or Passes()
-        for old in list(self._passes)[:-_GRIDS_KEPT]:
-            self._passes.pop(old, None)
-        return passes

@@ -17,6 +17,7 @@ from tilestream._schema import box
 from tilestream._schema.layout import upright_sizes
 
 _POSITIONS_IN_KEY = 1024
+_GRIDS_KEPT = 16
 
 
 class Tiling(NamedTuple):
@@ -130,7 +131,11 @@ class View:
         """Equal views share them. A few positions tell views apart, as all would delay a huge one's first batch."""
         some = np.arange(0, len(self), len(self) // _POSITIONS_IN_KEY + 1)
         boxes = b"" if self.windows is None else self.windows[some].tobytes()
-        return self.catalog.passes[len(self), self.samples(some).tobytes(), boxes]
+        kept, key = self.catalog.passes, (len(self), self.samples(some).tobytes(), boxes)
+        kept[key] = passes = kept.pop(key, None) or Passes()
+        for old in list(kept)[:-_GRIDS_KEPT]:
+            kept.pop(old, None)
+        return passes
 
     @cached_property
     def identity(self) -> str:

@@ -45,41 +45,36 @@ def sample_panels(view: View, positions: np.ndarray, side: int, most_pixels: int
 
 def read_layers(view: View, positions: np.ndarray, corners: np.ndarray, side: int) -> dict[str, list[Image.Image]]:
     """Boxes (y0, x0, y1, x1) of the first image field, as each field shows them. Masks and boxes lie over the first."""
+    catalog = view.catalog
 
     def read(field: str) -> list[np.ndarray]:
-        scale = view.catalog.scale(field)
+        scale = catalog.scale(field)
         low = corners[:, :2] * scale.numerator // scale.denominator
         high = -(-corners[:, 2:] * scale.numerator // scale.denominator)
         sizes = np.minimum([colours.fit(extent, side) for extent in (high - low).tolist()], high - low)
-        images, found = view.catalog.images[field], view.read(field, positions, np.hstack([low, high]), sizes)
+        images, found = catalog.images[field], view.read(field, positions, np.hstack([low, high]), sizes)
         if images.dtype == np.uint8:
             return found
-        levels = images.first_level[view.catalog.layout(field, view.samples(positions))["part"]]
+        levels = images.first_level[catalog.layout(field, view.samples(positions))["part"]]
         return [  # so that the gaps do not take up the range of greys
             pixels if (gap := images.nodata[level]) is None else np.where(nodata.missing(pixels, gap), np.nan, pixels)
             for pixels, level in zip(found, levels, strict=True)
         ]
 
-    layers = {
-        field: [colours.resized(image, side) for image in colours.to_images(read(field))]
-        for field in view.catalog.images
-        if not view.catalog.images[field].mask
-    }
-    masks = [name for name, field in view.catalog.images.items() if field.mask]
+    masks = [name for name, field in catalog.images.items() if field.mask]
+    pictures = {field: colours.to_images(read(field)) for field in catalog.images if field not in masks}
+    layers = {field: [colours.resized(image, side) for image in images] for field, images in pictures.items()}
     blank = [Image.new("RGB", colours.fit(size, side)[::-1]) for size in box.sizes(corners)]
     name, under = next(iter(layers.items()), (None, blank))
     for field in masks:
         tinted = [colours.overlay(image, mask[..., 0]) for image, mask in zip(under, read(field), strict=True)]
         layers[name if name and len(masks) == 1 else field] = tinted
     name, under = next(iter(layers.items()))
-    for field in view.catalog.objects:
-        catalog, sizes = view.catalog, box.sizes(corners)
-        shown = CropBoxes.whole(sizes).moved(
-            box.starts(view.boxes(catalog.first_field, positions)) + box.starts(corners)
-        )
+    for field in catalog.objects:
+        shown = CropBoxes.of(box.moved(corners, box.starts(view.boxes(catalog.first_field, positions))))
         found = objects.in_boxes(catalog, field, view.samples(positions), shown).each()
         layers[name if len(catalog.objects) == 1 else field] = [
-            boxes.drawn(*own, catalog.classes[field]) for own in zip(under, found, sizes, strict=True)
+            boxes.drawn(*own, catalog.classes[field]) for own in zip(under, found, shown.sizes, strict=True)
         ]
     return layers
 

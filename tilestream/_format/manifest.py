@@ -173,10 +173,8 @@ class Snapshot:
     @property
     def paths(self) -> set[str]:
         """Of the Zarr arrays that hold its samples."""
-        return {
-            *(path for stored in self.fields.values() for path in stored.paths),
-            *(array.path for array in (*self.skipped.arrays, *self.dropped.arrays)),
-        }
+        paths = {path for stored in self.fields.values() for path in stored.paths}
+        return paths | {array.path for array in (*self.skipped.arrays, *self.dropped.arrays)}
 
     @property
     def folders(self) -> set[str]:

@@ -179,11 +179,8 @@ def on_reduced_pixels(boxes: np.ndarray, sizes: np.ndarray, layout: np.ndarray) 
 
 def locate(field: TiledField, windows: np.ndarray, margins: bool = True) -> ReadPlan:
     """Find the tiles under each window's `decoded` box, with one call to each index."""
-    levels, near, far = (
-        field.level_table[windows["level"]],
-        box.starts(windows["decoded"]),
-        box.ends(windows["decoded"]),
-    )
+    levels = field.level_table[windows["level"]]
+    near, far = box.starts(windows["decoded"]), box.ends(windows["decoded"])
     tile, margin = levels["tile_size"], levels["margin"][:, None] * margins
     corner = np.maximum(near - margin, 0) // tile
     grid = ((np.minimum(far + margin, windows["image_size"]) - 1) // tile - corner + 1) * (far > near)

@@ -176,11 +176,6 @@ class _Parser:
         image.blocks, image.nonzero = np.zeros((blocks, 64), np.int16), np.zeros(blocks, np.int64)
         self.missing_bits = np.full((count, 64), -1)  # of each coefficient; -1 until a scan brings the first ones
 
-    def _start_image(self) -> None:
-        """Settle what libjpeg settles when it meets the first scan."""
-        if len(self.ids) == 3 and not self.jfif:
-            self.image.rgb = self.ids == b"RGB" if self.adobe is None else self.adobe == 0
-
     def _progression(self, body: bytes, components: list[int]) -> tuple[int, int, int, int]:
         """Check that a scan brings the next bits of its coefficients (G.1.1.1)."""
         first, last, approximation = body[-3:] if self.progressive else markers.ALL_COEFFICIENTS
@@ -211,8 +206,8 @@ class _Parser:
         _require(components and len(body) == 4 + 2 * body[0], "a scan's size")
         _require(components[0] >= 0 and components == sorted(set(components)), "a scan's components")
         _require(self.scans < _MAX_SCANS, "too many scans")
-        if not self.scans:
-            self._start_image()
+        if not self.scans and len(self.ids) == 3 and not self.jfif:  # libjpeg settles this at the first scan
+            self.image.rgb = self.ids == b"RGB" if self.adobe is None else self.adobe == 0
         self.scans += 1
         first, last, high, _ = progression = self._progression(body, components)
         image = self.image

@@ -23,29 +23,26 @@ class ObjectTargets:
                 raise ValueError(f"field {field!r} has no class {own}; its ids are 0 to {len(names) - 1}")
             self._wanted[class_ids(names, field, [own])[0] if isinstance(own, str) else own] = True
 
-    def _inside(self, samples: np.ndarray, regions: np.ndarray, found: objects.Near) -> tuple[np.ndarray, ...]:
-        """Each one's class, its box (y0, x0, y1, x1), and whether it is wanted and has some area in its region."""
-        ids = self._catalog.shared_ids(self._field, found.values[:, 4].astype(np.int64), samples[found.rows])
-        boxes = found.values.T[[1, 0, 3, 2]] / self._catalog.factors(samples)[found.rows]  # by column, for speed
-        own = regions.T.take(found.rows, axis=1)
-        inside = np.minimum(boxes[2:], own[2:]) > np.maximum(boxes[:2], own[:2])
-        return ids, boxes.T, self._wanted[ids] & inside[0] & inside[1]
-
-    def _near(self, samples: np.ndarray, regions: np.ndarray) -> Iterator[objects.Near]:
-        return objects.near(self._catalog, self._field, samples, regions * self._catalog.factors(samples)[:, None])
+    def _near(self, samples: np.ndarray, regions: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        """Each object's region, class and box (y0, x0, y1, x1), and whether it is wanted and has some area there."""
+        factors = self._catalog.factors(samples)
+        for rows, _, values in objects.near(self._catalog, self._field, samples, regions * factors[:, None]):
+            ids = self._catalog.shared_ids(self._field, values[:, 4].astype(np.int64), samples[rows])
+            boxes, own = values.T[[1, 0, 3, 2]] / factors[rows], regions.T.take(rows, axis=1)  # by column, for speed
+            inside = np.minimum(boxes[2:], own[2:]) > np.maximum(boxes[:2], own[:2])
+            yield rows, ids, boxes.T, self._wanted[ids] & inside[0] & inside[1]
 
     def choose(self, samples: np.ndarray, regions: np.ndarray, sides: np.ndarray, random: np.ndarray) -> np.ndarray:
         """Each class that a region has comes equally often. Of an object that it cuts, the part's centre counts."""
         _, first, place = np.unique(np.column_stack([samples, regions]), return_index=True, return_inverse=True, axis=0)
         samples, regions, place, points = samples[first], regions[first], place.ravel(), np.full((len(samples), 2), -1)
-        for found in self._near(samples, regions):
-            ids, boxes, held = self._inside(samples, regions, found)
+        for owners, ids, boxes, held in self._near(samples, regions):
             order = np.flatnonzero(held)
-            keys = found.rows[order] * len(self._wanted) + ids[order]
+            keys = owners[order] * len(self._wanted) + ids[order]
             order = order[keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")]  # a radix sort
             if len(order):
                 # A spot's Y stands for its object here, so that only the chosen ones need a centre.
-                spots = np.column_stack([found.rows[order], ids[order], order, order, np.ones_like(order)])
+                spots = np.column_stack([owners[order], ids[order], order, order, np.ones_like(order)])
                 rows = np.flatnonzero((place >= spots[0, OWNER]) & (place <= spots[-1, OWNER]))
                 chosen = pick(spots, place[rows], random[rows])[:, Y]
                 rows, own = rows[chosen >= 0], boxes[chosen[chosen >= 0]]
@@ -57,6 +54,6 @@ class ObjectTargets:
     def held_by(self, view: View) -> np.ndarray:
         positions, held = np.arange(len(view)), np.zeros(len(view), bool)
         samples, regions = view.samples(positions), view.boxes(self._catalog.first_field, positions)
-        for found in self._near(samples, regions):
-            held[found.rows[self._inside(samples, regions, found)[2]]] = True
+        for owners, _, _, inside in self._near(samples, regions):
+            held[owners[inside]] = True
         return held
