@@ -1,8 +1,8 @@
 """A MinIO server on loopback whose objects stay in the work folder."""
 
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import s3fs
@@ -14,13 +14,15 @@ from .stores import Store
 
 class Bucket(S3Server):
     def __init__(self, work: Path) -> None:
-        self._work, self._folder = work, work / "minio"
-        self._folder.mkdir(exist_ok=True)
+        self._work, self._kept = work, work / "minio"
+        self._kept.mkdir(exist_ok=True)
 
-    def _launch(self, folder: str) -> subprocess.Popen[bytes]:
-        if not (log := Path(folder, "log")).is_symlink():
-            log.symlink_to(self._folder / "log")  # where a failure to start is looked up
-        return super()._launch(str(self._folder))
+    def _launch(self, stack: ExitStack) -> None:
+        if not (log := Path(self._folder, "log")).is_symlink():
+            log.symlink_to(self._kept / "log")  # where a failure to start is looked up
+        scratch, self._folder = self._folder, str(self._kept)
+        super()._launch(stack)
+        self._folder = scratch
 
     def request(self, method: str, path: str, body: bytes = b"", service: str = "s3") -> tuple[int, bytes]:
         status, reply = super().request(method, path, body, service)
@@ -28,12 +30,12 @@ class Bucket(S3Server):
 
     def folder_of(self, store: Store) -> Path:
         """Where MinIO keeps the store's copy."""
-        return self._folder / "data" / BUCKET / store.folder.relative_to(self._work)
+        return self._kept / "data" / BUCKET / store.folder.relative_to(self._work)
 
     def url_of(self, store: Store) -> str:
         """Where the store's copy is, uploaded if it is missing or out of date."""
         prefix = store.folder.relative_to(self._work).as_posix()
-        url, receipt = f"{self.url}/{prefix}", self._folder / f"{prefix.replace('/', '-')}.uploaded"
+        url, receipt = f"{self.url}/{prefix}", self._kept / f"{prefix.replace('/', '-')}.uploaded"
         if receipt.exists() and receipt.read_text() == store.build:
             return url
         print(f"uploading {url}", file=sys.stderr)
