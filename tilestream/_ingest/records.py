@@ -138,6 +138,18 @@ class Raster(Protocol):
     def __getitem__(self, window: tuple[slice, slice], /) -> np.ndarray: ...
 
 
+@dataclass(frozen=True, eq=False)
+class LazyRaster:
+    """A raster whose windows a function gives."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[tuple[slice, slice]], np.ndarray]
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        return self.read(window)
+
+
 def same(raster: Raster) -> Raster:
     """For `Picture.pixels`, in place of a lambda, which could not be sent to another process."""
     return raster

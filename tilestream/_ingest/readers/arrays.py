@@ -12,7 +12,7 @@ import numpy as np
 from tilestream._ingest.readers import limits
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.rasters import normalised
-from tilestream._ingest.records import Picture, Raster
+from tilestream._ingest.records import LazyRaster, Picture, Raster
 from tilestream._schema.box import Box
 from tilestream.errors import SourceError
 
@@ -29,12 +29,10 @@ def from_array(array: Any, name: str, bands_first: bool = False) -> Picture:
         shape = (*shape[1:], shape[0])
     channels = shape[2] if len(shape) == 3 else 1
     limits.check_shape(name, shape[0], shape[1], channels)
-    array = detached(array)
-    raster: Raster
-    if isinstance(array, np.ndarray):
-        raster = normalised(np.moveaxis(np.asarray(array), 0, 2) if bands_first else np.asarray(array))
+    if isinstance(array := detached(array), np.ndarray):
+        raster: Raster = _channels_last(array, bands_first)
     else:
-        raster = _Windows(_BandsLast(array) if bands_first else array, name)
+        raster = _by_window(array, (int(shape[0]), int(shape[1]), int(channels)), bands_first, name)
     notes = ["array read as (bands, height, width)"] if bands_first else []
     return Picture(name, lambda: raster, bands=channels not in (1, 3), notes=notes)
 
@@ -102,28 +100,21 @@ class TurnedTensor:
     array: np.ndarray
 
 
-class _BandsLast:
-    def __init__(self, array: Any) -> None:
-        self._array = array
-        self.shape = (*array.shape[1:], array.shape[0])
-        self.dtype = array.dtype
-
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        return np.moveaxis(np.asarray(self._array[:, *window]), 0, 2)
+def _channels_last(array: Any, bands_first: bool) -> np.ndarray:
+    return normalised(np.moveaxis(np.asarray(array), 0, 2) if bands_first else np.asarray(array))
 
 
-class _Windows:
-    def __init__(self, array: Any, name: str) -> None:
-        self._array = array
-        self._name = name
-        self._lock = nullcontext() if isinstance(array, MappedFile) else threading.Lock()  # it may not be thread-safe
-        self.shape = (*map(int, array.shape), 1)[:3]
-        self.dtype = np.dtype(array.dtype).newbyteorder("=")
+def _by_window(array: Any, shape: tuple[int, int, int], bands_first: bool, name: str) -> Raster:
+    lock = nullcontext() if isinstance(array, MappedFile) else threading.Lock()  # it may not be thread-safe
+    dtype = np.dtype(array.dtype).newbyteorder("=")
 
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, left, bottom, right = Box.of(window, self.shape)
-        with decoding(self._name), self._lock:
-            pixels = normalised(np.asarray(self._array[top:bottom, left:right]))
-            if pixels.shape != (bottom - top, right - left, self.shape[2]):
+    def read(window: tuple[slice, slice]) -> np.ndarray:
+        top, left, bottom, right = Box.of(window, shape)
+        with decoding(name), lock:
+            pixels = array[:, top:bottom, left:right] if bands_first else array[top:bottom, left:right]
+            pixels = _channels_last(pixels, bands_first)
+            if pixels.shape != (bottom - top, right - left, shape[2]):
                 raise ValueError(f"the slice [{top}:{bottom}, {left}:{right}] has the shape {pixels.shape}")
-        return pixels.astype(self.dtype, copy=False)
+        return pixels.astype(dtype, copy=False)
+
+    return LazyRaster(shape, dtype, read)

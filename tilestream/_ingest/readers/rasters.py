@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestream._ingest.records import Raster
+from tilestream._ingest.records import LazyRaster, Raster
 
 Convert = Callable[[np.ndarray], np.ndarray]
 
@@ -37,16 +37,7 @@ def normalised(pixels: np.ndarray) -> np.ndarray:
 
 def converted(raster: Raster, convert: Convert) -> Raster:
     """Apply a function of single pixels: now to an array, or to each window as it is read."""
-    return convert(raster) if isinstance(raster, np.ndarray) else _Converted(raster, convert)
-
-
-class _Converted:
-    def __init__(self, raster: Raster, convert: Convert) -> None:
-        self._raster = raster
-        self._convert = convert
-        corner = self[0:1, 0:1]
-        self.shape = (*raster.shape[:2], corner.shape[2])
-        self.dtype = corner.dtype
-
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        return self._convert(self._raster[window])
+    if isinstance(raster, np.ndarray):
+        return convert(raster)
+    corner = convert(raster[0:1, 0:1])
+    return LazyRaster((*raster.shape[:2], corner.shape[2]), corner.dtype, lambda window: convert(raster[window]))

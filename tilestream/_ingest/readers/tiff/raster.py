@@ -17,7 +17,7 @@ from tilestream._ingest.readers import limits
 from tilestream._ingest.readers.arrays import MappedFile, from_array
 from tilestream._ingest.readers.faults import decoding
 from tilestream._ingest.readers.tiff.series import Plane, Selection
-from tilestream._ingest.records import Raster
+from tilestream._ingest.records import LazyRaster, Raster
 from tilestream._ingest.spool import Spool
 from tilestream._schema.box import Box
 from tilestream.errors import SourceError
@@ -53,7 +53,7 @@ class TiffImage:
             limits.check_plausible(tiff.name, height, width, tiff.size, max(1, _PIXELS_PER_BYTE // channels))
 
     def _joined(self, pages: list[Any]) -> Raster:
-        return pages[0] if len(pages) == 1 else _PagesAsRows(pages) if self._rows else _PagesAsBands(pages)
+        return pages[0] if len(pages) == 1 else _as_rows(pages) if self._rows else _as_bands(pages)
 
     def pixels(self) -> Raster:
         first = self._pages[0]
@@ -76,24 +76,15 @@ def _spooled(raster: Raster, strip_rows: int) -> Spool:
     return spool
 
 
-class _PagesAsBands:
-    def __init__(self, pages: list[Raster]) -> None:
-        self._pages = pages
-        self.shape = (*pages[0].shape[:2], sum(page.shape[2] for page in pages))
-        self.dtype = np.result_type(*{page.dtype for page in pages})
-
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        return np.concatenate([page[window] for page in self._pages], axis=2, dtype=self.dtype)
+def _as_bands(pages: list[Raster]) -> Raster:
+    shape = (*pages[0].shape[:2], sum(page.shape[2] for page in pages))
+    dtype = np.result_type(*{page.dtype for page in pages})
+    return LazyRaster(shape, dtype, lambda window: np.concatenate([own[window] for own in pages], axis=2, dtype=dtype))
 
 
-class _PagesAsRows:
-    def __init__(self, pages: list[Raster]) -> None:
-        self._pages = pages
-        self.shape = (len(pages), *pages[0].shape[:2])
-        self.dtype = pages[0].dtype
-
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        return np.stack([page[window[1], :][:, :, 0] for page in self._pages[window[0]]])
+def _as_rows(pages: list[Raster]) -> Raster:
+    shape, dtype = (len(pages), *pages[0].shape[:2]), pages[0].dtype
+    return LazyRaster(shape, dtype, lambda window: np.stack([own[window[1], :][:, :, 0] for own in pages[window[0]]]))
 
 
 class TiffPlane:
@@ -122,10 +113,8 @@ class TiffPlane:
         if page.is_tiled:
             return self
         if path and page.is_final and self._frame.is_contiguous:
-            shape, stored = (
-                (self._planes, *self.shape[:2], self._samples),
-                self.dtype.newbyteorder(page.parent.byteorder),
-            )
+            shape = (self._planes, *self.shape[:2], self._samples)
+            stored = self.dtype.newbyteorder(page.parent.byteorder)
             strides = [math.prod(shape[axis + 1 :]) * stored.itemsize for axis in range(4)]
             steps = (strides[1], strides[2], strides[0 if self._planes > 1 else 3])
             mapped = MappedFile(path, self._frame.dataoffsets[0] + self._shift, self.shape, steps, stored)
@@ -136,9 +125,8 @@ class TiffPlane:
         top, left, bottom, right = Box.of(window, self.shape)
         with decoding(self._name):
             if self._by_row:
-                planes = np.stack([self._plain_rows(plane, top, bottom) for plane in range(self._planes)])[
-                    :, :, left:right
-                ]
+                rows = [self._plain_rows(plane, top, bottom) for plane in range(self._planes)]
+                planes = np.stack(rows)[:, :, left:right]
             elif (bottom - top, right - left) == self.shape[:2]:
                 planes = self._frame.asarray(squeeze=False, maxworkers=1)
             else:
@@ -169,10 +157,8 @@ class TiffPlane:
     def _plain_rows(self, plane: int, top: int, bottom: int) -> np.ndarray:
         """tifffile reads a strip whole, and an uncompressed one may hold the whole image."""
         page, handle, pieces = self.page, self._tiff.file.filehandle, []
-        row_bytes, down = (
-            math.ceil(self._width * self._samples * page.bitspersample / 8),
-            -(-self.shape[0] // self._height),
-        )
+        row_bytes = ceil_div(self._width * self._samples * page.bitspersample, 8)
+        down = ceil_div(self.shape[0], self._height)
         for start in range(top - top % self._height, bottom, self._height):
             index, first = plane * down + start // self._height, max(top - start, 0) * row_bytes
             if (stop := min(bottom - start, self._height) * row_bytes) > self._frame.databytecounts[index]:

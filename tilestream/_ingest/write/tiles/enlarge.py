@@ -1,13 +1,13 @@
 """Images that were made for a downsampled view or a level of a pyramid, at the size of those that they belong to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from tilestream._dataset.view import View
-from tilestream._ingest.records import Downsampled, Picture, Raster, same
+from tilestream._ingest.records import Downsampled, LazyRaster, Picture, Raster, same
 from tilestream._schema.box import Box
 
 
@@ -31,7 +31,7 @@ def repeated(picture: Picture, steps: tuple[float, float], size: tuple[int, int]
     """Each pixel repeated over the rows and columns that it covers. It then has its partner's scale and place."""
 
     def grown(raster: Raster) -> Callable[[], Raster]:
-        return partial(same, _Enlarged(raster, steps, (*size, raster.shape[2]), raster.dtype))
+        return partial(same, LazyRaster((*size, raster.shape[2]), raster.dtype, partial(_grown, raster, steps, size)))
 
     return replace(
         picture,
@@ -44,19 +44,11 @@ def repeated(picture: Picture, steps: tuple[float, float], size: tuple[int, int]
     )
 
 
-@dataclass
-class _Enlarged:
-    raster: Raster
-    steps: tuple[float, float]
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        top, left, bottom, right = Box.of(window, self.shape)
-        centres = np.arange(top, bottom) + 0.5, np.arange(left, right) + 0.5
-        rows, columns = (
-            (own / step).astype(np.intp).clip(0, length - 1)
-            for own, step, length in zip(centres, self.steps, self.raster.shape, strict=False)
-        )
-        pixels = self.raster[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-        return pixels[:, columns - columns[0]][rows - rows[0]]
+def _grown(
+    raster: Raster, steps: tuple[float, float], size: tuple[int, int], window: tuple[slice, slice]
+) -> np.ndarray:
+    top, left, bottom, right = Box.of(window, size)
+    rows = ((np.arange(top, bottom) + 0.5) / steps[0]).astype(np.intp).clip(0, raster.shape[0] - 1)
+    columns = ((np.arange(left, right) + 0.5) / steps[1]).astype(np.intp).clip(0, raster.shape[1] - 1)
+    pixels = raster[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    return pixels[:, columns - columns[0]][rows - rows[0]]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from tilestream._format.foreground import BOX, everything, may_have_gaps
 from tilestream._format.manifest import Role
 from tilestream._format.part import Part, design_part, size_class
 from tilestream._ingest.readers import decode
-from tilestream._ingest.records import JpegTiles, Picture, Raster, digest
+from tilestream._ingest.records import JpegTiles, LazyRaster, Picture, Raster, digest
 from tilestream._ingest.write.tiles.encode import ShardTiles
 from tilestream._read.fetch import fetch_coded
 from tilestream._read.field import TiledField
@@ -49,7 +49,9 @@ class StoredImage(NamedTuple):
             picture = decode(jpeg_file(field, layout), name=name)
         else:
             tiles = _Tiles(field, layout) if coded and self.layout["orientation"] == 1 else None
-            picture = Picture(name, lambda: _Raster(self), bands=bands, tiles=tiles)
+            shape = (*self.box.size, field.channels)
+            raster = LazyRaster(shape, field.dtype, lambda window: read_now(field, self.windows(window))[0])
+            picture = Picture(name, lambda: raster, bands=bands, tiles=tiles)
         info = self.info
         if self.field != self.catalog.first_field and not self._stated.transform:
             info = info._replace(crs=self._stated.crs, transform=None)  # it goes on lying wherever the first field does
@@ -61,14 +63,19 @@ class StoredImage(NamedTuple):
         return Info.from_json(self.catalog.column(self.field, "info").read(np.array([self.sample]))[0])
 
     def _valid(self, scene: bool) -> Callable[[], Raster] | None:
-        field = self.catalog.images[self.field]
+        field, shape = self.catalog.images[self.field], (*self.box.size, 1)
         if field.mask_levels[field.first_level[self.layout["part"]]] >= 0:
-            return lambda: _Mask(self)
+            return lambda: LazyRaster(shape, np.dtype(np.uint8), self._read_mask)
         # Format 2 kept only the foreground that a file's own mask gave.
         shown = self.info.nodata is not None or may_have_gaps(field.dtype, field.channels, field.role is Role.BANDS)
         if not scene or shown or (patches := stored_patches([self])[0]) is None or _is_everything(patches, self.layout):
             return None
-        return lambda: _Patches(self, patches, self.layout["factor"])
+        boxes = rounded_out(patches[:, BOX] / self.layout["factor"] - self.box[:2] * 2).astype(np.int64)
+        return lambda: LazyRaster(shape, np.dtype(bool), lambda window: _covered(boxes, Box.of(window, shape)))
+
+    def _read_mask(self, window: tuple[slice, slice]) -> Any:
+        field = self.catalog.images[self.field]
+        return read_masks(field, plan(field, self.windows(window)))[0]
 
     def windows(self, window: tuple[slice, slice]) -> Windows:
         """For a window of its box."""
@@ -95,48 +102,12 @@ class _Tiles(JpegTiles):
         return tiles_under(self._field, self._layout, Box.of(window, self.shape))
 
 
-class _Patches:
-    """Whether each pixel lies in a patch of the foreground."""
-
-    dtype = np.dtype(bool)
-
-    def __init__(self, image: StoredImage, patches: Any, factor: float) -> None:
-        self._boxes = rounded_out(patches[:, BOX] / factor - image.box[:2] * 2).astype(np.int64)
-        self.shape = (*image.box.size, 1)
-
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        box = Box.of(window, self.shape)
-        out, boxes = np.zeros((*box.size, 1), bool), (self._boxes - box[:2] * 2).clip(0, box.size * 2)
-        for y0, x0, y1, x1 in boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)].tolist():
-            out[y0:y1, x0:x1] = True
-        return out
-
-
-@dataclass
-class _Raster:
-    image: StoredImage
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.image.box.size, self.image.catalog.images[self.image.field].channels)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.image.catalog.images[self.image.field].dtype
-
-    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
-        return read_now(self.image.catalog.images[self.image.field], self.image.windows(window))[0]
-
-
-class _Mask:
-    dtype = np.dtype(np.uint8)
-
-    def __init__(self, image: StoredImage) -> None:
-        self._image, self.shape = image, (*image.box.size, 1)
-
-    def __getitem__(self, window: tuple[slice, slice]) -> Any:
-        field = self._image.catalog.images[self._image.field]
-        return read_masks(field, plan(field, self._image.windows(window)))[0]
+def _covered(patches: np.ndarray, box: Box) -> np.ndarray:
+    """Whether each pixel of a box lies in a patch of the foreground."""
+    out, boxes = np.zeros((*box.size, 1), bool), (patches - box[:2] * 2).clip(0, box.size * 2)
+    for y0, x0, y1, x1 in boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)].tolist():
+        out[y0:y1, x0:x1] = True
+    return out
 
 
 def part_for(image: StoredImage, prefix: str, rows: int) -> Part:
