@@ -23,7 +23,7 @@ from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.records import Extent, Record
 from tilestream._ingest.schema import classes as schema
 from tilestream._ingest.schema.class_labels import Classes
-from tilestream._ingest.schema.classes import LabelSchema, MaskSchema
+from tilestream._ingest.schema.classes import MaskSchema
 from tilestream._ingest.schema.column_types import ColumnTypes
 from tilestream._ingest.schema.roles import Roles
 from tilestream._ingest.schema.unmarked_masks import UnmarkedMasks
@@ -205,8 +205,7 @@ class Update:
             )
         naming = self._naming[name]
         known = () if self._whole and any(naming) else (old and old.classes) or self._old.classes
-        settled = LabelSchema.of(name, known, naming, types=("numbers",))
-        return NewLabels(name, commit.writer, form, Classes(name, settled))
+        return NewLabels(name, commit.writer, form, Classes(name, known, naming, None, ["numbers"]))
 
     def _object_collector(self, name: str, commit: Commit) -> NewObjects:
         """A new field of class ids, such as predictions, gets the names of the first objects."""

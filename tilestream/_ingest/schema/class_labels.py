@@ -7,7 +7,8 @@ import numpy as np
 
 from tilestream._format.piece import Encoded, flatten
 from tilestream._ingest.names import composed
-from tilestream._ingest.schema.classes import LabelSchema
+from tilestream._ingest.options import Naming
+from tilestream._ingest.schema.classes import check_kept, values_as_names
 from tilestream._ingest.write.columns import encode_values
 from tilestream.errors import SourceError
 
@@ -17,9 +18,17 @@ _MOST_UNNAMED_CLASSES = 100_000  # larger whole numbers are more likely measurem
 class Classes:
     """The class names of a field. Ids that exist never change; new names are added in sorted order."""
 
-    def __init__(self, field: str, schema: LabelSchema) -> None:
-        existing, fixed, declared = schema.existing, schema.fixed, schema.declared
-        self._field, self._schema, self._fixed = field, schema, set(fixed or ())
+    def __init__(
+        self, field: str, existing: Sequence[str], naming: Naming, declared: Sequence[str] | None, types: Sequence[str]
+    ) -> None:
+        """If `naming` lists classes, any other label is an error. `declared` are the source's, for its own ids."""
+        fixed = values_as_names(naming.colours) if naming.colours else naming.names
+        if naming.colours and (naming.names or not fixed):
+            raise ValueError(f"for {field!r}, classes= must give the ids 0, 1 and so on to names, or to whole numbers")
+        check_kept(field, existing, fixed)
+        self._field, self._existing, self._declared, self._fixed = field, existing, declared, set(fixed or ())
+        self._by_value = bool(naming.colours)
+        """Whether `classes=` says which id each whole number gets."""
         self._numbered = list(declared or fixed or existing)
         """What ids refer to."""
         self._open_ended = not (declared or fixed) and self._numbered == [str(i) for i in range(len(existing))]
@@ -33,14 +42,14 @@ class Classes:
         """The class of each name that only writes its accents otherwise, as macOS does."""
         self._seen: set[str] = set()
         self._in_table = False
-        self.types = set(schema.types)
+        self.types = set(types)
         """How labels have been given: as "text", or as "numbers" that are this field's ids."""
 
     def of_cell(self, label: Any, cell: str) -> Any:
         """A table's cell was typed by its own file alone, which may have written a name or an id as a float."""
         if isinstance(label, str) or (isinstance(label, float) and cell.strip() in self._known):
             return cell.strip()
-        return int(label) if self._schema.existing and isinstance(label, float) and label.is_integer() else label
+        return int(label) if self._existing and isinstance(label, float) and label.is_integer() else label
 
     def observe(self, label: Any, record: str, in_table: bool = False) -> None:
         """Check a label as soon as it arrives, and not after hours of writing."""
@@ -63,7 +72,7 @@ class Classes:
     def _check(self, name: str, record: str) -> None:
         if self._fixed and name not in self._fixed:
             raise SourceError(f"{record} has the label {name!r}, which is not in classes; add it there")
-        if self._in_table and self._open_ended and self._schema.existing and not name.isdecimal():
+        if self._in_table and self._open_ended and self._existing and not name.isdecimal():
             raise SourceError(
                 f"{record} has the label {name!r}, but the store's are numbers. If it is a class, add it to classes="
             )
@@ -111,8 +120,8 @@ class Classes:
         return flatten("classes", rows)
 
     def _names_of(self, numbers: list[int]) -> dict[int, str]:
-        as_names = not (self._schema.declared or self._open_ended) and self._are_names(numbers)
-        self.types.add("text" if as_names or self._schema.declared else "numbers")
+        as_names = not (self._declared or self._open_ended) and self._are_names(numbers)
+        self.types.add("text" if as_names or self._declared else "numbers")
         if not as_names:
             return {number: self.name_of(number, "a sample") for number in reversed(numbers)}
         self._seen = set(map(str, numbers))
@@ -124,13 +133,13 @@ class Classes:
         """Whether whole numbers are the names of classes, or their ids. Raises if they could be either."""
         known, table = [str(number) in self._known for number in numbers], self._in_table
         are_ids = numbers[0] >= 0 and numbers[-1] < len(self._numbered)
-        if self._schema.by_value:
+        if self._by_value:
             return True
-        if self._schema.types == ("numbers",) or (are_ids and all(self._numbered[n] == str(n) for n in numbers)):
+        if self.types == {"numbers"} or (are_ids and all(self._numbered[n] == str(n) for n in numbers)):
             return False
         if all(known) and (table or not are_ids):
             return True
-        if self._fixed or not (any(known) or (table and (self._digits or self._schema.types == ("text",)))):
+        if self._fixed or not (any(known) or (table and (self._digits or self.types == {"text"}))):
             return False
         if table and not are_ids:
             return True

@@ -37,7 +37,7 @@ def namings(options: Options, fields: Collection[str], classed: Classed, base: S
     if options.by_field:
         return found
     labels = [name for name in classed.labels if name == "labels" and not classed.objects]
-    if options.colours and not classed.masks and not (labels and _values_as_names(options.colours)):
+    if options.colours and not classed.masks and not (labels and values_as_names(options.colours)):
         raise ValueError("the colours or values in classes= are for masks, but there are none")
     found = dict.fromkeys(classed.objects, Naming(options.classes))
     found |= dict.fromkeys(labels, Naming(options.classes, None if classed.masks else options.colours))
@@ -45,33 +45,6 @@ def namings(options: Options, fields: Collection[str], classed: Classed, base: S
         has_own = classed.objects and name in base.fields and base.fields[name].classes
         found[name] = Naming(None if labels or has_own else options.classes, options.colours)
     return found
-
-
-class LabelSchema(NamedTuple):
-    existing: Sequence[str] = ()
-    fixed: Sequence[str] | None = None
-    """By `classes=`, so that any other label is an error."""
-    declared: Sequence[str] | None = None
-    """By the source, for its own ids."""
-    types: tuple[str, ...] = ()
-    """How the stored labels were given: as "text", or as "numbers" that are their ids."""
-    by_value: bool = False
-    """Whether `classes=` says which id each whole number gets."""
-
-    @classmethod
-    def of(
-        cls,
-        field: str,
-        existing: Sequence[str],
-        naming: Naming,
-        declared: Sequence[str] | None = None,
-        types: tuple[str, ...] = (),
-    ) -> "LabelSchema":
-        fixed = _values_as_names(naming.colours) if naming.colours else naming.names
-        if naming.colours and (naming.names or not fixed):
-            raise ValueError(f"for {field!r}, classes= must give the ids 0, 1 and so on to names, or to whole numbers")
-        _check_kept(field, existing, fixed)
-        return cls(existing, fixed, declared, types, bool(naming.colours))
 
 
 class MaskSchema(NamedTuple):
@@ -87,18 +60,16 @@ class MaskSchema(NamedTuple):
     ) -> "MaskSchema":
         """With `own_ids` the new masks hold ids and no colours, and `declared` may name those."""
         existing, given = stored.classes if stored else (), naming.names or ()
-        _check_kept(field, existing, given)
-        names, colours = max(existing, given, key=len), stored_colours(stored)
+        check_kept(field, existing, given)
+        names = max(existing, given, key=len)
+        colours: Colours = {row[:-1]: row[-1] for row in stored.colours} if stored else {}
+        held = stored.images.ids or () if stored and stored.images and not own_ids else ()
+        unmapped = set(held) - {*(naming.colours or {}).values()}
         for colour, own in (naming.colours or {}).items():
             if colours.get(colour, own) != own:
                 shown = colour[0] if len(colour) == 1 else colour
                 raise ValueError(f"classes= gives {shown} the id {own}, but in {field!r} it has {colours[colour]}")
-            held = stored.images.ids or () if stored and stored.images and not own_ids else ()
-            if (
-                len(colour) == 1
-                and colour not in colours
-                and colour[0] in set(held) - {*(naming.colours or {}).values()}
-            ):
+            if len(colour) == 1 and colour not in colours and colour[0] in unmapped:
                 raise ValueError(
                     f"classes= gives {colour[0]} the id {own}, but {field!r} holds it as it is. Map its masks first, "
                     f"with ds.update({{{field!r}: ds[{field!r}]}}, classes=...)"
@@ -123,20 +94,15 @@ class MaskSchema(NamedTuple):
         greys: Colours = {key[:1]: own for key, own in self.colours.items() if {*key[:3]} == {key[0]} != {own}}
         ids: Colours = {(own,): own for own in (*self.colours.values(), *range(len(self.names)))}
         ignored: Colours = {(own,): own for own in IGNORE_IDS}
-        return self._replace(
-            mapping=(ignored | ids | (greys if ids.keys().isdisjoint(greys) else {})) if greys else None
-        )
+        mapping = ignored | ids | (greys if ids.keys().isdisjoint(greys) else {})
+        return self._replace(mapping=mapping if greys else None)
 
     @property
     def as_stored(self) -> tuple[tuple[int, ...], ...]:
         return tuple((*colour, own) for colour, own in self.colours.items())
 
 
-def stored_colours(stored: StoredField | None) -> Colours:
-    return {row[:-1]: row[-1] for row in stored.colours} if stored else {}
-
-
-def _check_kept(field: str, existing: Sequence[str], given: Sequence[str] | None) -> None:
+def check_kept(field: str, existing: Sequence[str], given: Sequence[str] | None) -> None:
     if given and list(given[: len(existing)]) != list(existing[: len(given)]):
         raise ValueError(
             f"classes={list(given)} would change the ids that {field!r} has: {list(existing)}. "
@@ -144,7 +110,7 @@ def _check_kept(field: str, existing: Sequence[str], given: Sequence[str] | None
         )
 
 
-def _values_as_names(colours: Colours) -> tuple[str, ...] | None:
+def values_as_names(colours: Colours) -> tuple[str, ...] | None:
     if sorted(colours.values()) != list(range(len(colours))) or any(len(key) > 1 for key in colours):
         return None
     return tuple(str(key[0]) for key in sorted(colours, key=colours.__getitem__))

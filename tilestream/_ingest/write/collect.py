@@ -17,7 +17,7 @@ from tilestream._ingest.options import Naming, Options
 from tilestream._ingest.records import Extent, Record, Source
 from tilestream._ingest.schema import classes as schema
 from tilestream._ingest.schema.class_labels import Classes, class_names, is_whole
-from tilestream._ingest.schema.classes import LabelSchema, MaskSchema
+from tilestream._ingest.schema.classes import MaskSchema
 from tilestream._ingest.schema.column_types import ColumnTypes, types_of
 from tilestream._ingest.schema.roles import Roles
 from tilestream._ingest.schema.unmarked_masks import UnmarkedMasks
@@ -79,12 +79,11 @@ class Collector:
             stored, declared = base.fields.get(name), source.field_classes.get(name)
             if name in objects:
                 existing = stored.categories if stored else {}
-                self._objects[name] = ObjectCollector(name, existing, naming[name].names, declared)
+                self._objects[name] = ObjectCollector(name, existing, naming[name].names, declared, by_id=False)
             elif name in labels or (name == "labels" and not stored):
                 own = source.classes if name == "labels" else declared and list(declared)
                 types = (stored and stored.types) or ()
-                settled = LabelSchema.of(name, stored.classes if stored else (), naming[name], own or None, types)
-                self._classes[name] = Classes(name, settled)
+                self._classes[name] = Classes(name, stored.classes if stored else (), naming[name], own or None, types)
             elif stored:
                 self._types[name] = ColumnTypes(name, stored, self._table.reader())
         for name in masks:
@@ -232,7 +231,8 @@ class Collector:
         spare = self._base.classes
         if not (self._masks or self._objects or any(stored.has_class_labels for stored in fields.values())):
             own = view.catalog.members[0].manifest.classes if view is not None else ()
-            spare = tuple(LabelSchema.of("labels", spare, Naming(self._options.classes)).fixed or spare or own)
+            schema.check_kept("labels", spare, self._options.classes)
+            spare = self._options.classes or spare or own
         return Snapshot(fields=fields, classes=spare)
 
     def before(self, name: str) -> StoredField:

@@ -29,12 +29,7 @@ class ObjectCollector:
     """
 
     def __init__(
-        self,
-        name: str,
-        existing: Categories,
-        fixed: Sequence[str] | None,
-        declared: Categories | None = None,
-        by_id: bool = False,
+        self, name: str, existing: Categories, fixed: Sequence[str] | None, declared: Categories | None, by_id: bool
     ) -> None:
         if fixed and list(fixed[: len(existing)]) != list(existing)[: len(fixed)]:
             raise ValueError(f"classes={list(fixed)} would change the ids that {name!r} has: {list(existing)}")
@@ -127,9 +122,8 @@ class ObjectCollector:
     def summary(self) -> str:
         boxes = sum(len(objects.boxes) for objects in self._held)
         empty = sum(not len(objects.boxes) for objects in self._held)
-        return f"{self._name}: {counted(boxes, 'box', 'boxes')} of {counted(len(self.classes), 'class', 'classes')}" + (
-            f"; {counted(empty, 'image')} with none" if empty else ""
-        )
+        text = f"{self._name}: {counted(boxes, 'box', 'boxes')} of {counted(len(self.classes), 'class', 'classes')}"
+        return f"{text}; {counted(empty, 'image')} with none" if empty else text
 
     def finish(self, table: TableWriter) -> StoredField:
         if self._fractions and self._greatest < _GREATEST_SHARE:
@@ -154,12 +148,9 @@ class ObjectCollector:
         ids, dtypes = {name: number for number, name in enumerate(self.classes)}, dict[str, np.dtype]()
         for objects in self._held:
             for key, values in objects.attributes.items():
-                own = np.dtype(
-                    np.float32 if default_of(key) else np.int64 if values.dtype.kind in "biu" else np.float64
-                )
-                dtypes[key] = (
-                    np.result_type(own, dtypes[key]) if key in dtypes and len(values) else dtypes.get(key, own)
-                )
+                own = np.float32 if default_of(key) else np.int64 if values.dtype.kind in "biu" else np.float64
+                if key not in dtypes or len(values):
+                    dtypes[key] = np.result_type(own, dtypes.get(key, own))
         keys = [VALUES, *(ATTRIBUTE + key for key in dtypes)]
         writers = {key: ColumnWriter(table, self._name, key, partial(flatten, "ragged")) for key in keys}
         for objects in self._held:
