@@ -1,7 +1,7 @@
 """One image's objects on their way into a store."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -101,17 +101,15 @@ class Annotations:
                 f"{self.source} says that {image} is {self.size[1]} wide and {self.size[0]} high, but it is {width} "
                 f"wide and {height} high. If the image was resized, scale its annotations too"
             )
-        faults: list[tuple[Callable[[], np.ndarray], str]] = [
-            (lambda: ~(abs(boxes) < _FARTHEST), "is not finite"),
-            (lambda: boxes[:, 2:] < boxes[:, :2], "ends before it starts; is its format right?"),
-            (
-                lambda: (boxes[:, 2:] < 0) | (boxes[:, :2] > [width, height]),
-                f"lies outside {image}, which is {width} wide and {height} high"
-                + ". Its numbers must be shares of the image's sides, from 0 to 1" * self.relative,
-            ),
-        ]
-        for find, fault in faults:
-            if (wrong := find().any(axis=1)).any():
+        hint = ". Its numbers must be shares of the image's sides, from 0 to 1" if self.relative else ""
+        outside = f"lies outside {image}, which is {width} wide and {height} high{hint}"
+        faults = {
+            "is not finite": ~(abs(boxes) < _FARTHEST),
+            "ends before it starts; is its format right?": boxes[:, 2:] < boxes[:, :2],
+            outside: (boxes[:, 2:] < 0) | (boxes[:, :2] > [width, height]),
+        }
+        for fault, found in faults.items():
+            if (wrong := found.any(axis=1)).any():
                 number = int(wrong.argmax())
                 shown = ", ".join(f"{value:g}" for value in boxes[number])
                 raise SourceError(f"the box (x0, y0, x1, y1) = ({shown}) on {self.where(number, image)} {fault}")

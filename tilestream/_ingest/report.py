@@ -16,15 +16,10 @@ def growth(new: Snapshot, source_bytes: int) -> list[str]:
     decoded = [part for images in pictures for part in images.used_parts if part.codec == "zstd"]
     if not decoded or stored < max(_GROWTH * source_bytes, _NEGLIGIBLE_BYTES):
         return []
-    fits = all(part.dtype == "uint8" and part.channels in (1, 3) for part in decoded)
-    return [
-        f"The images grew {stored / max(source_bytes, 1):.1f} times, since only JPEG keeps its own compression. "
-        + (
-            "For a small but lossy store, pass codec='jpeg'."
-            if fits
-            else "The lossy codec='jpeg' takes only 8-bit grey and RGB."
-        )
-    ]
+    grew = f"The images grew {stored / max(source_bytes, 1):.1f} times, since only JPEG keeps its own compression."
+    if all(part.dtype == "uint8" and part.channels in (1, 3) for part in decoded):
+        return [f"{grew} For a small but lossy store, pass codec='jpeg'."]
+    return [f"{grew} The lossy codec='jpeg' takes only 8-bit grey and RGB."]
 
 
 def closing_report(

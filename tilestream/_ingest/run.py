@@ -133,11 +133,9 @@ class Ingest:
         manifest = replace(new, fields=fields, ingests=base.ingests + new.ingests, skipped=skipped)
         manifest = replace(manifest, class_depth=base.class_depth, dropped=base.dropped)
         commit.finish(manifest, keep_previous)
-        remarks = [
-            *collector.remarks,
-            *source.notes,
-            *([f"The store had {only_new.summary()} already."] if only_new else []),
-        ]
+        remarks = collector.remarks + source.notes
+        if only_new:
+            remarks.append(f"The store had {only_new.summary()} already.")
         weight = walk.weight + collector.companions
         if self._options.codec == "exact" and source.view is None:
             remarks += growth(new, weight)
@@ -151,7 +149,7 @@ class Ingest:
         def prepare(job: Job) -> Task | Receipt:
             for record in job.records:
                 collector.admit(record)
-            folder, receipt = journal.folder(job), journal.finished(job)
+            folder, receipt = journal.folder(), journal.finished(job)
             if receipt and (skip or not receipt.skipped):
                 return receipt
             return Task(job, self._store, folder, collector.targets(job), self._options, skip, journal.receipt_key(job))

@@ -37,9 +37,8 @@ def left_out(view: View) -> list[int]:
     if not has_paths(catalog := view.catalog):
         return []
     count = catalog.members[0].manifest.count  # `concat` may hold the store more than once
-    return list(
-        map(hashed, catalog.values("paths", np.setdiff1d(range(count), view.samples(np.arange(len(view))) % count)))
-    )
+    lacking = np.setdiff1d(range(count), view.samples(np.arange(len(view))) % count)
+    return list(map(hashed, catalog.values("paths", lacking)))
 
 
 def written(found: list[int], table: TableWriter) -> Column:

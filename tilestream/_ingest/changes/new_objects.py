@@ -27,7 +27,7 @@ class NewObjects:
         """`full_size` says that they come in those already, and `new_images` that they are for those of `place`."""
         self._waiting: deque[tuple[str, Annotations]] | None = deque() if new_images else None
         self._name, self._view, self._table, self._collector, self._full_size = name, view, table, collector, full_size
-        self._images: list[list[Any]] = []
+        self._images: list[tuple[Any, ...]] = []
 
     def add(self, value: Any, position: int) -> None:
         if isinstance(value, Mapping) and {"boxes", "labels"} <= value.keys():
@@ -45,9 +45,7 @@ class NewObjects:
             samples = self._view.samples(np.arange(position, min(position + _AT_ONCE, len(self._view))))
             sizes = View(catalog.full_size, samples).sizes(catalog.first_field)
             turns = catalog.layout(catalog.first_field, samples)["orientation"]
-            self._images = list(
-                map(list, zip(*sizes.T.tolist(), turns.tolist(), catalog.factors(samples), strict=True))
-            )
+            self._images = list(zip(*sizes.T.tolist(), turns.tolist(), catalog.factors(samples), strict=True))
         *extent, factor = self._images[position % _AT_ONCE]
         self._collector.add(value if self._full_size else value.scaled(factor), Extent(f"sample {position}", *extent))
 

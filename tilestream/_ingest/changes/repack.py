@@ -68,7 +68,7 @@ def _moved(view: View, name: str, commit: Commit, options: Options, executor: An
         *(replace(own, columns={"layout": own.columns["layout"]}) for own in (old, collector.finish(Counter())))
     )
     spans = edits.replacing(view.samples(np.arange(len(view))), commit.current.count)
-    new = edits.selected(name, both, spans, commit.reader, commit.writer)
+    new = edits.selected(name, both, spans, commit.writer)
     assert old.images and new.images
     images = replace(new.images, stored_bytes=old.images.stored_bytes)  # the loader's order depends on it
     return replace(old, columns=old.columns | new.columns, images=images)

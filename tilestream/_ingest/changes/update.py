@@ -199,10 +199,9 @@ class Update:
             return self._object_collector(name, commit)
         old, form = self._old.fields.get(name), None if self._whole else self._view.catalog.column(name).form
         if not self._are_labels(name):
-            any_type = old and form and form.kind in ("json", "mixed")
-            return NewValues(
-                name, commit.writer, form, ColumnTypes(name, old, commit.reader) if old and any_type else None
-            )
+            any_type = form and form.kind in ("json", "mixed")
+            types = ColumnTypes(name, old, commit.writer.reader) if old and any_type else None
+            return NewValues(name, commit.writer, form, types)
         naming = self._naming[name]
         known = () if self._whole and any(naming) else (old and old.classes) or self._old.classes
         return NewLabels(name, commit.writer, form, Classes(name, known, naming, None, ["numbers"]))
@@ -227,7 +226,9 @@ class Update:
         for start in range(0, len(self._view), _AT_ONCE):
             positions = np.arange(start, min(start + _AT_ONCE, len(self._view)))
             old = {name: self._replaced(name, positions) for name in images if name in self._old.images}
-            for position, partner in zip(positions.tolist(), self._partners(images, positions), strict=True):
+            # New images have to match the size of a stored one that stays beside them.
+            beside = partners.stored(self._view, positions) if images and self._staying else [None] * len(positions)
+            for position, partner in zip(positions.tolist(), beside, strict=True):
                 for name, collector in columns.items():
                     collector.add(items.hold_value(self._values[name].draw()), position)
                 record = Record(f"sample {position}", {}, {}, 0, partner=partner)
@@ -252,10 +253,6 @@ class Update:
         rows = zip(view.sizes(name).tolist(), infos, strict=True)
         return [None if info == NO_INFO else Extent(name, height, width, info=info) for (height, width), info in rows]
 
-    def _partners(self, images: list[str], positions: np.ndarray) -> list[Extent | None]:
-        """The sizes that new images have to match, if any stored one stays beside them."""
-        return [*partners.stored(self._view, positions)] if images and self._staying else [None] * len(positions)
-
     def _placed(self, name: str, new: StoredField, commit: Commit) -> StoredField:
         """The field with the new values at their samples."""
         old, found = self._old.fields.get(name), np.array(self._stamps[name], np.uint32).reshape(len(self._view), -1)
@@ -266,10 +263,10 @@ class Update:
             new = replace(new, columns=new.columns | {key: commit.writer.write(name, key, Encoded("numbers", found))})
         if self._whole:
             spans = Spans.of(self._samples.argsort())
-            new = new if len(spans.starts) == 1 else edits.selected(name, new, spans, commit.reader, commit.writer)
+            new = new if len(spans.starts) == 1 else edits.selected(name, new, spans, commit.writer)
         else:
             both, spans = edits.joined(self._old.fields[name], new), edits.replacing(self._samples, self._old.count)
-            new = edits.selected(name, both, spans, commit.reader, commit.writer)
+            new = edits.selected(name, both, spans, commit.writer)
             if old and new.has_class_labels and new.classes == old.classes:
                 new = replace(new, types=old.types)
         return replace(new, columns=new.columns | kept)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilestream._arrays import batched
 from tilestream._common import counted
 from tilestream._dataset import scale
 from tilestream._dataset.fields import ObjectsField
@@ -57,9 +58,8 @@ def as_source(view: View, options: Options, base: Snapshot) -> Source:
         named |= {name: list(map(int, named[name])) for name in to_be_named}
         each = {name: iter(ObjectsField(view, name)) for name in catalog.objects}
         for position, record in enumerate(image_records(view, list(catalog.images), as_is)):
-            record.values |= {
-                name: Annotations.read_from(next(own), catalog.classes[name]) for name, own in each.items()
-            }
+            for name, own in each.items():
+                record.values[name] = Annotations.read_from(next(own), catalog.classes[name])
             record.values |= {name: own[position] for name, own in named.items()}
             record.digest = f"{fingerprint}{position}".encode()
             yield record
@@ -80,8 +80,7 @@ def _holds(stored: StoredField) -> str:
 
 def image_records(view: View, names: list[str], as_is: bool) -> Iterator[Record]:
     catalog = view.catalog
-    for start in range(0, len(view), _AT_ONCE):
-        positions = np.arange(start, min(start + _AT_ONCE, len(view)))
+    for positions in batched(len(view), _AT_ONCE):
         records, samples = [Record(f"sample {p}", {}, {}, 0) for p in positions.tolist()], view.samples(positions)
         for name in names:
             field, layout = catalog.images[name], catalog.layout(name, samples)
@@ -101,11 +100,8 @@ def check_own(view: View, commit: Commit) -> bool:
     """Whether the view reads the store that is to be overwritten, in which case it must be up to date."""
     own = [member for member in view.catalog.members if member.origin.is_at(commit.store)]
     # One URL can name several servers, and then only shared folders show that this is the same store.
-    own = [
-        m
-        for m in own
-        if not m.origin.remote or m.manifest.folders & {*commit.current.folders, *commit.current.retired.folders}
-    ]
+    folders = {*commit.current.folders, *commit.current.retired.folders}
+    own = [member for member in own if not member.origin.remote or member.manifest.folders & folders]
     for member in own:
         commit.require(member.manifest)
     return bool(own)
@@ -125,10 +121,7 @@ def keep_in_place(view: View, commit: Commit) -> str:
         if len(spans.starts) == 1 and len(samples) == current.count:
             commit.finish(current)
             return f"{commit.store.url} keeps all its {counted(current.count, 'sample')}."
-        fields = {
-            name: edits.selected(name, stored, spans, commit.reader, commit.writer)
-            for name, stored in current.fields.items()
-        }
+        fields = {name: edits.selected(name, stored, spans, commit.writer) for name, stored in current.fields.items()}
         kept = np.unique(samples)
         # The new record has no source, but tells saved loader states that these are other samples.
         ingests = (*_thinned(current, kept), Ingested(digest(view.identity), "overwrite", len(samples), "updated"))

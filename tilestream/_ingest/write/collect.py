@@ -85,7 +85,7 @@ class Collector:
                 types = (stored and stored.types) or ()
                 self._classes[name] = Classes(name, stored.classes if stored else (), naming[name], own or None, types)
             elif stored:
-                self._types[name] = ColumnTypes(name, stored, self._table.reader())
+                self._types[name] = ColumnTypes(name, stored, self._table.reader)
         for name in masks:
             own_names = source.field_classes.get(name) or (None if "labels" in labels else source.classes) or ()
             self._masks[name] = MaskSchema.of(name, base.fields.get(name), naming[name], own_names, source.from_store)
@@ -161,12 +161,9 @@ class Collector:
             if lacking[0] == "labels" and self._source.settle_depth:
                 return ". Pass a folder whose sub-folders are the classes"
             return f". Give it {lacking[0]!r} too, or drop that with ds.update({{{lacking[0]!r}: None}})"
-        surplus = [name for name in fields if name not in self._base.fields]
-        return (
-            f". Add it to the store first, with ds.update({{{surplus[0]!r}: values}})"
-            if self._base.fields and surplus
-            else ""
-        )
+        if self._base.fields and (surplus := [name for name in fields if name not in self._base.fields]):
+            return f". Add it to the store first, with ds.update({{{surplus[0]!r}: values}})"
+        return ""
 
     def add(self, job: Job, receipt: Receipt) -> None:
         reasons, rows = dict(receipt.skipped), []
@@ -191,9 +188,8 @@ class Collector:
             if name not in self._objects:
                 self._values.setdefault(name, []).extend(record.values[name] for record in kept)
         for name, collector in self._objects.items() if kept else ():
-            for record, (height, width, turn) in zip(
-                kept, receipt.fields[next(iter(self._images))].extents, strict=True
-            ):
+            extents = receipt.fields[next(iter(self._images))].extents
+            for record, (height, width, turn) in zip(kept, extents, strict=True):
                 collector.add(record.values[name], Extent(record.name, height, width, turn))
         if "paths" in self._columns and self._view is None:
             self._add_stamps(kept, receipt)
@@ -250,9 +246,8 @@ class Collector:
 
     def _repeated(self, name: str, stored: StoredField) -> StoredField:
         """With a row for each sample, in place of one for each image."""
-        every = edits.selected(
-            name, stored, Spans.of(np.concatenate(self._rows).astype(np.int64)), self._table.reader(), self._table
-        )
+        spans = Spans.of(np.concatenate(self._rows).astype(np.int64))
+        every = edits.selected(name, stored, spans, self._table)
         assert every.images and stored.images
         return replace(every, images=replace(every.images, stored_bytes=stored.images.stored_bytes))
 
@@ -268,7 +263,7 @@ class Collector:
             return StoredField(Role.COLUMN, {"values": column}, types=tuple(sorted(types)))
         stored = StoredField(Role.COLUMN, {"values": self._copied(name, "values")})
         if known:
-            known.check(ColumnTypes(name, stored, self._table.reader()), "the dataset")
+            known.check(ColumnTypes(name, stored, self._table.reader), "the dataset")
         return stored
 
     def _labels(self, name: str) -> StoredField:

@@ -23,8 +23,10 @@ def encode_values(name: str, values: list[Any]) -> Encoded:
     if all(issubclass(t, int | float | complex | np.number | np.bool_) for t in types):
         if (numbers := exact_array(values)) is not None:
             return Encoded("numbers", numbers)
-    elif all(issubclass(t, list | tuple | np.ndarray) for t in types) and (arrays := _arrays(values)):
-        return _encode_arrays(arrays)
+    elif all(issubclass(t, list | tuple | np.ndarray) for t in types):
+        arrays = [array for array in map(exact_array, values) if array is not None]
+        if len(arrays) == len(values):
+            return _encode_arrays(arrays)
     try:
         return flatten("json", [plain(value) for value in values])
     except TypeError as error:
@@ -44,11 +46,6 @@ def exact_array(value: Any) -> np.ndarray | None:
         given = [x.item() if isinstance(x, np.generic) else x for x in np.array(value, object)[large]]
         return array if given == array[large].tolist() else None
     return array
-
-
-def _arrays(values: list[Any]) -> list[np.ndarray] | None:
-    arrays = [array for array in map(exact_array, values) if array is not None]
-    return arrays if len(arrays) == len(values) else None
 
 
 def _encode_arrays(arrays: list[np.ndarray]) -> Encoded:

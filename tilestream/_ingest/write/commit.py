@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from tilestream._dataset.columns import TableReader
 from tilestream._format.manifest import Retired, Snapshot, folder_of
 from tilestream._format.piece import flatten
 from tilestream._format.root import read_root, write_root
@@ -24,7 +23,7 @@ class Commit:
         self.generation = self.current.generation + 1
         self._folders: list[str] = []
         self._may_have_landed = False
-        self.reader, self.writer = TableReader(store), TableWriter(store, self.own_folder("table"))
+        self.writer = TableWriter(store, self.own_folder("table"))
 
     def own_folder(self, kind: str) -> str:
         """A folder that no other writer knows of, and that is deleted if the change fails."""
@@ -81,7 +80,7 @@ class Commit:
 
     def _retire(self, manifest: Snapshot) -> Retired:
         folders = sorted(self.current.folders - manifest.folders)
-        keys = unused(self.reader, self.current, manifest, self.writer.written)
+        keys = unused(self.writer.reader, self.current, manifest, self.writer.written)
         drafts = [key for key in keys if folder_of(key) == self.writer.folder]  # which no reader has seen
         with suppress(AccessError):  # credentials that cannot delete are warned about after the commit
             delete(self.store, drafts)

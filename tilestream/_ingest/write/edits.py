@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilestream._arrays import expand
-from tilestream._dataset.columns import ColumnReader, Form, TableReader
+from tilestream._dataset.columns import ColumnReader, Form
 from tilestream._format.column import UNKNOWN, Column, Spans
 from tilestream._format.manifest import Images, StoredField, united_ids
 from tilestream._format.table import rows_in_chunk
@@ -45,13 +45,13 @@ def replacing(samples: np.ndarray, count: int) -> Spans:
     return Spans(starts, counts).joined()
 
 
-def selected(name: str, stored: StoredField, spans: Spans, reader: TableReader, writer: TableWriter) -> StoredField:
+def selected(name: str, stored: StoredField, spans: Spans, writer: TableWriter) -> StoredField:
     """Some of a field's samples, in any order."""
     columns = {
-        key: _rearranged(name, key, ColumnReader([(reader, column)]), spans, writer)
+        key: _rearranged(name, key, ColumnReader([(writer.reader, column)]), spans, writer)
         for key, column in stored.columns.items()
     }
-    images = stored.images and _remaining(stored.images, ColumnReader([(reader, columns["layout"])]))
+    images = stored.images and _remaining(stored.images, ColumnReader([(writer.reader, columns["layout"])]))
     return replace(stored, columns=columns, images=images)
 
 

@@ -139,5 +139,4 @@ class ImageCollector:
         writers: dict[str, Any] = {**self._index, "info": self._infos, "foreground": self._foregrounds}
         columns |= {key: column for key, writer in writers.items() if len(column := writer.finish())}
         role = Role.MASK if self._mask else Role.BANDS if any(bands) else Role.PICTURE
-        colours = tuple((*colour, own) for colour, own in (self.target.colours or {}).items())
-        return StoredField(role, columns, (), images, colours)
+        return StoredField(role, columns, images=images)

@@ -49,7 +49,7 @@ class Journal:
         receipt = Receipt.decode(found[0]) if found else None
         return receipt if receipt and not self._at_start.missing(receipt.shard_keys) else None
 
-    def folder(self, job: Job) -> str:
+    def folder(self) -> str:
         """Raises once another writer has won, rather than use up a source that cannot be drawn again."""
         if self._drawn_once and read_root(self._store).version != self._root.version:
             raise conflict(self._store.url)

@@ -25,7 +25,7 @@ _OBJECT_BYTES = 64  # what Python adds to a value
 
 class TableWriter:
     def __init__(self, store: Store, folder: str) -> None:
-        self._store, self.folder = store, folder
+        self._store, self.folder, self.reader = store, folder, TableReader(store)
         self._numbers: Counter[str] = Counter()
         self.written: list[Piece] = []
 
@@ -41,9 +41,6 @@ class TableWriter:
         self.write_objects(chain(documents, *(array.encode(values) for array, values in arrays.items())))
         self.written.append(Piece(encoded.kind, *arrays))  # type: ignore[arg-type]
         return Column.of(self.written[-1])
-
-    def reader(self) -> TableReader:
-        return TableReader(self._store)
 
     def write_objects(self, objects: Any) -> None:
         with ThreadPoolExecutor(_WRITES_AT_ONCE if self._store.remote else 1) as pool:

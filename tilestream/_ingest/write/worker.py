@@ -85,19 +85,18 @@ class _Writer:
             raise SourceError(record.problem)
         if record.repeats:
             return
-        names, opened = list(self._shards), [self._open(record, self._task.targets[0], None)]
-        first_extent = partners.extent(*opened[0])._replace(divisor=1 if self._task.options.full_masks else 0)
+        picture, image = self._open(record, self._task.targets[0], None)
+        names, opened = list(self._shards), [(picture, image)]
+        first_extent = partners.extent(picture, image.shape)._replace(divisor=1 if self._task.options.full_masks else 0)
         opened += [self._open(record, target, first_extent) for target in self._task.targets[1:]]
         pictures, images = zip(*opened, strict=True)
         for value in record.values.values():
             if isinstance(value, Annotations):
                 value.placed(*first_extent[:4])
-        extents = list(map(partners.extent, pictures, images)) if record.partner or len(names) > 1 else []
-        partner = record.partner or (extents[0] if extents else None)
+        partner = record.partner or (partners.extent(picture, image.shape) if len(names) > 1 else None)
+        extents = [partners.extent(picture, image.shape) for picture, image in opened] if partner else []
         scales = list(map(str, partners.scales(partner, extents))) if partner else ["1"]
-        results = [
-            self._write(number, name, pictures[number], images[number], row) for number, name in enumerate(names)
-        ]
+        results = [self._write(number, picture, image, row) for number, (picture, image) in enumerate(opened)]
         indexes = {name: _index(image) for name, image in zip(names, images, strict=True) if image.mask}
         for name, item in record.images.items():
             if isinstance(item, File):
@@ -112,8 +111,7 @@ class _Writer:
             self.receipt.fields[name].infos.append(picture.info)
             self.receipt.fields[name].foregrounds.append(patches)
             self.receipt.companions += picture.companions
-            for note in picture.notes:
-                self._notes[note] += 1
+            self._notes.update(picture.notes)
         for name, (index, ids) in indexes.items():
             written = self.receipt.fields[name]
             written.classes.append(index)
@@ -137,27 +135,26 @@ class _Writer:
         if old and not isinstance(item, File):  # an array cannot say what its values mean
             picture = replace(picture, info=old.info._replace(mpp=None, crs=None, transform=None))
         image = prepare(picture, options, mask)
-        if old and partners.extent(picture, image)[1:3] == old[1:3]:
+        if old and partners.extent(picture, image.shape)[1:3] == old[1:3]:
             info = picture.info._replace(mpp=old.info.mpp, crs=old.info.crs, transform=old.info.transform)
             picture = replace(picture, info=info, scene=picture.scene or bool(info.transform))
         return picture, image
 
-    def _write(
-        self, number: int, name: str, picture: Picture, image: Prepared, row: int
-    ) -> tuple[Part, np.ndarray | None]:
+    def _write(self, number: int, picture: Picture, image: Prepared, row: int) -> tuple[Part, np.ndarray | None]:
         """Returns its foreground too, if that is known."""
         task, side, finder = self._task, size_class(*image.shape[:2]), ForegroundFinder(picture, image)
+        shards = self._shards[task.targets[number].name]
         tiling = choose_tiling(image.content.codec, side, task.options.tile, task.options.overviews)
         if isinstance(image.source, JpegTiles):
             tiling = ((1, image.source.side), *tiling[1:])
         part = design_part(f"{task.folder}/field{number}", image.content, side, tiling, task.job.rows)
         try:
             for level, y_shard, x_shard, tiles in encode.blocks(image, part, finder):
-                self._shards[name].add(level, row, y_shard, x_shard, tiles)
+                shards.add(level, row, y_shard, x_shard, tiles)
         except NotRecut:
-            self._shards[name].forget(row)
+            shards.forget(row)
             picture.notes.append(NOT_RECUT)
-            return self._write(number, name, picture, prepare(replace(picture, tiles=None), task.options, False), row)
+            return self._write(number, picture, prepare(replace(picture, tiles=None), task.options, False), row)
         return part, finder.patches()
 
     def _enter(self, name: str, part: Part, place: tuple[int, ...], kind: Kind, shown: str) -> None:

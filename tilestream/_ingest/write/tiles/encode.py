@@ -85,9 +85,8 @@ def blocks(image: Prepared, part: Part, finder: ForegroundFinder | None) -> Iter
     for level in part.overviews:
         pixels = _reduced(first, level.reduction // FINEST_REDUCTION, image)
         if level.codec == "jpeg" and not level.independent:
-            yield from _photo_blocks(
-                level, lossy.photo_tiles(pixels[:, :], _OVERVIEW_QUALITY, level.tile), pixels.shape[1]
-            )
+            pieces = lossy.photo_tiles(pixels[:, :], _OVERVIEW_QUALITY, level.tile)
+            yield from _photo_blocks(level, pieces, pixels.shape[1])
         else:
             yield from _level_blocks(replace(image, shape=pixels.shape, source=pixels, valid=None), level)
     if finder and cell:

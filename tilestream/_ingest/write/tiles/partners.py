@@ -13,7 +13,6 @@ from tilestream._dataset.view import View
 from tilestream._ingest.readers import gdal
 from tilestream._ingest.records import Extent, Picture, same
 from tilestream._ingest.write.tiles.enlarge import downsampled, repeated
-from tilestream._ingest.write.tiles.prepare import Prepared
 from tilestream._schema import orientation
 from tilestream._schema.info import NO_INFO, Info
 from tilestream.errors import SourceError
@@ -56,7 +55,7 @@ def fitted(picture: Picture, partner: Extent | None, mask: bool) -> Picture:
         return picture
     raster = picture.pixels()
     picture = replace(picture, pixels=partial(same, raster))
-    own = _extent(picture, raster.shape)
+    own = extent(picture, raster.shape)
     if view and view.factor != 1 and own[1:4] == (*view.size, 1):
         factor: float | None = view.factor
     elif whole := _whole_scale(partner, own):  # the masks of a field all stay small, or none does
@@ -83,11 +82,7 @@ def _level(first: Extent, other: Extent) -> int | None:
     return next((f for f in factors if f > 1 and all(abs(own * f - full) < f for full, own in sides)), None)
 
 
-def extent(picture: Picture, image: Prepared) -> Extent:
-    return _extent(picture, image.shape)
-
-
-def _extent(picture: Picture, shape: tuple[int, ...]) -> Extent:
+def extent(picture: Picture, shape: tuple[int, ...]) -> Extent:
     height, width = shape[1::-1] if picture.orientation > 4 else shape[:2]
     return Extent(picture.name, height, width, picture.orientation, info=picture.info)
 

@@ -47,13 +47,10 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
     image = _with_codec(picture, options, mask)
     content, valid = image.content, picture.valid() if picture.valid else None
     missing = nodata.value(content.nodata, content.dtype)
+    as_jpeg = content.codec == options.codec == "jpeg"
     if valid is not None:
         valid = converted(valid, lambda own: (own[..., :1] != 0) * _VALID)
-    elif (
-        missing is not None
-        and content.codec == options.codec == "jpeg"
-        and not isinstance(image.source, list | JpegTiles)
-    ):
+    elif missing is not None and as_jpeg and not isinstance(image.source, list | JpegTiles):
         # JPEG does not keep the no-data value exactly, so a mask says where it was.
         valid = converted(image.source, lambda own: Validity(missing).of_pixels(own)[..., None] * _VALID)
     alpha = has_alpha(content.dtype, content.channels, picture.bands)
