@@ -88,7 +88,7 @@ def _from_file(file: File, wanted: Wanted) -> Picture | np.ndarray:
         if head.startswith(npy.MAGIC):
             npy.check_header(file.head(_HEADER_BYTES), file.name)
             if path and file.content is None:
-                return npy.from_path(path)
+                return np.load(path, mmap_mode="r", allow_pickle=False)
         elif (kind := _format(head, file.name)) == "TIFF":
             return tiff.from_stream(file.open, None if file.content else path, file.name, wanted)
         else:

@@ -10,7 +10,7 @@ import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import IO, Any, NamedTuple
 
@@ -22,11 +22,6 @@ _BLOCK = 4 << 20
 # What file systems call the value that changes with an object. Those made from the content come first.
 _STAMPS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "mtime", "Last-Modified", "last_modified", "created")
 _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # Signature, flags, and the lengths of the name and the extra field.
-
-
-def stamp_of(info: dict[str, Any]) -> str | None:
-    """From what an fsspec file system says of an object."""
-    return next((str(info[key]) for key in _STAMPS if info.get(key)), None)
 
 
 def _spellings(info: dict[str, Any]) -> set[str]:
@@ -111,10 +106,6 @@ class File:
             self.remote and not self.member and hashlib.md5(data, usedforsecurity=False).hexdigest() in str(self.stamp)
         )
         return data
-
-    def copied(self) -> "File":
-        """With its content as it is now."""
-        return replace(self, content=self.read())
 
     def hash_content(self) -> str:
         """Later reads insist on this content."""
@@ -203,6 +194,11 @@ class File:
             archive.read(name_length + extra_length)
             with zipfile.ZipExtFile(archive, "r", info) as stream:
                 yield stream
+
+
+def described(root: Folder, path: str, info: dict[str, Any]) -> File:
+    """From what an fsspec file system says of an object."""
+    return File(root, path, info.get("size") or 0, next((str(info[key]) for key in _STAMPS if info.get(key)), None))
 
 
 def with_sidecars(files: list[File]) -> list[File]:

@@ -20,10 +20,6 @@ def from_bytes(data: bytes, name: str) -> np.ndarray:
     return np.ndarray(shape, dtype, data, stream.tell(), order="F" if fortran else "C")
 
 
-def from_path(path: str) -> np.ndarray:
-    return np.load(path, mmap_mode="r", allow_pickle=False)
-
-
 def check_header(start: bytes, name: str) -> None:
     """Which axis has the channels is not known yet, so they count as the shortest."""
     if len(shape := _header(io.BytesIO(start), name)[0]) in (2, 3):

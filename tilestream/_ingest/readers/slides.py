@@ -58,11 +58,9 @@ def _companions(path: Path) -> list[Path]:
     if extension == ".dcm":
         own = series(str(path))
         return [other for other in path.parent.glob(f"*{path.suffix}") if other != path and series(str(other)) == own]
-    return (
-        [other for other in path.parent.iterdir() if formats.belongs_to(other.name, path.name)]
-        if extension in formats.SEVERAL_FILES
-        else []
-    )
+    if extension in formats.SEVERAL_FILES:
+        return [other for other in path.parent.iterdir() if formats.belongs_to(other.name, path.name)]
+    return []
 
 
 def series(path: str) -> str:

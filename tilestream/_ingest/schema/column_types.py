@@ -14,15 +14,9 @@ from tilestream._format.manifest import StoredField
 from tilestream.errors import SourceError
 
 _BLANK = "blank"  # text that says nothing yet of its column
+_TIME = datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
 _TYPES: dict[str, Any] = {
-    "text": str
-    | datetime.date
-    | datetime.time
-    | datetime.timedelta
-    | np.datetime64
-    | np.timedelta64
-    | os.PathLike
-    | decimal.Decimal,
+    "text": str | _TIME | os.PathLike | decimal.Decimal,
     "numbers": int | float | complex | np.number | np.bool_,
     "bytes": bytes,
     "containers": list | tuple | dict | np.ndarray,

@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -72,7 +73,7 @@ def hold_image(value: Any, name: str, places: Places, reused: bool) -> Held:
         if file is None:
             raise SourceError(f"{name}: {not_a_file(os.fspath(value), places)}")
         if reused and not file.remote and file.member is None and file.size <= _LARGEST_COPIED_FILE:
-            file = file.copied()
+            file = replace(file, content=file.read())
         return file, file.size, version(file, by_content=True).encode()
     with decoding(name):
         if isinstance(value, bytes | bytearray | memoryview):
@@ -108,13 +109,6 @@ def hold_value(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(hold_value, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value)
-
-
-def path_of(value: Any, held: Any) -> str | None:
-    """The path as the user gave it, if the image came as a file."""
-    if isinstance(held, File):
-        return os.fspath(value["path"] if isinstance(value, Mapping) else value)
-    return None
 
 
 def _numpy(tensor: Any) -> np.ndarray:

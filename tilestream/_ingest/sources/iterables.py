@@ -1,6 +1,7 @@
 """Sources that are Python objects: lists, generators, other libraries' datasets, and stacks of images."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from tilestream._ingest.readers.arrays import Row, detached
+from tilestream._ingest.readers.files import File
 from tilestream._ingest.records import Record, Source
 from tilestream._ingest.schema.roles import Mask, Roles, unmarked
 from tilestream._ingest.sources import datasets, fields, items, sidecars
@@ -128,8 +130,8 @@ def _records(
             record.images[field] = held
             record.weight += weight
             record.digest += digest
-            if key == main and (path := items.path_of(value, held)) is not None:
+            if key == main and isinstance(held, File):
                 record.name = held.name
-                record.values.setdefault("paths", path)
+                record.values.setdefault("paths", os.fspath(value["path"] if isinstance(value, Mapping) else value))
         record.sidecars = sidecars.digests(record.images)
         yield record

@@ -130,8 +130,7 @@ def _look_up(index: Index, path: str, root: Tree, arrays: bool, folder: str = ""
     name = posixpath.basename(path)
     files = having(composed(name))
     if not files and not named_as_image(name) and (files := having(composed(name) + "/")):
-        files = images_in(FoundFiles(root, files, [], [])).files + [
-            f for f in files if arrays and named_as_array(f.path)
-        ]
+        npy = [file for file in files if arrays and named_as_array(file.path)]
+        files = images_in(FoundFiles(root, files, [], [])).files + npy
     exact = [file for file in files if posixpath.basename(file.path) == name]
     return sorted(exact or files, key=lambda file: file.path)

@@ -78,10 +78,8 @@ def for_paths(
 
     All paths are matched, so that none of those takes a file that belongs to another.
     """
-    images, found = (
-        [File(Folder(), path) for path in paths],
-        expand(location, places.find(location), places, repr(field)),
-    )
+    images = [File(Folder(), path) for path in paths]
+    found = expand(location, places.find(location), places, repr(field))
     every = _by_stem(field, found, images, roles, [])
     partners = [every[number] for number in chosen]
     records = [Record("", {}, {field: own}, 0, problem=own if isinstance(own, str) else None) for own in partners]
@@ -121,12 +119,9 @@ def _by_stem(field: str, found: FoundFiles, images: list[File], roles: Roles, sk
         # A folder of captions may hold a stray picture, and one of pictures a README.
         stems = {_stem(basename(image.path)) for image in images} | {basename(image.path) for image in images}
         texts = [file for file in others.files if extension(file.path) in _TEXT]
-        candidates = max(
-            candidates,
-            texts,
-            arrays,
-            key=lambda files: sum(_stem(basename(file.path)) in stems for file in files),
-        )
+        kinds = (candidates, texts, arrays)
+        candidates = max(kinds, key=lambda files: sum(_stem(basename(file.path)) in stems for file in files))
+
     by_path, by_name = defaultdict(list), defaultdict(list)
     for file in candidates:
         by_path[_stem(file.path)].append(file)

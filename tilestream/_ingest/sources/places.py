@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from tilestream._ingest.readers.faults import retried
-from tilestream._ingest.readers.files import File, Folder, with_sidecars
+from tilestream._ingest.readers.files import File, Folder, described, with_sidecars
 from tilestream._ingest.readers.formats import sidecars
-from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipIndex, ZipTree, described
+from tilestream._ingest.sources.trees import LocalTree, RemoteTree, Tree, ZipIndex, ZipTree
 from tilestream._storage.systems import file_system
 from tilestream.errors import MissingError, SourceError
 
@@ -75,9 +75,7 @@ class Places:
         found = self.find(location)
         if found is None:
             raise MissingError(f"{argument} {shown(location)!r} does not exist{self.hint(location)}")
-        if isinstance(found, File):
-            return self.unzip(found, argument)
-        return found
+        return self.unzip(found, argument) if isinstance(found, File) else found
 
     def unzip(self, file: File, argument: str) -> Tree:
         if file.member is not None or not file.head(4).startswith(b"PK"):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tilestream._ingest.readers.faults import retried
-from tilestream._ingest.readers.files import File, Folder, ZipMember, stamp_of, with_sidecars
+from tilestream._ingest.readers.files import File, Folder, ZipMember, described, with_sidecars
 from tilestream._ingest.sources.text import decoded
 from tilestream.errors import SourceError, StorageError
 
@@ -31,8 +31,11 @@ class Tree(ABC):
     def name(self) -> str:
         return self.root.shown.rstrip("/") or self.root.shown or "."
 
+    def list(self, folder: str) -> Listing:
+        return retried(lambda: self._scan(folder), f"the folder {self.root.shown}{folder}", remote=self.remote)
+
     @abstractmethod
-    def list(self, folder: str) -> Listing: ...
+    def _scan(self, folder: str) -> Listing: ...
 
     def identity(self, folder: str) -> str:
         """The same for every way to reach a folder, and with a final slash."""
@@ -43,9 +46,6 @@ class LocalTree(Tree):
     def __init__(self, path: str) -> None:
         prefix = os.path.join(os.getcwd(), os.path.expanduser(path), "")  # Workers may have another working directory.
         self.root = Folder(None, prefix, os.path.join(path, ""))
-
-    def list(self, folder: str) -> Listing:
-        return retried(lambda: self._scan(folder), f"the folder {self.root.shown}{folder}", remote=False)
 
     def identity(self, folder: str) -> str:
         return os.path.join(os.path.realpath(self.root.prefix + folder), "")
@@ -75,9 +75,6 @@ class RemoteTree(Tree):
     def __init__(self, fs: Any, path: str, shown: str) -> None:
         self.root = Folder(fs, path.rstrip("/") + "/" if path else "", shown.rstrip("/") + "/")
 
-    def list(self, folder: str) -> Listing:
-        return retried(lambda: self._scan(folder), f"the folder {self.root.shown}{folder}", remote=True)
-
     def identity(self, folder: str) -> str:
         return self.root.fs.unstrip_protocol(self.root.prefix + folder).rstrip("/") + "/"
 
@@ -96,10 +93,6 @@ class RemoteTree(Tree):
                 details = fs.info(info["name"]) if info.get("size") is None else info
                 listing.files.append(described(self.root, path, details))
         return Listing(listing.folders, with_sidecars(listing.files))
-
-
-def described(root: Folder, path: str, info: dict[str, Any]) -> File:
-    return File(root, path, info.get("size") or 0, stamp_of(info))
 
 
 class ZipIndex:
@@ -129,7 +122,7 @@ class ZipTree(Tree):
         self._inside = inside
         self.root = Folder(None, inside, f"{index.archive.name}/{inside}", index.archive)
 
-    def list(self, folder: str) -> Listing:
+    def _scan(self, folder: str) -> Listing:
         here = self._inside + folder
         members = self._index.files.get(here, {})
         return Listing(

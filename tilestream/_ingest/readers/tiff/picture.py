@@ -115,11 +115,8 @@ def _has_subsampled_chroma(page: TiffPage) -> bool:
 
 def _own_mask(tiff: OpenTiff, page: TiffPage) -> Callable[[], Raster] | None:
     """GDAL's mask of the whole dataset."""
-    masks = (
-        (series.keyframe for series in tiff.file.series[1:] if series.keyframe.is_mask)
-        if len(tiff.file.pages) > 1
-        else ()
-    )
+    others = tiff.file.series[1:] if len(tiff.file.pages) > 1 else ()
+    masks = (series.keyframe for series in others if series.keyframe.is_mask)
     mask = next((own for own in masks if own.shaped[2:4] == page.shaped[2:4] and own is not page), None)
     if mask is None or not any(mask.databytecounts):
         return None

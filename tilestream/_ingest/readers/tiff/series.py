@@ -43,7 +43,8 @@ def select(file: TiffFile, name: str, mask: bool, channels: int | None) -> Selec
     if not file.pages:
         raise ValueError("the TIFF has no directory, so it is probably truncated")
     first = file.pages.first
-    _check_layout(file, name)
+    if first.is_reduced and first.subifds:
+        raise SourceError(f"{name} starts with a preview, as camera raw files do; develop it to a TIFF or JPEG")
     if _ends_early(file):
         if len(file.pages) > 1 or file.is_imagej or file.is_shaped or first.software == "tifffile.py":
             raise ValueError("the file is truncated: some of its pages are missing")
@@ -92,12 +93,6 @@ def _only_accompanies(other: TiffPageSeries, main: TiffPageSeries) -> bool:
         return True
     same_shape = abs(height * full_width - width * full_height) <= full_height + full_width
     return same_shape and (width < full_width if main.keyframe.is_tiled else 2 * width <= full_width + 1)
-
-
-def _check_layout(file: TiffFile, name: str) -> None:
-    first = file.pages.first
-    if first.is_reduced and first.subifds:
-        raise SourceError(f"{name} starts with a preview, as camera raw files do; develop it to a TIFF or JPEG")
 
 
 def _ends_early(file: TiffFile) -> bool:

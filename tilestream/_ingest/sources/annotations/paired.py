@@ -25,11 +25,10 @@ def objects_for(
         raise ValueError(f"update takes only the boxes for {name!r}; for masks=True, ingest the file into a new store")
     if isinstance(source, Coco) and source.root is None and (file := places.file(source.annotations)):
         found = coco.parse(file)  # its images need not be at hand
+    elif isinstance(source, Manifest):
+        found = with_boxes(source, places, {"objects": roles.stored[name]} if name in roles.stored else {})
     else:
-        stored_as = {"objects": roles.stored[name]} if name in roles.stored else {}
-        found = (
-            with_boxes(source, places, stored_as) if isinstance(source, Manifest) else annotations_of(source, places)
-        )
+        found = annotations_of(source, places)
     paths = [composed(lookup.cleaned(path)) for path in paths]
     listed = [composed(entry.path) for entry in found.entries]
     entries = dict(zip(listed, found.entries, strict=True))

@@ -51,13 +51,10 @@ def read(voc: Voc, places: Places) -> Labelled:
         own = [image for image in own if posixpath.basename(image.path) == named] or own
         if len(own) == 1:
             entry.path, entry.image = own[0].path, own[0]
-        else:
-            fault = (
-                f"could belong to {own[0].name} or {own[1].name}"
-                if own
-                else "has no image of its name in its folder, or in the matching one of images"
-            )
-            entry.problem = entry.problem or f"{file.name} {fault}"
+        elif own:
+            entry.problem = entry.problem or f"{file.name} could belong to {own[0].name} or {own[1].name}"
+        elif not entry.problem:
+            entry.problem = f"{file.name} has no image of its name in its folder, or in the matching one of images"
         if entries.setdefault(entry.path, entry) is not entry:
             entries[entry.path].problem = f"{entry.path} has two annotation files; remove {file.name} or the other"
     for image in images:

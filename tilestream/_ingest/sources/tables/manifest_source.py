@@ -34,10 +34,9 @@ def from_manifest(manifest: Manifest, places: Places, roles: Roles) -> Source:
     if types := _exported_types(manifest, places):
         files, values = types.read(table, table.notes)
         declared: dict[str, Categories] = {field: dict.fromkeys(names) for field, names in types.other_classes.items()}
+        main = next(iter(files.values()))
         for field, name in types.objects.items():
-            values[field], declared[field] = _exported_objects(
-                manifest, name, table, next(iter(files.values())), places
-            )
+            values[field], declared[field] = _exported_objects(manifest, name, table, main, places)
         for field in types.masks:
             roles.mark(field)
         origins = {column: column for column in values if column not in (*types.columns, *types.objects)}
