@@ -132,3 +132,15 @@ def test_a_stock_pipeline_runs_with_nothing_patched(ds, image_type):
 def test_stock_steps_that_pillow_gives_no_hook_for_still_read_only_their_crop(bench, ds, pipeline):
     ds.torch_dataset(transform=pipeline, image_type="pil", fields=["images"])[0]
     assert 0 < bench.pixels_read <= 40 * 40 and not patches()
+
+
+def test_a_container_keeps_its_hooks_and_a_compiled_one_its_objects(tmp_path):
+    ds = store([{"images": photo(60, 60), "objects": ts.Objects([[5, 5, 55, 55]], ["a"])}], tmp_path / "store")
+    hooked = torch.nn.Sequential(v2.RandomCrop(40))
+    hooked.register_forward_hook(lambda module, inputs, output: output.float())
+    (batch,) = ds.pytorch(fields=["images"], transform={"images": hooked}, num_workers=0)
+    assert batch["images"].dtype == torch.float32
+    compiled = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(40)])
+    compiled.compile(disable=True)
+    (batch,) = ds.pytorch(transform=compiled, num_workers=0)
+    assert batch["objects"][0]["visibility"].item() < 1

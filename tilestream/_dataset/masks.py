@@ -11,7 +11,7 @@ from tilestream._dataset.pixels import Block, map_blocks
 from tilestream._dataset.view import View
 from tilestream._format.manifest import StoredField, united_ids
 
-MOST_CLASSES = 100_000
+MOST_CLASSES = 100_000  # without names; larger whole numbers are more likely measurements or ids
 _MOST_CELLS = 1 << 29  # 4 GB
 IGNORE_IDS = (255, 65535)
 _AT_ONCE = 4096

@@ -10,7 +10,6 @@ import numpy as np
 
 from tilestream._dataset.catalog import Catalog
 from tilestream._dataset.passes import Passes
-from tilestream._format.manifest import without_types
 from tilestream._read.plan import ReadPlan, Windows, plan
 from tilestream._read.read import read_now
 from tilestream._schema import box
@@ -142,7 +141,7 @@ class View:
         """The same for the same samples in the same order, wherever the stores lie."""
         digest = hashlib.blake2b(digest_size=12)
         ingests = [ingest for member in self.catalog.members for ingest in member.manifest.ingests]
-        digest.update(repr([(without_types(s.fingerprint), s.count) for s in ingests]).encode())
+        digest.update(repr([(s.fingerprint.partition("-")[0], s.count) for s in ingests]).encode())  # as in format 1
         digest.update(repr(self.chosen).encode() if isinstance(self.chosen, range) else self.chosen.tobytes())
         digest.update(b"" if self.windows is None else box.as_windows(self.windows).tobytes())
         for member in self.catalog.members if self.catalog.downsampled else ():

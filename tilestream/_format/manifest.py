@@ -38,11 +38,6 @@ def is_mask(name: str) -> bool:
     return name == "masks" or name.endswith("_masks")
 
 
-def without_types(fingerprint: str) -> str:
-    """The first part of an ingest's fingerprint, which is all that the first release wrote."""
-    return fingerprint.partition("-")[0]
-
-
 def united_ids(lists: Iterable[Iterable[int] | None]) -> tuple[int, ...] | None:
     ids: set[int] = set()
     for own in lists:

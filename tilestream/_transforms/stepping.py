@@ -32,9 +32,8 @@ def run(step: Any, *inputs: Any, with_objects: bool) -> Any:
         inner = [partial(run, own, with_objects=with_objects) for own in step.transforms]
         return _copy(step, transforms=inner)(*inputs)
     if type(step) is torch.nn.Sequential and len(inputs) == 1:
-        for own in step:
-            inputs = (run(own, *inputs, with_objects=with_objects),)
-        return inputs[0]
+        inner_modules = {name: partial(run, own, with_objects=with_objects) for name, own in step._modules.items()}
+        return _copy(step, _modules=inner_modules)(*inputs)
     if adapters.is_users_code(step):
         with objects.following_v2() if with_objects else nullcontext():
             return step(*inputs)
@@ -47,7 +46,7 @@ def run(step: Any, *inputs: Any, with_objects: bool) -> Any:
 
 def _copy(step: Any, **attributes: Any) -> Any:
     twin = object.__new__(type(step))
-    vars(twin).update(vars(step), **attributes)
+    vars(twin).update(vars(step), _compiled_call_impl=None, **attributes)  # a compiled call is bound to the original
     return twin
 
 

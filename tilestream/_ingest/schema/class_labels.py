@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tilestream._dataset.masks import MOST_CLASSES
 from tilestream._format.piece import Encoded, flatten
 from tilestream._ingest.names import composed
 from tilestream._ingest.options import Naming
 from tilestream._ingest.schema.classes import check_kept, values_as_names
 from tilestream._ingest.write.columns import encode_values
 from tilestream.errors import SourceError
-
-_MOST_UNNAMED_CLASSES = 100_000  # larger whole numbers are more likely measurements or ids than classes
 
 
 class Classes:
@@ -87,7 +86,7 @@ class Classes:
 
     def name_of(self, label: int, record: str) -> str:
         """Classes that have no names but their numbers grow to take it."""
-        if self._open_ended and len(self._numbered) <= label < _MOST_UNNAMED_CLASSES:
+        if self._open_ended and len(self._numbered) <= label < MOST_CLASSES:
             self._numbered = [str(i) for i in range(label + 1)]
             self.names = list(dict.fromkeys([*self.names, *self._numbered]))
         if not 0 <= label < len(self._numbered):
@@ -97,7 +96,7 @@ class Classes:
     def encode(self, labels: list[Any], several: bool) -> Encoded:
         """`several` asks for multi-labels even if no sample here has more than one."""
         if all(map(is_whole, labels)):
-            if self._open_ended and not 0 <= min(labels) <= max(labels) < _MOST_UNNAMED_CLASSES:
+            if self._open_ended and not 0 <= min(labels) <= max(labels) < MOST_CLASSES:
                 return encode_values(self._field, labels)
             names = self._names_of(sorted(set(map(int, labels))))
             labels = [names[label] for label in labels]

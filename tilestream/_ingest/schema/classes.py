@@ -3,11 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tilestream._dataset.masks import IGNORE_IDS
 from tilestream._format.manifest import Snapshot, StoredField
 from tilestream._ingest.options import Colours, Naming, Options
 from tilestream._ingest.schema.roles import Roles
-
-IGNORE_IDS = (255, 65535)
 
 
 class Classed(NamedTuple):

@@ -162,8 +162,8 @@ def _pil(image: Image.Image, name: str) -> Held:
     image = image.copy()
     pixels = image.tobytes()
     palette = image.getpalette(None) if image.palette else None
-    facts = (image.mode, image.size, palette, image.info.get("transparency"), exif.orientation(image.info))
-    digest = hashlib.sha1(repr(facts).encode(), usedforsecurity=False)
+    header = (image.mode, image.size, palette, image.info.get("transparency"), exif.orientation(image.info))
+    digest = hashlib.sha1(repr(header).encode(), usedforsecurity=False)
     digest.update(pixels)
     return image, len(pixels), digest.digest()
 

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from tilestream._common import counted, warn
+from tilestream._dataset.masks import MOST_CLASSES
 from tilestream._format.manifest import Categories, Role, StoredField
 from tilestream._format.objects import ATTRIBUTE, VALUES, default_of
 from tilestream._format.piece import flatten
@@ -16,7 +17,6 @@ from tilestream._ingest.records import Extent
 from tilestream._ingest.write.table import ColumnWriter, TableWriter
 from tilestream.errors import SourceError
 
-_MOST_UNNAMED_CLASSES = 100_000
 _GREATEST_SHARE = 1.1  # of a side, for a box that overhangs
 _ROUNDING = 1  # pixels by which a box may reach past its image unremarked
 
@@ -54,7 +54,7 @@ class ObjectCollector:
         """Why their classes cannot be stored. Raises if the fault is the whole source's, which skipping cannot mend."""
         objects = self._settled(objects, image)
         if objects.names is None:
-            limit = _MOST_UNNAMED_CLASSES if self._numbered else len(self.classes)
+            limit = MOST_CLASSES if self._numbered else len(self.classes)
             if (wrong := (objects.labels < 0) | (objects.labels >= limit)).any():
                 number = int(wrong.argmax())
                 known = f"ids go from 0 to {limit - 1:,}" + (", unless they are named" if self._numbered else "")
@@ -104,7 +104,7 @@ class ObjectCollector:
         if objects.names is not None:
             self._new.update(objects.names[label] for label in np.unique(objects.labels).tolist())
         elif self._numbered:
-            count = max(objects.labels.max(initial=-1) + 1, min(objects.class_count, _MOST_UNNAMED_CLASSES))
+            count = max(objects.labels.max(initial=-1) + 1, min(objects.class_count, MOST_CLASSES))
             self.classes += map(str, range(len(self.classes), count))
             self._unnamed = self._unnamed or (objects.where(0, image.name) if len(boxes) else None)
         past = (boxes[:, :2] < -_ROUNDING) | (boxes[:, 2:] > np.add([image.width, image.height], _ROUNDING))

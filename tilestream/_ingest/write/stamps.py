@@ -31,8 +31,8 @@ class FileStamp(NamedTuple):
         if not isinstance(item, File):
             return cls(content=of_value(item.shapes)) if isinstance(item, DrawnMask) else cls()
         content = item.sha1 or (contents or {}).get(item.path)
-        facts = (item.size or None, item.stamp, content, (record.sidecars or {}).get(field))
-        return cls(*(0 if fact is None else of_value(fact) for fact in facts))
+        values = (item.size or None, item.stamp, content, (record.sidecars or {}).get(field))
+        return cls(*(0 if value is None else of_value(value) for value in values))
 
     def fits(self, record: Record, field: str) -> bool:
         """Whether it may stand for the record's image. A file that was only copied or touched is read to tell."""
