@@ -136,10 +136,10 @@ def test_stock_steps_that_pillow_gives_no_hook_for_still_read_only_their_crop(be
 
 def test_a_container_keeps_its_hooks_and_a_compiled_one_its_objects(tmp_path):
     ds = store([{"images": photo(60, 60), "objects": ts.Objects([[5, 5, 55, 55]], ["a"])}], tmp_path / "store")
-    hooked = torch.nn.Sequential(v2.RandomCrop(40))
-    hooked.register_forward_hook(lambda module, inputs, output: output.float())
-    (batch,) = ds.pytorch(fields=["images"], transform={"images": hooked}, num_workers=0)
-    assert batch["images"].dtype == torch.float32
+    for hooked in (torch.nn.Sequential(v2.RandomCrop(40)), v2.Compose([v2.RandomCrop(40)]), v2.RandomCrop(40)):
+        hooked.register_forward_hook(lambda module, inputs, output: output.float())
+        (batch,) = ds.pytorch(fields=["images"], transform={"images": hooked}, num_workers=0)
+        assert batch["images"].dtype == torch.float32
     compiled = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(40)])
     compiled.compile(disable=True)
     (batch,) = ds.pytorch(transform=compiled, num_workers=0)

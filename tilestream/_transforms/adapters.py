@@ -46,13 +46,16 @@ def is_users_code(step: Any) -> bool:
     return not _module(step).startswith(_LIBRARIES) or type(step).__name__ == "Lambda"
 
 
-def steps_of(transform: Any) -> list[Any]:
+def steps_of(transform: Any, keep_hooks: bool = False) -> list[Any]:
     """The steps of a Compose, nested ones unpacked. Anything else is its own only step."""
-    if is_torchvision(transform, "Compose"):
-        return [step for inner in transform.transforms for step in steps_of(inner)]
-    if type(transform) is torch.nn.Sequential:
-        return [step for inner in transform for step in steps_of(inner)]
-    return [transform]
+    inner = transform.transforms if is_torchvision(transform, "Compose") else None
+    inner = transform if type(transform) is torch.nn.Sequential else inner
+    whole = inner is None or (keep_hooks and _has_hooks(transform))
+    return [transform] if whole else [step for own in inner or () for step in steps_of(own, keep_hooks)]
+
+
+def _has_hooks(step: Any) -> bool:
+    return isinstance(step, torch.nn.Module) and bool(step._forward_hooks or step._forward_pre_hooks)
 
 
 def is_v1(thing: Any) -> bool:
@@ -165,21 +168,19 @@ def _random_crop(step: Any) -> crops.Crop | None:
 
 def peel(transform: Any, masks: bool, resizes: bool) -> tuple[crops.Chain, list[Any]] | None:
     """The crops and resizes that a pipeline starts with, and the steps that remain. When in doubt, a step remains."""
-    steps = steps_of(transform)
+    steps = steps_of(transform, keep_hooks=True)
     # After ToImage a plain crop reads only its own tiles anyway, but a resize would not find the overviews.
     kept = steps[:1] if len(steps) > 1 and is_torchvision(steps[0], "ToImage") else []
     leading: list[crops.Crop] = []
     for step in steps[len(kept) :]:
-        translated = translate(step)
+        translated = None if _has_hooks(step) else translate(step)
         if translated is None or (translated._resizes() and not _resizes_alike(step, masks, resizes)):
             break
         leading.append(translated)
         if translated._resizes() and masks:
             break  # a mask's pixels are those of torchvision only if the whole box is resized
-    chain = crops.Chain(tuple(leading))
-    if not leading or (kept and not chain._resizes()):
-        return None
-    return chain, kept + steps[len(kept) + len(leading) :]
+    chain, rest = crops.Chain(tuple(leading)), kept + steps[len(kept) + len(leading) :]
+    return None if not leading or (kept and not chain._resizes()) else (chain, rest)
 
 
 def _resizes_alike(step: Any, masks: bool, resizes: bool) -> bool:
