@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import pickle
 import statistics
 import subprocess
@@ -29,9 +30,14 @@ def import_from(folder: Path) -> None:
         raise ImportError(f"tilestream was imported from {found}, not from {folder}")
 
 
-def compile_kernel() -> None:
-    """Have this version's kernel in the cache, so that no compiler shares the cores with a measurement."""
-    importlib.import_module("tilestream._codecs.jpeg.kernel.loading").load()
+def compile_kernels(baseline: Path | None = None) -> None:
+    """Have the kernels in the cache, a baseline's too, so that no compiler shares the cores with a measurement."""
+    os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # a contender gets a home of its own
+    root = Path(importlib.import_module("tilestream").__path__[0])
+    loading = next(root.rglob("loading.py")).relative_to(root.parent).with_suffix("")
+    importlib.import_module(".".join(loading.parts)).load()
+    if baseline:
+        _figures(baseline, "baseline.compile_kernels", ())
 
 
 def beside(baseline: Path, function: str, *values: Any, rounds: int) -> list[list[str]]:

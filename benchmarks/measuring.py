@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .baseline import checkout, compile_kernel
+from .baseline import checkout, compile_kernels
 
 
 def arguments(
@@ -31,7 +31,7 @@ def arguments(
     options = parser.parse_args()
     options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
-    compile_kernel()
+    compile_kernels(options.baseline if baseline else None)
     return options
 
 

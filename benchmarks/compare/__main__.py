@@ -22,7 +22,7 @@ from pathlib import Path
 
 from tests.support.s3_server import isolate_from_aws
 
-from ..baseline import checkout, compile_kernel
+from ..baseline import checkout, compile_kernels
 from .contenders import BASELINE, CONTENDERS, Contender, Settings
 from .contest import Contest
 from .plot import plot
@@ -93,7 +93,7 @@ def main() -> None:
     if not (chosen := choose(options.only, with_baseline=bool(options.baseline))):
         raise SystemExit("none of those contenders runs any of those workloads")
     isolate_from_aws()
-    compile_kernel()
+    compile_kernels(options.baseline)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that contenders and servers are ended too
     for workload, contenders in chosen.items():
         for contender in contenders:
