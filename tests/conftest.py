@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.proxy import Proxy
 from tests.support.s3_server import S3Server, isolate_from_aws, options_for
-from tilestream._codecs.jpeg.kernel import loading
+from tilestream._kernels import SOURCES, loading
 
 isolate_from_aws()
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", NO_GCE_CHECK="true")
@@ -48,11 +48,16 @@ def real_fsync():
         yield fsync
 
 
+@pytest.fixture
+def drop_kernels(monkeypatch):
+    """Call it to go on with the kernels' twins."""
+    return lambda: [monkeypatch.setitem(loading.kernels, name, None) for name in SOURCES]
+
+
 @pytest.fixture(params=["kernel", "libjpeg"])
-def either_decoder(request, monkeypatch):
+def either_decoder(request, drop_kernels):
     if request.param == "libjpeg":
-        monkeypatch.setattr(loading, "kernel", None)
-        monkeypatch.setattr(loading, "request", lambda: None)
+        drop_kernels()
 
 
 @pytest.fixture(scope="session")

@@ -8,15 +8,15 @@ import tilestream as ts
 
 PACKAGE = Path(ts.__file__).parent
 LAYERS = [
-    "errors", "_common", "_host", "_arrays", "_storage", "_schema", "_format", "_index", "_codecs", "_sampling",
-    "_read", "_dataset", "_stitch", "_ingest", "_display", "_export", "_transforms", "_loader", "_api",
+    "errors", "_common", "_host", "_arrays", "_kernels", "_storage", "_schema", "_format", "_index", "_codecs",
+    "_sampling", "_read", "_dataset", "_stitch", "_ingest", "_display", "_export", "_transforms", "_loader", "_api",
     "__init__", "_demo", "_cli", "__main__",
 ]  # fmt: skip
 ONLY_IN = {
     "torch": {"_transforms", "_loader", "_demo"},
     "torchvision": {"_transforms", "_loader", "_demo"},
-    "numba": {"_codecs"},
-    "llvmlite": {"_codecs"},
+    "numba": {"_kernels", "_codecs"},
+    "llvmlite": {"_kernels"},
 }
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from tests.support.pictures import jpeg, noise, photo, reference
 from tilestream._codecs.jpeg import cut, splice
 from tilestream._codecs.jpeg.codec import run_kernel
-from tilestream._codecs.jpeg.kernel.call import WINDOW, Kernel
+from tilestream._codecs.jpeg.kernel.call import WINDOW
 from tilestream._index.base import TileBytes
+from tilestream._kernels.linking import link
 from tilestream._schema import orientation
 
 LAYOUTS = ["planes", "interleaved", "with alpha", "spaced"]
@@ -115,4 +116,4 @@ def run(kernel, rounds):
 
 
 if __name__ == "__main__":
-    print(*run(Kernel(Path(sys.argv[1]).read_bytes()), int(sys.argv[2])))
+    print(*run(link(Path(sys.argv[1]).read_bytes()), int(sys.argv[2])))

@@ -15,8 +15,8 @@ from tests.format import kernel_fuzz
 from tests.support.compiled import BUILDS, checked_kernel
 from tests.support.pictures import jpeg, noise, photo, reference, same, store
 from tilestream._codecs.jpeg import codec
-from tilestream._codecs.jpeg.kernel import call, loading
 from tilestream._format import chunks
+from tilestream._kernels import linking, loading
 from tilestream._read.reduce import between
 from tilestream._schema.validity import ALL_VALID
 
@@ -38,18 +38,20 @@ def left_to_libjpeg(monkeypatch):
 
 
 def test_random_windows_equal_pillow_in_every_orientation_and_layout(fuzz_rounds):
-    refused, _ = kernel_fuzz.run(loading.kernel, fuzz_rounds // 2)
+    refused, _ = kernel_fuzz.run(loading.kernels["jpeg"], fuzz_rounds // 2)
     assert refused > fuzz_rounds // 10
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("build", BUILDS)
 def test_damaged_tiles_cause_no_access_out_of_bounds(build, fuzz_rounds):
-    refused, compared = map(int, python("-m", "tests.format.kernel_fuzz", checked_kernel(build), fuzz_rounds).split())
+    refused, compared = map(
+        int, python("-m", "tests.format.kernel_fuzz", checked_kernel("jpeg", build), fuzz_rounds).split()
+    )
     assert refused > fuzz_rounds // 5 and compared > fuzz_rounds // 5
 
 
-def test_the_kernel_takes_the_usual_jpegs_and_batches_are_the_same_without_it(tmp_path, left_to_libjpeg, monkeypatch):
+def test_the_kernel_takes_the_usual_jpegs_and_batches_are_the_same_without_it(tmp_path, left_to_libjpeg, drop_kernels):
     files = [jpeg(photo(300, 531, n), n % 8 + 1, subsampling=n % 3) for n in range(24)] + [
         jpeg(photo(300, 300)[..., 0]),
         jpeg(photo(300, 300), 6, keep_rgb=True),
@@ -62,8 +64,7 @@ def test_the_kernel_takes_the_usual_jpegs_and_batches_are_the_same_without_it(tm
 
     found = batches()
     assert not left_to_libjpeg
-    monkeypatch.setattr(loading, "kernel", None)
-    monkeypatch.setattr(loading, "request", lambda: None)
+    drop_kernels()
     assert same(batches(), found) and sum(left_to_libjpeg) == 5 * len(files)
 
 
@@ -86,15 +87,14 @@ def test_unusual_jpegs_are_left_to_libjpeg(make, tmp_path, left_to_libjpeg):
     assert np.array_equal(store([make()], tmp_path / "store").images[0], reference(make())) and left_to_libjpeg == [1]
 
 
-def test_its_means_are_numpys(monkeypatch):
+def test_its_means_are_numpys(drop_kernels):
     rng, cases = np.random.default_rng(0), []
     for _ in range(200):
         pixels, step = noise(*rng.integers(1, 150, 2), rng.integers(1, 6)), rng.choice([0.9, 1.002, 2, 3.7, 40])
         edges = [rng.uniform(-2, 1) + np.arange(rng.integers(2, n / step + 4)) * step for n in pixels.shape[:2]]
         cases.append((pixels | np.uint8(rng.choice([0, 255])), *edges, False, ALL_VALID, rng.random() < 0.5))
     found = [between(*case) for case in cases]
-    monkeypatch.setattr(loading, "kernel", None)
-    monkeypatch.setattr(loading, "request", lambda: None)
+    drop_kernels()
     assert same(found, [between(*case) for case in cases])
 
 
@@ -110,12 +110,12 @@ def test_a_tile_that_is_damaged_behind_its_checksum_raises(tmp_path):
 
 READER = """
 import sys, time, tilestream as ts
-from tilestream._codecs.jpeg.kernel import loading
+from tilestream._kernels import loading
 loading._COMPILER = sys.argv[2]
 ds = ts.open(sys.argv[1])
 before = ds.images[0]
-assert loading.kernel is None
-while loading.kernel is None:
+assert loading.kernels["jpeg"] is None
+while loading.kernels["jpeg"] is None:
     time.sleep(0.05)
 assert (ds.images[0] == before).all() and "numba" not in sys.modules
 """
@@ -125,11 +125,11 @@ assert (ds.images[0] == before).all() and "numba" not in sys.modules
 def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
     """The compiler is the real one but for its slow step, whose result this session has."""
     store([jpeg(photo(40, 70))], tmp_path / "store")
-    code = loading._obtain(loading._cache_path())
+    code = loading._obtain("jpeg", loading._cache_path("jpeg"))
     (tmp_path / "kernel.o").write_bytes(code)
-    compiler = loading._COMPILER.replace("build()", f"open({str(tmp_path / 'kernel.o')!r}, 'rb').read()")
-    compiler = compiler.replace("from tilestream._codecs.jpeg.kernel.build import build", "")
-    cached = tmp_path / "cache/tilestream" / loading._cache_path().name
+    compiler = loading._COMPILER.replace("build(sys.argv[1])", f"open({str(tmp_path / 'kernel.o')!r}, 'rb').read()")
+    compiler = compiler.replace("from tilestream._kernels.build import build", "")
+    cached = tmp_path / "cache/tilestream" / loading._cache_path("jpeg").name
     if cache == "unwritable":
         (tmp_path / "cache").touch()
     elif cache == "damaged":
@@ -138,7 +138,7 @@ def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     python("-c", READER, tmp_path / "store", compiler, env=environment)
     if cache != "unwritable":
-        assert cached.read_bytes() == chunks.seal(code)
+        assert cached.read_bytes() == loading._sealed(code)
         python("-c", READER, tmp_path / "store", "raise SystemExit", env=environment)
 
 
@@ -158,5 +158,5 @@ def test_the_kernel_links_however_far_apart_its_sections_are_mapped():
     """With 32-bit offsets to its constants, linking would abort the process now and then."""
 
     source = "define double @half() { ret double 0.5 }"
-    assembly = call.host_machine().emit_assembly(binding.parse_assembly(source))
+    assembly = linking.host_machine().emit_assembly(binding.parse_assembly(source))
     assert "ret" in assembly and "(%rip)" not in assembly

@@ -9,16 +9,17 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
-from tilestream._codecs.jpeg.kernel import loading
+from tilestream._kernels import SOURCES, loading
 
 BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
+FUZZED = ["jpeg"]
 
 
-def checked_kernel(build):
+def checked_kernel(name, build):
     """The path of a kernel that stops at a stray access. Its name changes with the source, as the kernel's does."""
-    path = loading._cache_path().with_suffix(f".checked-{build}.o")
+    path = loading._cache_path(name).with_suffix(f".checked-{build}.o")
     if not path.exists():
-        command = [sys.executable, "-m", "tilestream._codecs.jpeg.kernel.build", "checked", build]
+        command = [sys.executable, "-m", "tilestream._kernels.build", name, "checked", build]
         code = subprocess.check_output(command, cwd=Path(__file__).parents[2])
         path.parent.mkdir(parents=True, exist_ok=True)
         (staged := path.with_suffix(f".{os.getpid()}")).write_bytes(code)
@@ -30,7 +31,8 @@ if __name__ == "__main__":
     from tilestream._codecs.jpeg import cut
 
     with ThreadPoolExecutor() as pool:  # each kernel is compiled by a process of its own
-        kernels = [pool.submit(loading.load), *(pool.submit(checked_kernel, build) for build in BUILDS)]
+        kernels = [pool.submit(loading.load, name) for name in SOURCES]
+        kernels += [pool.submit(checked_kernel, name, build) for name in FUZZED for build in BUILDS]
         cut.cut(simplejpeg.encode_jpeg(np.zeros((32, 32, 3), np.uint8)), 16)
         for kernel in kernels:
             kernel.result()

@@ -1,5 +1,6 @@
 """What reading needs from a container of tiles."""
 
+import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -44,6 +45,11 @@ class TileBytes:
     def __iter__(self) -> Iterator[bytes]:
         spans = zip(self.buffers, self.starts.tolist(), self.ends.tolist(), strict=True)
         return (buffer[start:end] for buffer, start, end in spans)
+
+    def addresses(self) -> np.ndarray:
+        """For a kernel: a row for each tile, with where it starts and ends in memory."""
+        addresses = np.frombuffer(bytes((ctypes.c_char_p * len(self.buffers))(*self.buffers)), np.int64)
+        return np.column_stack([addresses + self.starts, addresses + self.ends])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Buffers that mostly hold other samples' tiles stay behind."""

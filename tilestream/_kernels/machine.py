@@ -1,4 +1,4 @@
-"""What the kernel is written in: memory, bit operations and vectors, as LLVM instructions that numba can call.
+"""What kernels are written in: memory, bit operations and vectors, as LLVM instructions that numba can call.
 
 Every number is a 64-bit integer. A *buffer* is an address and a size in bytes, and is indexed in items.
 """
@@ -14,7 +14,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tilestream._codecs.jpeg.kernel.call import host
+from tilestream._kernels.linking import host
 
 CHECKED = "checked" in sys.argv
 _FEATURES = "" if "portable" in sys.argv else host()[1]
@@ -27,6 +27,9 @@ LANES = 8 * GROUP
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 Buffer = tuple[int, int]
+
+LIBC: set[str] = set()
+"""The C library's functions that `libc` has made callable."""
 
 _OPTIONS: Any = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 compiled: Any = njit(**_OPTIONS)
@@ -190,6 +193,19 @@ def instructions(emit: Callable[..., Value | None]) -> Any:
     plain = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
     typed.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
     return intrinsic(typed)
+
+
+def libc(name: str, result: ir.IntType, *parameters: ir.IntType) -> Callable[..., Value]:
+    """A function of the C library, for `instructions` to call. It takes addresses as numbers."""
+    LIBC.add(name)
+
+    def call(*arguments: Value) -> Value:
+        builder = arguments[0].builder
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, parameters), name)
+        narrowed = [builder.trunc(value.llvm, kind) for value, kind in zip(arguments, parameters, strict=True)]
+        return Value(builder, builder.sext(builder.call(function, narrowed), I64))
+
+    return call
 
 
 def _loader(item: ir.IntType) -> Any:

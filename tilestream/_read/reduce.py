@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tilestream._codecs.means import compiled_means, is_compiled
+from tilestream._kernels.loading import kernels
+from tilestream._read.kernel.call import MEANS_RUN, compiled_means
 from tilestream._read.resize import cast
 from tilestream._schema.validity import ALL_VALID, OF_MASKS, Validity
 
@@ -59,7 +60,7 @@ def between(
         return pixels[_centres(ys, pixels.shape[0])][:, _centres(xs, pixels.shape[1])]
     areas = _Grid(_taps(ys, pixels.shape[0]), _taps(xs, pixels.shape[1]))
     wide = _Grid(_sharp_taps(ys, pixels.shape[0]), _sharp_taps(xs, pixels.shape[1])) if sharp else areas
-    if pixels.dtype == np.uint8 and validity.trivial and is_compiled(pixels.shape[1]):
+    if pixels.dtype == np.uint8 and validity.trivial and pixels.shape[1] >= MEANS_RUN and kernels["means"]:
         return wide.means(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
     out = np.empty((pixels.shape[2], len(ys) - 1, len(xs) - 1), pixels.dtype)
     step = max(_VALUES_AT_ONCE // (pixels[0].size * len(areas.down.places)), 1)
@@ -161,8 +162,8 @@ class _Grid(NamedTuple):
             with np.errstate(over="ignore"):  # sharp taps overshoot a no-data value at the dtype's limit
                 return cast(self.sums(planes), planes.dtype)
         fixed = np.dtype(np.int32)
-        if is_compiled(planes.shape[2]):
-            return compiled_means(planes, *(np.array([taps.places, taps.weights(fixed)]) for taps in self))
+        if planes.shape[2] >= MEANS_RUN and (kernel := kernels["means"]):
+            return compiled_means(kernel, planes, *(np.array([taps.places, taps.weights(fixed)]) for taps in self))
         rows = (_along_rows(planes, self.down, fixed) + 2) >> 2  # in fixed point, as the compiled code does it
         sums = _along_rows(_turned(rows), self.across, fixed).swapaxes(1, 2)
         return ((sums + (1 << 13)) >> 14).clip(0, 255).astype(np.uint8)

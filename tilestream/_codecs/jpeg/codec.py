@@ -1,6 +1,5 @@
 """Windows of JPEG tiles: by the kernel once it is ready, and by libjpeg where it is not, or does not take them."""
 
-import ctypes
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,9 +7,12 @@ import numpy as np
 
 from tilestream._arrays import expand
 from tilestream._codecs.base import Out, copy_pixels, in_runs, select
-from tilestream._codecs.jpeg.kernel import call, loading
-from tilestream._codecs.jpeg.splice import MARGIN, Splicer
+from tilestream._codecs.jpeg.kernel import call
+from tilestream._codecs.jpeg.splice import Splicer
+from tilestream._codecs.jpeg.tile import MARGIN
 from tilestream._index.base import TileBytes
+from tilestream._kernels.linking import Kernel
+from tilestream._kernels.loading import kernels
 from tilestream._schema import box, orientation
 
 _BYTES_A_PIXEL = 0.25  # about, while they are coded
@@ -28,8 +30,7 @@ class JpegCodec:
         return 0 if self.independent else MARGIN
 
     def decode_into(self, windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
-        if (kernel := loading.kernel) is None:
-            loading.request()
+        kernel = kernels["jpeg"]
         left = (windows["shrink"] > 1) | (kernel is None)
         if kernel and len(rows := np.flatnonzero(~left)):
             records = _records(windows, out, rows)
@@ -41,12 +42,10 @@ class JpegCodec:
                 (_libjpeg_by_tile if self.independent else _libjpeg)(*run)
 
 
-def run_kernel(kernel: call.Kernel, records: np.ndarray, tiles: TileBytes) -> np.ndarray:
+def run_kernel(kernel: Kernel, records: np.ndarray, tiles: TileBytes) -> np.ndarray:
     """Whether each `call.WINDOW` was decoded."""
-    addresses = np.frombuffer(bytes((ctypes.c_char_p * len(tiles.buffers))(*tiles.buffers)), np.int64)
-    spans = np.column_stack([addresses + tiles.starts, addresses + tiles.ends])
-    scratch = np.empty(call.SCRATCH_BYTES, np.uint8)
-    kernel.decode_windows(records.ctypes.data, len(records), spans.ctypes.data, len(spans), scratch.ctypes.data)
+    spans, scratch = tiles.addresses(), np.empty(call.SCRATCH_BYTES, np.uint8)
+    kernel["decode_windows"](records.ctypes.data, len(records), spans.ctypes.data, len(spans), scratch.ctypes.data)
     return records["decoded"] != 0
 
 

@@ -6,10 +6,7 @@ import numpy as np
 import simplejpeg
 
 from tilestream._arrays import expand
-from tilestream._codecs.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, SIGNATURE, frame_size_offset
-
-MARGIN = 1
-"""Chroma is interpolated between neighbouring samples, so a pixel is exact only if the next one is decoded too."""
+from tilestream._codecs.jpeg.tile import DIRECTORY, DIRECTORY_START, EOI, MARGIN, SIGNATURE, frame_size_offset
 
 _RST0 = 0xD0
 _TABLE_START = DIRECTORY_START + DIRECTORY.size

@@ -8,6 +8,9 @@ import struct
 
 import numpy as np
 
+MARGIN = 1
+"""Chroma is interpolated between neighbouring samples, so a pixel is exact only if the next one is decoded too."""
+
 SOI, EOI = b"\xff\xd8", b"\xff\xd9"
 APP9 = b"\xff\xe9"
 SIGNATURE = b"TSEG"

@@ -1,20 +1,17 @@
-"""Weighted means of 8-bit planes in machine code, which is compiled together with the JPEG kernel."""
+"""The records that these kernels take, and the calls."""
 
 import numpy as np
 
-from tilestream._codecs.jpeg.kernel import call, loading
+from tilestream._kernels.linking import Kernel
+
+MEANS = np.dtype([(name, np.int64, 4) for name in ("planes", "out", "down", "across")])
+"""The address and the shape of each array."""
+MEANS_RUN = 32
+"""The pixels that it sums at once, and so the least width that it takes."""
 
 
-def is_compiled(width: int) -> bool:
-    """Whether `compiled_means` is ready, and takes planes of this width."""
-    if loading.kernel is None:
-        loading.request()
-    return loading.kernel is not None and width >= call.MEANS_RUN
-
-
-def compiled_means(planes: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
+def compiled_means(kernel: Kernel, planes: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
     """Of uint8 (channels, height, width). Taps are (2, taps, results): places, and weights that add up to 256."""
-    assert loading.kernel
     arrays = [np.ascontiguousarray(planes)]
     for taps in (down, across):  # it makes results eight at a time
         arrays.append(np.zeros((*taps.shape[:2], taps.shape[2] + -taps.shape[2] % 8), np.int64))
@@ -22,5 +19,5 @@ def compiled_means(planes: np.ndarray, down: np.ndarray, across: np.ndarray) -> 
     arrays.insert(1, out := np.empty((len(planes), arrays[1].shape[2], arrays[2].shape[2]), np.uint8))
     record = np.array([(array.ctypes.data, *array.shape) for array in arrays], np.int64)
     scratch = np.empty(32 * (planes.shape[2] + 32), np.uint8)
-    loading.kernel.take_means(record.ctypes.data, scratch.ctypes.data)
+    kernel["take_means"](record.ctypes.data, scratch.ctypes.data)
     return out[:, : down.shape[2], : across.shape[2]]

@@ -4,8 +4,8 @@ Eight rows of the result are made at a time: summed down, turned so that a vecto
 back. Weights may be negative. Its arguments are the caller's own and are trusted.
 """
 
-from tilestream._codecs.jpeg.kernel.call import MEANS, MEANS_RUN
-from tilestream._codecs.jpeg.kernel.machine import I8, I16, I32, Buffer, Memory, Value, compiled, instructions, load64
+from tilestream._kernels.machine import I8, I16, I32, Buffer, Memory, Value, compiled, instructions, load64
+from tilestream._read.kernel.call import MEANS, MEANS_RUN
 
 _PLANES, _OUT, _DOWN, _ACROSS = (offset // 8 for _, offset, *_ in (MEANS.fields or {}).values())
 _RECORD_BYTES = MEANS.itemsize
@@ -90,5 +90,9 @@ def _means(record: Buffer, scratch: int) -> None:
                 _turn_back(rounded, 0, out, (plane * out_height + top) * out_width + left, out_width)
 
 
-def take_means(record: int, scratch: int) -> None:
+def take_means(record: int, scratch: int) -> int:
     _means((record, _RECORD_BYTES), scratch)
+    return 0
+
+
+ENTRIES = [take_means]

@@ -1,6 +1,6 @@
 """From samples to rows of pixels: libjpeg's "fancy" chroma interpolation, and JFIF's conversion to RGB."""
 
-from tilestream._codecs.jpeg.kernel.machine import I8, I16, I32, LANES, Memory, Value, instructions
+from tilestream._kernels.machine import I8, I16, I32, LANES, Memory, Value, instructions
 
 _ONE = 1 << 16
 

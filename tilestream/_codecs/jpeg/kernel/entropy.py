@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestream._codecs.jpeg.kernel import scratch
-from tilestream._codecs.jpeg.kernel.machine import (
+from tilestream._codecs.jpeg.kernel.scratch import FAST_BITS, STRIDE, TABLE_SIZE
+from tilestream._kernels.machine import (
     I8,
     I32,
     Buffer,
@@ -38,7 +39,6 @@ from tilestream._codecs.jpeg.kernel.machine import (
     top_bits,
     trailing_zeros,
 )
-from tilestream._codecs.jpeg.kernel.scratch import FAST_BITS, STRIDE, TABLE_SIZE
 
 ZIGZAG = np.array(sorted(range(64), key=lambda i: (i // 8 + i % 8, i // 8 if (i // 8 + i % 8) % 2 else i % 8)))
 """Where coefficient k lies in its block (Figure A.6)."""

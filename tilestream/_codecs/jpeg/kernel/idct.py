@@ -6,8 +6,8 @@ rows. Only the end of each pass rounds, so a pass is a product with an integer m
 
 import numpy as np
 
-from tilestream._codecs.jpeg.kernel.machine import GROUP, I16, I32, I64, LANES, Memory, Value, instructions
 from tilestream._codecs.jpeg.kernel.scratch import STRIDE
+from tilestream._kernels.machine import GROUP, I16, I32, I64, LANES, Memory, Value, instructions
 
 _CONSTANT_BITS, _EXTRA_BITS = 13, 2
 _LIMIT = 1 << 14

@@ -6,8 +6,8 @@ import numpy as np
 
 from tilestream._codecs.jpeg.kernel import scratch
 from tilestream._codecs.jpeg.kernel.entropy import ZIGZAG, build_codes
-from tilestream._codecs.jpeg.kernel.machine import Buffer, compiled, load8, region, store16
 from tilestream._codecs.jpeg.tile import DIRECTORY, DIRECTORY_START, RGB_MARKER, SIGNATURE
+from tilestream._kernels.machine import Buffer, compiled, load8, region, store16
 
 _SOF0, _DHT, _SOS, _DQT, _DRI = 0xC0, 0xC4, 0xDA, 0xDB, 0xDD
 _SIGNATURE = int.from_bytes(SIGNATURE)

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from tilestream._codecs.jpeg.kernel import scratch
-from tilestream._codecs.jpeg.kernel.machine import (
+from tilestream._codecs.jpeg.kernel.scratch import STAGED_ROWS, STRIDE
+from tilestream._kernels.machine import (
     I8,
     Buffer,
     Memory,
@@ -14,7 +15,6 @@ from tilestream._codecs.jpeg.kernel.machine import (
     region,
     store8,
 )
-from tilestream._codecs.jpeg.kernel.scratch import STAGED_ROWS, STRIDE
 
 STAGED_PLANE = STAGED_ROWS * STRIDE
 _ALPHA = 3

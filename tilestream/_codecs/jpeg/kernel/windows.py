@@ -9,7 +9,11 @@ from tilestream._codecs.jpeg.kernel import entropy, output, scratch
 from tilestream._codecs.jpeg.kernel.call import SCRATCH_BYTES, WINDOW
 from tilestream._codecs.jpeg.kernel.colour import interpolate, keep_rgb, to_grey, to_rgb
 from tilestream._codecs.jpeg.kernel.idct import inverse_dct
-from tilestream._codecs.jpeg.kernel.machine import (
+from tilestream._codecs.jpeg.kernel.markers import Frame, read_directory, read_frame, segment_length
+from tilestream._codecs.jpeg.kernel.output import STAGED_PLANE, Output
+from tilestream._codecs.jpeg.kernel.scratch import BAND, STRIDE, STRIP
+from tilestream._codecs.jpeg.tile import MARGIN
+from tilestream._kernels.machine import (
     GROUP,
     I16,
     LANES,
@@ -24,10 +28,6 @@ from tilestream._codecs.jpeg.kernel.machine import (
     store16,
     store64,
 )
-from tilestream._codecs.jpeg.kernel.markers import Frame, read_directory, read_frame, segment_length
-from tilestream._codecs.jpeg.kernel.output import STAGED_PLANE, Output
-from tilestream._codecs.jpeg.kernel.scratch import BAND, STRIDE, STRIP
-from tilestream._codecs.jpeg.splice import MARGIN
 
 _BOX, _IMAGE_SIZE, _TILE, _FIRST_TILE, _OUT, _STRIDES, _CHANNELS, _DECODED = (
     offset // 8 for _, offset, *_ in (WINDOW.fields or {}).values()
@@ -261,10 +261,14 @@ def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
     return True
 
 
-def decode_windows(records: int, count: int, tiles: int, tile_count: int, working_memory: int) -> None:
+def decode_windows(records: int, count: int, tiles: int, tile_count: int, working_memory: int) -> int:
     memory = (working_memory + (-working_memory & 63), SCRATCH_BYTES - 64)
     entropy.prepare(memory)
     output.prepare(memory)
     for number in range(count):
         record = (records + number * _RECORD_BYTES, _RECORD_BYTES)
         store64(record, _DECODED, _decode_window(memory, record, (tiles, 16 * tile_count)))
+    return 0
+
+
+ENTRIES = [decode_windows]
