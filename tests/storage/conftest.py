@@ -1,10 +1,9 @@
-import datetime
-import ipaddress
 import random
 import uuid
 
 import pytest
 
+from tests.support.web import make_certificate
 from tilestream._storage import open_store
 
 
@@ -36,17 +35,4 @@ def impatient(monkeypatch):
 
 @pytest.fixture
 def certificate(tmp_path):
-    x509 = pytest.importorskip("cryptography.x509")
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    pem = serialization.Encoding.PEM
-    (tmp_path / "server.pem").write_bytes(
-        builder.add_extension(address, critical=False).sign(key, hashes.SHA256()).public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return str(tmp_path / "server.pem")
+    return make_certificate(tmp_path)

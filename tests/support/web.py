@@ -1,6 +1,8 @@
 """A web server on loopback, in a thread."""
 
+import datetime
 import http.server
+import ipaddress
 import ssl
 import threading
 from contextlib import contextmanager
@@ -27,3 +29,20 @@ def serving(handler, certificate=None, **attributes):
             yield server
         finally:
             server.shutdown()
+
+
+def make_certificate(folder, address="127.0.0.1") -> str:
+    """The path of a new self-signed certificate, which holds its key too."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem, path = serialization.Encoding.PEM, f"{folder}/{address}.pem"
+    with open(path, "wb") as file:
+        file.write(builder.add_extension(names, critical=False).sign(key, hashes.SHA256()).public_bytes(pem))
+        file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    return path
