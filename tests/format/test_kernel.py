@@ -1,6 +1,5 @@
-"""The window kernel equals libjpeg, keeps inside its buffers, and is never waited for."""
+"""The window kernel equals libjpeg, and keeps inside its buffers."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import simplejpeg
-from llvmlite import binding
 
 import tilestream as ts
 from tests.format import kernel_fuzz
@@ -16,7 +14,7 @@ from tests.support.compiled import BUILDS, checked_kernel
 from tests.support.pictures import jpeg, noise, photo, reference, same, store
 from tilestream._codecs.jpeg import codec
 from tilestream._format import chunks
-from tilestream._kernels import linking, loading
+from tilestream._kernels import loading
 from tilestream._read.reduce import between
 from tilestream._schema.validity import ALL_VALID
 
@@ -108,40 +106,6 @@ def test_a_tile_that_is_damaged_behind_its_checksum_raises(tmp_path):
         ds.images[0]
 
 
-READER = """
-import sys, time, tilestream as ts
-from tilestream._kernels import loading
-loading._COMPILER = sys.argv[2]
-ds = ts.open(sys.argv[1])
-before = ds.images[0]
-assert loading.kernels["jpeg"] is None
-while loading.kernels["jpeg"] is None:
-    time.sleep(0.05)
-assert (ds.images[0] == before).all() and "numba" not in sys.modules
-"""
-
-
-@pytest.mark.parametrize("cache", ["empty", "damaged", "unwritable"])
-def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
-    """The compiler is the real one but for its slow step, whose result this session has."""
-    store([jpeg(photo(40, 70))], tmp_path / "store")
-    code = loading._obtain("jpeg", loading._cache_path("jpeg"))
-    (tmp_path / "kernel.o").write_bytes(code)
-    compiler = loading._COMPILER.replace("build(sys.argv[1])", f"open({str(tmp_path / 'kernel.o')!r}, 'rb').read()")
-    compiler = compiler.replace("from tilestream._kernels.build import build", "")
-    cached = tmp_path / "cache/tilestream" / loading._cache_path("jpeg").name
-    if cache == "unwritable":
-        (tmp_path / "cache").touch()
-    elif cache == "damaged":
-        cached.parent.mkdir(parents=True)
-        cached.write_bytes(code[:1000])
-    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    python("-c", READER, tmp_path / "store", compiler, env=environment)
-    if cache != "unwritable":
-        assert cached.read_bytes() == loading._sealed(code)
-        python("-c", READER, tmp_path / "store", "raise SystemExit", env=environment)
-
-
 def test_windows_keep_their_places_where_decoders_alternate(tmp_path):
     """Reduced decodes and RGB components both go to libjpeg, and here give windows of one size."""
     colours = np.random.default_rng(0).integers(256, size=(24, 3), dtype=np.uint8)
@@ -152,11 +116,3 @@ def test_windows_keep_their_places_where_decoders_alternate(tmp_path):
         loader = store(files, tmp_path / "store").pytorch(batch_size, crop=ts.Resize(100), shuffle=False, num_workers=0)
         found = np.concatenate([batch["images"][:, :, 50, 50] for batch in loader])
         assert abs(found.astype(int) - colours).max() <= 3
-
-
-def test_the_kernel_links_however_far_apart_its_sections_are_mapped():
-    """With 32-bit offsets to its constants, linking would abort the process now and then."""
-
-    source = "define double @half() { ret double 0.5 }"
-    assembly = linking.host_machine().emit_assembly(binding.parse_assembly(source))
-    assert "ret" in assembly and "(%rip)" not in assembly

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
-from tilestream._kernels import SOURCES, loading
+from tilestream._kernels import SOURCES, loading, objects, targets
 
 BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
 FUZZED = ["jpeg"]
@@ -17,7 +17,7 @@ FUZZED = ["jpeg"]
 
 def checked_kernel(name, build):
     """The path of a kernel that stops at a stray access. Its name changes with the source, as the kernel's does."""
-    path = loading._cache_path(name).with_suffix(f".checked-{build}.o")
+    path = objects.cache_path(name, targets.named([build])).with_suffix(f".checked-{build}.o")
     if not path.exists():
         command = [sys.executable, "-m", "tilestream._kernels.build", name, "checked", build]
         code = subprocess.check_output(command, cwd=Path(__file__).parents[2])

@@ -1,25 +1,54 @@
-"""Compiling a kernel to an object file for this processor. Run it as a program, so that numba stays out of readers.
+"""Compiling a kernel to an object file. Run it as a program, so that numba stays out of readers.
 
-    python -m tilestream._kernels.build NAME [checked] [narrow | portable] > kernel.o
+    python -m tilestream._kernels.build NAME [checked] [LEVEL | host] [portable] > kernel.o
 
-For tests: a `checked` kernel stops its process at any access outside a buffer. A `narrow` one has the code for
-processors without AVX-512, and a `portable` one that for processors other than x86.
+A LEVEL is one of `targets.LEVELS`, by default the best that runs here. For tests: a `checked` kernel stops its process
+at any access outside a buffer, and a `portable` one has the code for processors without special instructions.
 """
 
 import importlib
 import json
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import NamedTuple
 
 from llvmlite import binding
-from numba import cfunc, types
 
-from tilestream._kernels import SOURCES
-from tilestream._kernels.linking import host_machine
-from tilestream._kernels.machine import LIBC
+from tilestream._kernels import SOURCES, sources, targets
+
+
+class _OnlySources(NamedTuple):
+    """Keeps the compiler to the modules that a kernel's file is named after. Other packages are empty shells."""
+
+    modules: Container[str]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
+        if not name.startswith("tilestream.") or name in self.modules or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        if spec.submodule_search_locations is None:
+            raise ImportError(f"a kernel must import {name} with a plain import statement")
+        shell = ModuleSpec(name, None)
+        shell.submodule_search_locations = spec.submodule_search_locations
+        return shell
+
+
+def _configure_numba(target: targets.Processor) -> None:
+    """Before it is imported. A user's settings must not reach code that others will find in the cache."""
+    for name in [name for name in os.environ if name.startswith("NUMBA_")]:
+        del os.environ[name]
+    os.environ.update(NUMBA_CPU_NAME=target.cpu, NUMBA_CPU_FEATURES=target.flags)
+    if target.architecture != targets.host().architecture:  # numba never runs the code, so it need not know
+        target.machine()
+        triple = target.triple
+        binding.get_process_triple = lambda: triple
 
 
 def _compiled(function: Callable[..., int]) -> binding.ModuleRef:
+    from numba import cfunc, types
+
     compiled = cfunc(types.int64(*[types.int64] * function.__code__.co_argcount), error_model="numpy")(function)
     module = binding.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = f"tilestream_{function.__name__}"
@@ -27,6 +56,12 @@ def _compiled(function: Callable[..., int]) -> binding.ModuleRef:
 
 
 def build(name: str) -> bytes:
+    target = targets.named(sys.argv)
+    _configure_numba(target)
+    with suppress(FileNotFoundError):  # with only bytecode installed, nothing is cached
+        sys.meta_path.insert(0, _OnlySources(sources.of(name)))
+    from tilestream._kernels.machine import LIBC
+
     entries = importlib.import_module(SOURCES[name]).ENTRIES
     module, *others = map(_compiled, entries)
     for other in others:
@@ -36,7 +71,7 @@ def build(name: str) -> bytes:
     if foreign := [name for name in called - LIBC if not name.startswith("llvm.")]:
         raise RuntimeError(f"the kernel calls {foreign}")
     counts = {entry.__name__: entry.__code__.co_argcount for entry in entries}
-    return json.dumps(counts).encode() + b"\n" + host_machine().emit_object(module)
+    return json.dumps(counts).encode() + b"\n" + target.machine().emit_object(module)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,15 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tilestream._kernels.linking import host
+from tilestream._kernels import targets
 
+_TARGET = targets.named(sys.argv)
 CHECKED = "checked" in sys.argv
-_FEATURES = "" if "portable" in sys.argv else host()[1]
-_X86 = "avx512" if "+avx512bw" in _FEATURES and "narrow" not in sys.argv else "avx2" if "+avx2" in _FEATURES else None
+TRIPLE = _TARGET.triple
+"""Such as "x86_64-unknown-linux-gnu" or "aarch64-apple-darwin24.0.0". The architecture may not be the compiler's."""
+FEATURES: frozenset[str] = frozenset() if "portable" in sys.argv else _TARGET.features
+"""What the code may use, such as "sse4.2" and "avx2", or "crc" on ARM. Never ask the processor that compiles."""
+_X86 = "avx512" if "avx512bw" in FEATURES else "avx2" if "avx2" in FEATURES else None
 
 GROUP = {"avx512": 4, "avx2": 2, None: 1}[_X86]
 """The 128-bit pieces of a register. Each holds a row of one block."""
