@@ -106,7 +106,7 @@ def test_every_sample_jpeg_equals_pillow_and_photos_stay_about_their_size(shared
             assert np.array_equal(ds.images[0, y : y + 224, x : x + 224], expected[y : y + 224, x : x + 224]), path
         sizes[path] = size(tmp_path / str(number))
     aerial = shared / "photos/aerial"
-    assert len(sizes) > 45 and 0 < sum(sizes[path] for path in sizes if path.parent == aerial) <= 1.10 * size(aerial)
+    assert len(sizes) > 45 and 0 < sum(sizes[path] for path in sizes if path.parent == aerial) <= 1.15 * size(aerial)
 
 
 def test_overviews_add_little_to_a_store_of_photos(shared, tmp_path):

@@ -19,7 +19,7 @@ from tilestream._format.manifest import (
     Snapshot,
     StoredField,
 )
-from tilestream._format.part import MAX_TILE, MIN_TILE, Part
+from tilestream._format.part import MAX_TILE, MIN_TILE, TALL_BAND, Part
 from tilestream._format.piece import DENSE_KINDS, RAGGED_KINDS, Piece
 from tilestream._format.table import TableArray
 from tilestream._schema import nodata
@@ -119,6 +119,7 @@ def part(content: dict[str, Any]) -> Part:
         content.get("nodata"),
         bool(content.get("alpha")),
         part(content["valid"]) if content.get("valid") else None,
+        number("band height", content.get("band_height", TALL_BAND), 1, MAX_SIDE),
     )
     masks = [(own.codec, own.dtype, own.channels, own.reduction) for own in parsed.levels[len(parsed.pyramid) :]]
     if masks and masks != [("zstd", "uint8", 1, level.reduction) for level in parsed.pyramid]:

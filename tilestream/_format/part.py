@@ -17,6 +17,9 @@ _RAW_SHARD_BYTES = 128 << 20  # of zstd tiles before compression; a JPEG's bytes
 _JPEG_SHARD_SIDE = 8192
 FINEST_REDUCTION = 4
 _SMALLEST_OVERVIEW = 256
+TALL_BAND, _SHORT_BAND = 768, 512  # pixels; a crop takes 1 + height / band requests, each about a band high
+_FINE_JPEG_TILE, _FINE_JPEG_SIDE = 128, 1024
+_FINE_JPEG_BYTES = 0.2  # a pixel, from which the finer tiles' headers add under a tenth
 
 
 class Content(NamedTuple):
@@ -63,6 +66,8 @@ class Part:
     """Whether its images are scenes with alpha. That then counts in resizes too, and where a field drops it."""
     valid: "Part | None" = field(default=None, repr=False)
     """Its images' own masks, in the same rows and at the same reductions: 0 where a pixel is not valid, else 255."""
+    band_height: int = field(default=TALL_BAND, repr=False)
+    """In pixels: see `band`."""
 
     container: ClassVar[str] = "shards"
     """What its tiles lie in, which decides their `TileIndex`."""
@@ -101,7 +106,7 @@ class Part:
     @property
     def band(self) -> int:
         """Tile rows that are stored column by column, so that most crops are one range with little to spare."""
-        return max(768 // self.tile, 1)
+        return max(self.band_height // self.tile, 1)
 
     def with_shape(self, rows: int, height: int, width: int) -> "Part":
         overviews = tuple(level.with_shape(rows, height, width) for level in self.overviews)
@@ -133,6 +138,12 @@ def default_tile(codec: str) -> int:
     return 256 if codec == "jpeg" else 128
 
 
+def photo_tile(height: int, width: int, coded_bytes: int) -> int:
+    """For a JPEG that is cut. A large, detailed one gets smaller tiles, so that a crop fetches fewer spare bytes."""
+    fine = max(height, width) > _FINE_JPEG_SIDE and coded_bytes >= _FINE_JPEG_BYTES * height * width
+    return _FINE_JPEG_TILE if fine else default_tile("jpeg")
+
+
 Tiling = tuple[tuple[int, int], ...]
 """The reduction and the tile size of each level."""
 
@@ -161,7 +172,8 @@ def design_part(prefix: str, content: Content, side: int, tiling: Tiling, rows: 
     levels = [_level(content if reduction == 1 else reduced, side, reduction, tile, rows) for reduction, tile in tiling]
     masks = [_level(_VALID, side, reduction, tile, rows) for reduction, tile in tiling if masked]
     path = f"{prefix}-{codec}-{dtype}x{channels}-side{side}-rows{max(own.shard_rows for own in levels + masks)}"
-    path += f"-independent{levels[0].tile}" * independent + (f"-nodata{nodata.encode().hex()}" if nodata else "")
+    path += f"-{'independent' if independent else 'tile'}{levels[0].tile}" * (codec == "jpeg")
+    path += f"-nodata{nodata.encode().hex()}" if nodata else ""
     path += "-alpha" * alpha + "-masked" * masked + "-lossless" * lossless_overviews
     return replace(_pyramid(path, levels), valid=_pyramid(f"{path}-valid", masks) if masked else None)
 
@@ -179,7 +191,8 @@ def _level(content: Content, side: int, reduction: int, edge: int, rows: int) ->
         most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
     shard = min(rows, 1 << max(most.bit_length() - 1, 0)), tiles
     plain = Part("", codec, dtype, channels, edge, *shard, reduction)
-    return replace(plain, independent=independent, nodata=nodata, alpha=alpha)
+    band_height = _SHORT_BAND if codec == "jpeg" and edge <= _FINE_JPEG_TILE else TALL_BAND
+    return replace(plain, independent=independent, nodata=nodata, alpha=alpha, band_height=band_height)
 
 
 def _pyramid(path: str, levels: list[Part]) -> Part:

@@ -145,8 +145,8 @@ class _Writer:
         task, side, finder = self._task, size_class(*image.shape[:2]), ForegroundFinder(picture, image)
         shards = self._shards[task.targets[number].name]
         tiling = choose_tiling(image.content.codec, side, task.options.tile, task.options.overviews)
-        if isinstance(image.source, JpegTiles):
-            tiling = ((1, image.source.side), *tiling[1:])
+        if image.tile:
+            tiling = ((1, image.tile), *tiling[1:])
         part = design_part(f"{task.folder}/field{number}", image.content, side, tiling, task.job.rows)
         try:
             for level, y_shard, x_shard, tiles in encode.blocks(image, part, finder):

@@ -85,7 +85,7 @@ def blocks(image: Prepared, part: Part, finder: ForegroundFinder | None) -> Iter
     for level in part.overviews:
         pixels = _reduced(first, level.reduction // FINEST_REDUCTION, image)
         if level.codec == "jpeg" and not level.independent:
-            pieces = lossy.photo_tiles(pixels[:, :], _OVERVIEW_QUALITY, level.tile)
+            _, pieces = lossy.photo_tiles(pixels[:, :], _OVERVIEW_QUALITY, level.tile)
             yield from _photo_blocks(level, pieces, pixels.shape[1])
         else:
             yield from _level_blocks(replace(image, shape=pixels.shape, source=pixels, valid=None), level)

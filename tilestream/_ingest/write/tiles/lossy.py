@@ -8,6 +8,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from tilestream._format.part import photo_tile
 from tilestream._ingest.records import Raster
 
 _MCU, _GREY = 16, 128
@@ -35,11 +36,13 @@ def step_for(first: Raster, budget: float) -> Step:
     return Step(next((size for size in _STEPS if len(_encoded(sample, Step(size))) * scale <= budget), _STEPS[-1]))
 
 
-def photo_tiles(pixels: np.ndarray, quality: int, tile: int) -> list[bytes]:
-    """Of one JPEG, row by row."""
+def photo_tiles(pixels: np.ndarray, quality: int, tile: int | None) -> tuple[int, list[bytes]]:
+    """The side of one JPEG's tiles, and those tiles row by row."""
     from tilestream._codecs.jpeg import cut
 
-    return cut.cut(_encoded(pixels, quality), tile)[1]
+    data = _encoded(pixels, quality)
+    tile = tile or photo_tile(pixels.shape[0], pixels.shape[1], len(data))
+    return tile, cut.cut(data, tile)[1]
 
 
 def independent_tiles(pixels: np.ndarray, quality: int | Step, tile: int) -> list[bytes]:

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 
 from tilestream._format.manifest import DTYPES
-from tilestream._format.part import Content, default_tile
+from tilestream._format.part import Content, photo_tile
 from tilestream._ingest.options import Options
+from tilestream._ingest.readers.deep import jpeg_frame
 from tilestream._ingest.readers.rasters import converted
 from tilestream._ingest.records import JpegTiles, Picture, Raster
 from tilestream._ingest.write.tiles import lossy
@@ -36,6 +37,8 @@ class Prepared:
     alpha: bool = False
     valid: Raster | None = None
     """Its own mask: 0 where a pixel is not valid, and else 255."""
+    tile: int | None = None
+    """The side of the source's tiles, if it is tiles."""
 
     def validity(self, window: tuple[slice, slice]) -> Validity:
         if self.valid is not None:
@@ -65,16 +68,18 @@ def prepare(picture: Picture, options: Options, mask: bool) -> Prepared:
 
 
 def _with_codec(picture: Picture, options: Options, mask: bool) -> Prepared:
-    tile, tiles = options.tile or default_tile("jpeg"), picture.tiles
-    if options.codec == "exact" and tiles and options.tile in (None, tiles.side):
-        return Prepared(tiles.shape, Content("jpeg", "uint8", tiles.shape[2], True, _nodata(picture, "uint8")), tiles)
+    tile, tiles = options.tile, picture.tiles
+    if options.codec == "exact" and tiles and tile in (None, tiles.side):
+        content = Content("jpeg", "uint8", tiles.shape[2], True, _nodata(picture, "uint8"))
+        return Prepared(tiles.shape, content, tiles, tile=tiles.side)
     gapless = picture.valid is None and _nodata(picture, "uint8") is None
-    if picture.jpeg is not None and options.codec == "exact" and gapless:
+    if picture.jpeg is not None and options.codec == "exact" and gapless and (frame := jpeg_frame(picture.jpeg)):
         from tilestream._codecs.jpeg import cut, parse  # numba takes a while to import, and only JPEGs need it
 
         try:
-            shape, pieces = cut.cut(picture.jpeg, tile)
-            return Prepared(shape, Content("jpeg", "uint8", shape[2]), pieces)
+            side = tile or photo_tile(frame.height, frame.width, len(picture.jpeg))
+            shape, pieces = cut.cut(picture.jpeg, side)
+            return Prepared(shape, Content("jpeg", "uint8", shape[2]), pieces, tile=side)
         except parse.Truncated:
             raise SourceError(f"{picture.name} is truncated or damaged: its JPEG data ends early") from None
         except parse.Unsupported:
@@ -98,8 +103,8 @@ def _with_codec(picture: Picture, options: Options, mask: bool) -> Prepared:
         )
     photo = picture.info == NO_INFO and not picture.scene and gapless
     if photo and height * width <= _WHOLE_PIXELS and max(height, width) <= _WHOLE_SIDE:
-        pieces = lossy.photo_tiles(raster[:height, :width], options.quality, tile)
-        return Prepared(raster.shape, Content("jpeg", dtype, channels), pieces)
+        side, pieces = lossy.photo_tiles(raster[:height, :width], options.quality, tile)
+        return Prepared(raster.shape, Content("jpeg", dtype, channels), pieces, tile=side)
     return Prepared(raster.shape, Content("jpeg", dtype, channels, True, missing), raster, quality=options.quality)
 
 
