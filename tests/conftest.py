@@ -51,7 +51,7 @@ def real_fsync():
 @pytest.fixture
 def drop_kernels(monkeypatch):
     """Call it to go on with the kernels' twins."""
-    return lambda: [monkeypatch.setitem(loading.kernels, name, None) for name in SOURCES]
+    return lambda: [monkeypatch.setitem(loading.kernels, name, None) for name in SOURCES if name != "cutter"]
 
 
 @pytest.fixture(params=["kernel", "libjpeg"])

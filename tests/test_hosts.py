@@ -46,11 +46,6 @@ def test_a_mount_whose_locks_fail_with_errno_524(tmp_path, monkeypatch):
     assert (ts.open(tmp_path / "store", disk_cache=tmp_path / "cache").images[0] == pixels).all()
 
 
-def test_without_a_folder_for_numbas_cache():
-    code = "import tilestream._codecs.jpeg.entropy_decode, tilestream._codecs.jpeg.entropy_encode"
-    assert run(code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator").stderr == ""
-
-
 def test_on_windows_the_import_says_what_to_do():
     assert "install it inside WSL" in run("import sys; sys.platform = 'win32'; import tilestream").stderr
 

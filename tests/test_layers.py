@@ -15,8 +15,8 @@ LAYERS = [
 ONLY_IN = {
     "torch": {"_transforms", "_loader", "_demo"},
     "torchvision": {"_transforms", "_loader", "_demo"},
-    "numba": {"_kernels", "_codecs"},
-    "llvmlite": {"_kernels"},
+    "numba": {"_kernels"},
+    "llvmlite": {"_kernels", "_codecs"},
 }
 
 

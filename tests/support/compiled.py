@@ -6,13 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import simplejpeg
-
 from tilestream._kernels import SOURCES, loading, objects, targets
 
 BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
-FUZZED = ["jpeg"]
+FUZZED = ["cutter", "jpeg"]
 
 
 def checked_kernel(name, build):
@@ -28,11 +25,8 @@ def checked_kernel(name, build):
 
 
 if __name__ == "__main__":
-    from tilestream._codecs.jpeg import cut
-
     with ThreadPoolExecutor() as pool:  # each kernel is compiled by a process of its own
         kernels = [pool.submit(loading.load, name) for name in SOURCES]
         kernels += [pool.submit(checked_kernel, name, build) for name in FUZZED for build in BUILDS]
-        cut.cut(simplejpeg.encode_jpeg(np.zeros((32, 32, 3), np.uint8)), 16)
         for kernel in kernels:
             kernel.result()

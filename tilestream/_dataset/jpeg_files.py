@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 
+from tilestream._codecs.jpeg import cut
 from tilestream._read.fetch import fetch_coded
 from tilestream._read.field import TiledField
 from tilestream._read.plan import stored_tiles
@@ -17,8 +18,6 @@ def tiles_under(field: TiledField, layout: np.ndarray, box: Box) -> list[bytes]:
 
 def jpeg_file(field: TiledField, layout: np.ndarray) -> bytes:
     """For a layout of one row."""
-    from tilestream._codecs.jpeg import cut  # numba takes a while to import, and only JPEGs need it
-
     part, (height, width), orientation = (layout[name][0].tolist() for name in ("part", "size", "orientation"))
     data = cut.join(tiles_under(field, layout, Box(0, 0, height, width)), field.part(part).tile, height, width)
     if orientation == 1:

@@ -1,9 +1,11 @@
 """Kernels: Python that numba compiles to free-standing machine code, which takes a batch in a call without the GIL.
 
-A reader imports only `loading`. Every kernel has a slower twin that gives the same bits, and serves until it is there.
+A reader imports only `loading`. A kernel that reads has a slower twin, which gives the same bits and serves until the
+kernel is there. Ingest waits for the cutter.
 """
 
 SOURCES = {
+    "cutter": "tilestream._codecs.jpeg.cutter.entries",
     "jpeg": "tilestream._codecs.jpeg.kernel.windows",
     "means": "tilestream._read.kernel.means",
 }

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tilestream._kernels import objects, sources, targets
+from tilestream.errors import WorkerError
 
 _COMPILER = """import os, sys, types
 if os.fork() == 0:
@@ -54,22 +55,27 @@ def obtain(name: str, target: targets.Processor, *, without_cache: bool = True) 
 
 
 def _compile(name: str, target: targets.Processor, path: str, *held_open: int) -> bytes:
+    """It fails with an error of ours, or an ingest would blame the file that it was reading."""
     if getattr(sys, "frozen", False) or not sys.executable:
-        raise RuntimeError(f"this program has no Python interpreter that could compile the {name} kernel")
-    with busy:
-        launcher = subprocess.Popen(
-            [sys.executable, "-P", "-c", _COMPILER, name, target.name, path, sources.PACKAGE, *filter(None, sys.path)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=held_open,
-            start_new_session=True,
-        )
-        launcher.wait()
+        raise WorkerError(f"this program has no Python interpreter that could compile the {name} kernel")
+    arguments = [name, target.name, path, str(sources.PACKAGE), *filter(None, sys.path)]
+    try:
+        with busy:
+            launcher = subprocess.Popen(
+                [sys.executable, "-P", "-c", _COMPILER, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=held_open,
+                start_new_session=True,
+            )
+            launcher.wait()
+    except OSError as error:
+        raise WorkerError(f"the compiler for the {name} kernel could not be started ({error})") from error
     output, complaints = launcher.communicate()
     if not (code := objects.unsealed(output)):
         reason = complaints.decode(errors="replace")[-600:].strip()
-        raise RuntimeError(f"the {name} kernel could not be compiled ({reason})")
+        raise WorkerError(f"the {name} kernel could not be compiled ({reason})")
     return code
 
 

@@ -1,5 +1,4 @@
 """Exact JPEG tiles: `cut` re-cuts a JPEG without touching its coefficients, `splice` decodes a window of the tiles.
 
-Section numbers in this package refer to the JPEG standard, ITU-T T.81. Only `cut`, `independent` and `parse` import
-numba.
+Section numbers in this package refer to the JPEG standard, ITU-T T.81.
 """

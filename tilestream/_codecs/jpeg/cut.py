@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import simplejpeg
 
-from tilestream._codecs.jpeg import huffman, splice
-from tilestream._codecs.jpeg.entropy_encode import code_regions
+from tilestream._codecs.jpeg import splice
+from tilestream._codecs.jpeg.cutter.call import code_regions, fill_encoder
+from tilestream._codecs.jpeg.cutter.layout import SLACK
 from tilestream._codecs.jpeg.markers import ALL_COEFFICIENTS, DHT, DQT, DRI, SOF0, SOF1, SOS, pack
 from tilestream._codecs.jpeg.parse import Coefficients, Unsupported, parse
 from tilestream._codecs.jpeg.tile import APP9, DIRECTORY, RGB_MARKER, SIGNATURE, SOI
@@ -119,10 +120,10 @@ def _encode(image: Coefficients, regions: list[Box], segment: int) -> tuple[byte
     counts, codes = np.zeros((2, 2 if len(image.sampling) == 1 else 4, 256), np.int64)
     code_regions(*common, counts, np.empty(0, np.uint8), ends)
     definitions = b"".join(
-        bytes([16 * (t % 2) + t // 2]) + huffman.fill_encoder(counts[t], codes[t]).tobytes() for t in range(len(codes))
+        bytes([16 * (t % 2) + t // 2]) + fill_encoder(counts[t], codes[t]) for t in range(len(codes))
     )
     bits = int((counts * ((codes & 31) + np.arange(256) % 16)).sum())
-    scans = np.empty(bits // 4 + 6 * len(ends), np.uint8)  # as if every byte needed stuffing
+    scans = np.empty(bits // 4 + 6 * len(ends) + 2 * SLACK, np.uint8)  # as if every byte needed stuffing
     code_regions(*common, codes, scans, ends)
 
     distinct = list(dict.fromkeys(image.quantisation))

@@ -10,7 +10,9 @@ from functools import cache
 import numpy as np
 import simplejpeg
 
-from tilestream._codecs.jpeg import entropy_decode, huffman, markers
+from tilestream._codecs.jpeg import markers
+from tilestream._codecs.jpeg.cutter.call import decode_scan, fill_decoder
+from tilestream._codecs.jpeg.cutter.layout import DECODER_SIZE, ENDS_EARLY, OK
 from tilestream._codecs.jpeg.markers import DAC, DHT, DQT, DRI, EOI, SOF0, SOF1, SOF2, SOS, Marker
 from tilestream._codecs.jpeg.tile import SOI
 
@@ -101,7 +103,7 @@ class _Parser:
         self.data = data
         self.quantisation: dict[int, bytes] = {}
         self.huffman_tables = dict(_standard_tables())
-        self.decoders = np.zeros((8, huffman.DECODER_SIZE), np.int32)  # four DC tables, then four AC tables
+        self.decoders = np.zeros((8, DECODER_SIZE), np.int32)  # four DC tables, then four AC tables
         self.interval = 0
         self.jfif = False
         self.adobe: int | None = None
@@ -146,9 +148,9 @@ class _Parser:
         """Build the decoder of a Huffman table as it is defined now, and return its row among the decoders."""
         _require(slot < 4, "a Huffman table's number")
         table = np.frombuffer(self.huffman_tables[kind + slot], np.uint8)
-        counts, symbols, row = table[:16], table[16:], slot if kind == _DC else 4 + slot
+        symbols, row = table[16:], slot if kind == _DC else 4 + slot
         _require(kind == _AC or symbols.max(initial=0) < 16, "a DC category over 15")
-        _require(huffman.fill_decoder(counts, symbols, self.decoders[row]), "no prefix code")
+        _require(fill_decoder(table, self.decoders[row]), "no prefix code")
         return row
 
     def _quantisation_tables(self, body: bytes) -> None:
@@ -221,15 +223,12 @@ class _Parser:
         members = np.array([(b, c, *tables[c]) for b, c in zip(offsets, owners, strict=True)])
 
         interval = self.interval or len(rows) * len(columns)
-        ends = np.empty(-(-len(rows) * len(columns) // interval), np.int64)
-        plain = np.zeros((len(self.data) - position + entropy_decode.SLACK) // 4 * 4, np.uint8)
-        stuffing, position = entropy_decode.unstuff(np.frombuffer(self.data, np.uint8), position, plain, ends)
-        words = plain.view(">u4")[: (ends[-1] + entropy_decode.SLACK) // 4].astype(np.uint32)
-        status, bits = entropy_decode.decode_scan(
-            words, ends, interval, rows, columns, members, self.decoders, progression, image.blocks, image.nonzero
+        data = memoryview(self.data)[position:]
+        status, size, bits = decode_scan(
+            data, interval, rows, columns, members, self.decoders, progression, image.blocks, image.nonzero
         )
-        if status == entropy_decode.ENDS_EARLY and stuffing == entropy_decode.OK:
+        if status == ENDS_EARLY:
             raise Truncated
-        _require(status == entropy_decode.OK, "irregular entropy-coded data")
+        _require(status == OK, "irregular entropy-coded data")
         image.coded_bits += bits
-        return position
+        return position + size

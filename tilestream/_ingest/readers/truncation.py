@@ -4,7 +4,7 @@ import imagecodecs
 import simplejpeg
 from PIL import Image, ImageFile
 
-from tilestream._codecs.jpeg import markers
+from tilestream._codecs.jpeg import markers, parse
 from tilestream._codecs.jpeg.tile import EOI
 
 _TRUNCATED = "the image data is truncated"
@@ -37,8 +37,6 @@ def _scans_are_whole(data: bytes) -> bool:
             raise ValueError(_TRUNCATED) from error
 
     # The complaint is about something else, such as junk after a scan, and may hide an early end.
-    from tilestream._codecs.jpeg import parse  # numba takes a while to import
-
     try:
         parse.parse(data)
     except parse.Truncated:

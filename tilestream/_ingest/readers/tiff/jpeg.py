@@ -5,6 +5,7 @@ from typing import Any
 
 from tifffile import COMPRESSION, PHOTOMETRIC, TiffPage
 
+from tilestream._codecs.jpeg import independent, parse
 from tilestream._codecs.jpeg.tile import EOI, SOI
 from tilestream._common import ceil_div
 from tilestream._format.part import MAX_TILE, MIN_TILE
@@ -46,8 +47,6 @@ class TiffTiles(JpegTiles):
         return [tiles.get(number) or self._blank for number in numbers]
 
     def _recut(self, numbers: list[int]) -> list[bytes]:
-        from tilestream._codecs.jpeg import independent, parse  # numba takes a while to import
-
         page, handle, name = self._page, self._tiff.file.filehandle, self._tiff.name
         with decoding(name):
             spans = [page.dataoffsets[n] for n in numbers], [page.databytecounts[n] for n in numbers]
@@ -65,7 +64,5 @@ class TiffTiles(JpegTiles):
     @cached_property
     def _blank(self) -> bytes:
         """For a tile that the file leaves out."""
-        from tilestream._codecs.jpeg import independent
-
         first = next(number for number, count in enumerate(self._page.databytecounts) if count)
         return independent.flat(self._recut([first])[0], int(self._page.nodata))

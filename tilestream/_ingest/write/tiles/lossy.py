@@ -1,4 +1,4 @@
-"""JPEG tiles from pixels. numba is imported late, since that takes a while and only JPEGs need it."""
+"""JPEG tiles from pixels."""
 
 import io
 from itertools import product
@@ -8,6 +8,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from tilestream._codecs.jpeg import cut, independent, parse
 from tilestream._format.part import photo_tile
 from tilestream._ingest.records import Raster
 
@@ -38,8 +39,6 @@ def step_for(first: Raster, budget: float) -> Step:
 
 def photo_tiles(pixels: np.ndarray, quality: int, tile: int | None) -> tuple[int, list[bytes]]:
     """The side of one JPEG's tiles, and those tiles row by row."""
-    from tilestream._codecs.jpeg import cut
-
     data = _encoded(pixels, quality)
     tile = tile or photo_tile(pixels.shape[0], pixels.shape[1], len(data))
     return tile, cut.cut(data, tile)[1]
@@ -47,8 +46,6 @@ def photo_tiles(pixels: np.ndarray, quality: int, tile: int | None) -> tuple[int
 
 def independent_tiles(pixels: np.ndarray, quality: int | Step, tile: int) -> list[bytes]:
     """Each coded alone, row by row. Past the image, its edge is repeated to the end of an MCU, and the rest is flat."""
-    from tilestream._codecs.jpeg import independent, parse
-
     if pixels.shape[0] % _MCU or pixels.shape[1] % _MCU:
         pixels = np.pad(pixels, [(0, -pixels.shape[0] % _MCU), (0, -pixels.shape[1] % _MCU), (0, 0)], "edge")
     corners, tiles = list(product(range(0, pixels.shape[0], tile), range(0, pixels.shape[1], tile))), []

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from tilestream._codecs.jpeg import cut, parse
 from tilestream._format.manifest import DTYPES
 from tilestream._format.part import Content, photo_tile
 from tilestream._ingest.options import Options
@@ -74,8 +75,6 @@ def _with_codec(picture: Picture, options: Options, mask: bool) -> Prepared:
         return Prepared(tiles.shape, content, tiles, tile=tiles.side)
     gapless = picture.valid is None and _nodata(picture, "uint8") is None
     if picture.jpeg is not None and options.codec == "exact" and gapless and (frame := jpeg_frame(picture.jpeg)):
-        from tilestream._codecs.jpeg import cut, parse  # numba takes a while to import, and only JPEGs need it
-
         try:
             side = tile or photo_tile(frame.height, frame.width, len(picture.jpeg))
             shape, pieces = cut.cut(picture.jpeg, side)
