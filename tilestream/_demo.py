@@ -33,7 +33,7 @@ def demo(count: int, megapixels: float, seconds: float) -> None:
         with ThreadPoolExecutor(min(cores(), 8)) as pool:
             list(pool.map(lambda seed: _photo(height, width, seed).save(paths[seed], quality=90), range(count)))
 
-        print("Ingesting. The very first JPEG ingest compiles its kernels, which takes about 15 s ...", flush=True)
+        print("Ingesting ...", flush=True)
         dataset = ts.ingest(paths, Path(folder, "photos.zarr"))
 
         print(f"Streaming random {_CROP}x{_CROP} crops on {counted(cores(), 'core')} ...", flush=True)

@@ -2,6 +2,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tilestream._kernels import targets
+
+LEVEL = targets.supported()[0]
 ROOT = Path(__file__).parents[2]
 
 

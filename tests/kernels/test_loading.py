@@ -1,25 +1,15 @@
-"""Kernels are compiled once, by another process, and linked without numba."""
+"""Kernels come from the wheel, or are compiled once by another process. Readers link them without numba."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import pytest
 from llvmlite import binding
 
+import tilestream as ts
+from tests.kernels.support import LEVEL, python
 from tests.support.pictures import jpeg, photo, store
-from tilestream._kernels import compiling, objects, targets
-
-ROOT = Path(__file__).parents[2]
-LEVEL = targets.supported()[0]
-
-
-def python(*arguments, **options):
-    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, cwd=ROOT, **options)
-    assert result.returncode == 0, result.stderr.decode()
-    return result.stdout
-
+from tilestream._kernels import SOURCES, compiling, loading, objects, shipping, sources
 
 READER = """
 import sys, time, tilestream as ts
@@ -35,14 +25,19 @@ assert (ds.images[0] == before).all() and "numba" not in sys.modules
 """
 
 
+def quick_compiler(name, tmp_path):
+    """The real one but for its slow step, whose result this session has. It notes each run in `runs`."""
+    (tmp_path / "kernel.o").write_bytes(compiling.obtain(name, LEVEL))
+    build = f"os.mkdir(f'{tmp_path}/runs/{{os.getpid()}}'); build = lambda _: open('{tmp_path}/kernel.o', 'rb').read()"
+    (tmp_path / "runs").mkdir()
+    assert "from tilestream._kernels.build import build" in compiling._COMPILER
+    return compiling._COMPILER.replace("from tilestream._kernels.build import build", build)
+
+
 @pytest.mark.parametrize("cache", ["empty", "damaged", "unwritable"])
 def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
-    """The compiler is the real one but for its slow step, whose result this session has."""
     store([jpeg(photo(40, 70))], tmp_path / "store")
-    code = compiling.obtain("jpeg", LEVEL)
-    (tmp_path / "kernel.o").write_bytes(code)
-    compiler = compiling._COMPILER.replace("build(name)", f"open({str(tmp_path / 'kernel.o')!r}, 'rb').read()")
-    compiler = compiler.replace("from tilestream._kernels.build import build", "")
+    code, compiler = compiling.obtain("jpeg", LEVEL), quick_compiler("jpeg", tmp_path)
     cached = tmp_path / "cache/tilestream" / objects.cache_path("jpeg", LEVEL).name
     if cache == "unwritable":
         (tmp_path / "cache").touch()
@@ -53,7 +48,51 @@ def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
     python("-c", READER, tmp_path / "store", compiler, env=environment)
     if cache != "unwritable":
         assert cached.read_bytes() == objects.sealed(code)
+    if cache == "empty":
         python("-c", READER, tmp_path / "store", "raise SystemExit", env=environment)
+
+
+@pytest.fixture
+def without_cutter(monkeypatch, tmp_path):
+    """Neither linked nor shipped, and the cache cannot be written."""
+    monkeypatch.setattr(compiling, "_COMPILER", quick_compiler("cutter", tmp_path))
+    monkeypatch.setattr(objects, "shipped", lambda *_: None)
+    monkeypatch.delitem(loading.kernels, "cutter")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", os.devnull)
+
+
+def test_without_a_cache_the_threads_of_a_worker_wait_for_one_compiler(without_cutter, tmp_path, monkeypatch):
+    monkeypatch.setitem(loading.multiprocessing.current_process()._config, "daemon", True)  # as Dask's are
+    assert len(store([jpeg(photo(40, 70, n)) for n in range(40)], tmp_path / "store")) == 40
+    assert len(os.listdir(tmp_path / "runs")) == 1
+
+
+def test_a_failing_compiler_stops_an_ingest_and_no_file_is_blamed(without_cutter, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "_COMPILER", "raise SystemExit('no numba')")
+    with pytest.raises(ts.errors.WorkerError, match=r"cutter kernel .*no numba"):
+        ts.ingest([jpeg(photo(40, 70))], tmp_path / "store", on_error="skip", progress=False)
+
+
+INSTALLED = """
+import sys, time, tilestream as ts
+from tilestream._kernels import SOURCES, compiling, loading
+compiling.obtain = None
+assert ts.__file__.startswith(sys.argv[1])
+ts.ingest("photo.jpg", "store", progress=False).images[0]
+while not all([loading.kernels[name] for name in SOURCES]):
+    time.sleep(0.01)
+assert "numba" not in sys.modules
+"""
+
+
+@pytest.mark.skipif(LEVEL.name == "host", reason="no wheel has kernels for this processor")
+def test_an_installed_package_compiles_nothing_and_needs_no_home(tmp_path):
+    package = tmp_path / "site/tilestream"
+    shutil.copytree(sources.PACKAGE, package, ignore=shutil.ignore_patterns("shipped"))
+    assert len(shipping.write(package, "native")) == len(SOURCES)
+    (tmp_path / "photo.jpg").write_bytes(jpeg(photo(40, 70)))
+    environment = {"PYTHONPATH": str(package.parent), "HOME": os.devnull}
+    python("-c", INSTALLED, package, cwd=tmp_path, env=environment, timeout=60)
 
 
 def test_the_kernel_links_however_far_apart_its_sections_are_mapped():

@@ -11,7 +11,7 @@ import threading
 from tilestream._kernels import SOURCES, compiling, objects, targets
 from tilestream._kernels.linking import Kernel, link
 
-_DELAY_SECONDS = 0.05  # so that a first batch has the interpreter to itself
+_DELAY_SECONDS = 0.1  # so that a first batch has the interpreter to itself
 
 _asked: set[tuple[int, str]] = set()
 _turns: dict[tuple[int, str], threading.Lock] = {}
