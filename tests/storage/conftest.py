@@ -33,6 +33,13 @@ def impatient(monkeypatch):
     monkeypatch.setattr("tilestream._storage.responses.Patience.SHORTEST", 0.1)
 
 
+@pytest.fixture(params=["kernel", "twin"])
+def either_transfer(request, drop_kernels):
+    if request.param == "twin":
+        drop_kernels()
+    return request.param
+
+
 @pytest.fixture
 def certificate(tmp_path):
     return make_certificate(tmp_path)

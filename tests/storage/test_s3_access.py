@@ -17,7 +17,7 @@ import tilestream as ts
 from tests.support.pictures import noise
 from tests.support.s3_server import BUCKET, DOMAIN
 from tilestream._storage import open_store
-from tilestream._storage.s3.connections import Unsuitable
+from tilestream._storage.s3.connection import Unsuitable
 from tilestream._storage.s3.route import Route
 from tilestream.errors import AccessError, StorageError
 
@@ -81,7 +81,7 @@ def test_virtual_host_addresses(s3, filled, data, monkeypatch):
 def test_signatures_equal_botocores(root, token):
     credentials = Credentials("key", "secret", token)
     route = Route(f"{root}model%20key", SIGNED, "model key", lambda: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-    first_line, *lines = route.request("a b/é+~=", None, credentials).decode().strip().split("\r\n")
+    first_line, *lines = route.requests([("a b/é+~=", None)], credentials)[0].decode().strip().split("\r\n")
     headers = {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
     url = f"{root}a%20b/%C3%A9%2B~%3D"
     assert url.endswith(headers["Host"] + first_line.split()[1])
@@ -90,6 +90,18 @@ def test_signatures_equal_botocores(root, token):
     signer = S3SigV4Auth(credentials, "s3", "eu-west-3")
     expected = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
     assert headers["Authorization"].endswith(f"Signature={expected}")
+
+
+def test_a_signature_is_used_again_only_for_its_key_its_credentials_and_its_second(monkeypatch):
+    route, keys = Route("http://localhost/bucket/key", SIGNED, "key", None), Credentials("key", "secret")
+
+    def signature(key="a", span=(0, 1), keys=keys, now=1e9):
+        monkeypatch.setattr("tilestream._storage.s3.route.time.time", lambda: now)
+        return re.search(rb"Signature=(\w+)", route.requests([(key, span)], keys.get_frozen_credentials())[0])[1]
+
+    assert signature() == signature(span=(5, 5)) == signature(span=None, now=1e9 + 0.9)
+    for change in ({"key": "b"}, {"keys": Credentials("key", "renewed")}, {"now": 1e9 + 1}):
+        assert signature() != signature(**change)
 
 
 @pytest.mark.parametrize(

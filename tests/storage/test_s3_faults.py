@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.s3_server import SECRET, free_port
 from tilestream._storage import open_store
+from tilestream._storage.network import connection_limit
 from tilestream._storage.responses import Patience, promised_length
 from tilestream._storage.retry import Transient
 from tilestream._storage.scope import Cancelled, Scope
@@ -17,8 +19,10 @@ from tilestream.errors import AccessError, ConflictError, MissingError, StorageE
 LEAN = "User-Agent: tilestream"
 
 
-@pytest.fixture(params=["lean", "s3fs"])
-def store(request, monkeypatch):
+@pytest.fixture(params=["lean", "lean without the kernel", "s3fs"])
+def store(request, monkeypatch, drop_kernels):
+    if request.param == "lean without the kernel":
+        drop_kernels()
     if request.param == "s3fs":
         monkeypatch.setattr("tilestream._storage.s3.reader._STRIKES", 0)
     return request.getfixturevalue("filled")
@@ -46,6 +50,26 @@ def test_an_epoch_under_constant_faults(s3, filled, data):
     assert found == [data[start : start + 100] for start in range(400)]
     counts = scope.counts()
     assert counts["requests"] == 400 + counts["retries"] >= len(s3.proxy.traffic().log) > 500
+
+
+def test_as_many_reads_are_under_way_as_there_may_be_connections(s3, filled, monkeypatch):
+    monkeypatch.setattr(Patience, "seconds", lambda *_: 1000)
+    s3.proxy.fail("stall")
+    scope = Scope()
+
+    def read():
+        with scope.entered(), pytest.raises(Cancelled):
+            filled.read_ranges([("p/a", start, 1) for start in range(1000)])
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        while len(s3.proxy.traffic().log) < connection_limit() and not reading.done():
+            time.sleep(0.01)
+        scope.cancelled.set()
+    reading.result()
+    s3.proxy.heal()
+    filled.read_objects(["p/a"])
+    assert scope.counts()["requests"] == connection_limit() == len(s3.proxy.traffic().log) - 1
 
 
 def test_a_slow_read_that_progresses_is_no_stall(s3, store, data, monkeypatch):

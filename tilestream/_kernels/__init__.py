@@ -7,6 +7,7 @@ kernel is there. Ingest waits for the cutter.
 SOURCES = {
     "cutter": "tilestream._codecs.jpeg.cutter.entries",
     "jpeg": "tilestream._codecs.jpeg.kernel.windows",
+    "sockets": "tilestream._storage.s3.kernel",
     "means": "tilestream._read.kernel.means",
 }
 """Each kernel's module. Its `ENTRIES` are functions of numbers and addresses, which return a number."""

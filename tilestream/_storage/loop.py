@@ -11,7 +11,7 @@ import asyncio
 import ctypes
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tilestream._storage.per_process import PerProcess
@@ -59,20 +59,31 @@ def run(work: Callable[[], Coroutine[Any, Any, T]], scope: Scope) -> T:
     """Run `work` on the loop and wait for it, unless the scope is called off or Ctrl-C comes first."""
     scope.check()
 
-    async def kept() -> T:
-        return await spawn(work())
+    loop, ended = _runtime.get().loop(), threading.Lock()
+    started: list[asyncio.Task[T]] = []
 
-    loop = _runtime.get().loop()
-    future = asyncio.run_coroutine_threadsafe(kept(), loop)
+    def start() -> None:
+        started.append(task := spawn(work()))
+        task.add_done_callback(end)
+
+    def end(task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio would log one that comes after the caller has left
+        ended.release()
+
+    ended.acquire()  # a bare lock, since a future of `concurrent` costs as much as several reads
     try:
-        while not wait([future], _POLL).done:
+        loop.call_soon_threadsafe(start)
+        while not ended.acquire(timeout=_POLL):
             scope.check()
-        return future.result()
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: [task.cancel() for task in started])
+        raise
+    try:
+        return started.pop().result()
     except TilestreamError as error:
         error.__cause__ = error.__context__ = None  # a client's own errors can hold URLs and tokens
         raise
-    finally:
-        future.cancel()
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

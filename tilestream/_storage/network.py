@@ -61,18 +61,17 @@ class NetworkStore(Store, Generic[C]):
         return self._read([(key, None) for key in keys])
 
     def _read(self, wanted: Sequence[tuple[str, Span]]) -> list[bytes]:
-        async def one(client: C, scope: Scope, item: tuple[str, Span]) -> bytes:
-            key, span = item
-            if span and not span[1]:  # HTTP cannot ask for no bytes
-                return b""
-            data = await self._retrying(key, scope, partial(self._get, client, key, span, scope))
+        asked = [(key, span) for key, span in wanted if span is None or span[1]]  # HTTP cannot ask for no bytes
+        found = iter(self._run(partial(self._read_all, asked)) if asked else ())
+        return [next(found) if span is None or span[1] else b"" for _, span in wanted]
+
+    async def _read_all(self, wanted: Sequence[tuple[str, Span]], client: C, scope: Scope) -> list[bytes]:
+        async def one(item: tuple[str, Span]) -> bytes:
+            data = await self._retrying(item[0], scope, partial(self._get, client, *item, scope))
             scope.add(bytes=len(data))
             return data
 
-        async def every(client: C, scope: Scope) -> list[bytes]:
-            return await loop.map_bounded(partial(one, client, scope), wanted, connection_limit())
-
-        return self._run(every) if wanted else []
+        return await loop.map_bounded(one, wanted, connection_limit())
 
     def _run(self, work: Callable[[C, Scope], Awaitable[T]]) -> T:
         scope = current_scope()
@@ -90,6 +89,10 @@ class NetworkStore(Store, Generic[C]):
     def _request(self, key: str, attempt: Callable[[C, Scope, int], Awaitable[T]]) -> T:
         """Make one request from the calling thread, with retries."""
         return self._run(lambda client, scope: self._retrying(key, scope, partial(attempt, client, scope)))
+
+    def _succeeded(self, requests: int) -> None:
+        self._has_answered = True
+        self._throttle.get().succeeded(requests)
 
     async def _retrying(self, key: str, scope: Scope, attempt: Callable[[int], Awaitable[T]]) -> T:
         backoff, stalls, throttle = None, 0, self._throttle.get()
@@ -112,7 +115,6 @@ class NetworkStore(Store, Generic[C]):
                     else:
                         pause = backoff.pause_after(fault)
                 else:
-                    self._has_answered = True
-                    throttle.succeeded()
+                    self._succeeded(1)
                     return result
                 await asyncio.sleep(pause)

@@ -4,6 +4,8 @@ import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tilestream._storage import retry
 
@@ -36,6 +38,19 @@ class Throttle:
         self._active -= 1
         self._wake()
 
+    def has_room(self, count: int) -> bool:
+        return self._active + count <= self._width and not self._waiting
+
+    @contextmanager
+    def holding(self, count: int) -> Iterator[None]:
+        """Places for several requests, for which it has room."""
+        self._active += count
+        try:
+            yield
+        finally:
+            self._active -= count
+            self._wake()
+
     def _wake(self) -> None:
         free = self._width - self._active
         while free > 0 and self._waiting:
@@ -43,8 +58,8 @@ class Throttle:
                 turn.set_result(None)
                 free -= 1
 
-    def succeeded(self) -> None:
-        self._width += 1
+    def succeeded(self, count: int) -> None:
+        self._width += count
         self.refusals = 0
 
     def refused(self, name: str, asked_at: float, again: bool) -> float:

@@ -18,7 +18,7 @@ from tilestream._storage.clients import Client
 from tilestream._storage.network import connection_limit
 from tilestream._storage.responses import Patience, Span, range_header, read_body
 from tilestream._storage.retry import Transient
-from tilestream._storage.s3.connections import Unsuitable
+from tilestream._storage.s3.connection import Unsuitable
 from tilestream._storage.s3.faults import Declined, translate
 from tilestream._storage.s3.route import Route
 

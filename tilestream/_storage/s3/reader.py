@@ -6,13 +6,15 @@ Invariants:
 """
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilestream._storage import loop
-from tilestream._storage.responses import RETRIED_STATUSES, Span, passing_fault, promised_length
+from tilestream._storage.responses import Span
 from tilestream._storage.retry import Transient
 from tilestream._storage.s3.client import Download, S3Client
-from tilestream._storage.s3.connections import Connections, Unsuitable
+from tilestream._storage.s3.connection import Exchange, Unsuitable
+from tilestream._storage.s3.pool import Pool
 from tilestream._storage.s3.route import Route
 from tilestream._storage.scope import Scope
 
@@ -20,23 +22,38 @@ _STRIKES = 3
 """After this many routes in a row were refused where s3fs was not, only s3fs is used."""
 
 
+class Failure(NamedTuple):
+    """Of an attempt by the lean client."""
+
+    fault: Transient | Unsuitable
+    route: Route
+
+
 class BucketReader:
     def __init__(self, client: S3Client, bucket: str) -> None:
         self._client = client
         self._bucket = bucket
-        self._pool = loop.singleton(Connections)
+        self._pool = loop.singleton(Pool)
         self._route: Route | None = None
         self._strikes = 0
         self._first_read: asyncio.Event | None = None
 
     async def get(self, key: str, name: str, span: Span, scope: Scope, stalls: int) -> bytes:
+        if not (route := await self.route()):
+            return (await self.get_through_s3fs(key, name, span, scope, stalls)).data
+        (outcome,) = await self.get_directly(route, [(key, span)], scope, stalls)
+        return outcome if isinstance(outcome, bytes) else await self.recover(outcome, key, name, span, scope, stalls)
+
+    async def route(self) -> Route | None:
         if self._route is None and self._first_read is not None:
             await self._first_read.wait()  # one round trip is cheaper than hundreds of reads through s3fs
-        route = self._route
-        if route is not None:
-            with suppress(Unsuitable):
-                return await self._get_directly(route, key, span, scope, stalls)
-        return (await self.get_through_s3fs(key, name, span, scope, stalls, refused=route)).data
+        return self._route
+
+    async def recover(self, failure: Failure, key: str, name: str, span: Span, scope: Scope, stalls: int) -> bytes:
+        """The rest of an attempt that the lean client began."""
+        if isinstance(failure.fault, Transient):
+            raise failure.fault
+        return (await self.get_through_s3fs(key, name, span, scope, stalls, refused=failure.route)).data
 
     async def get_through_s3fs(
         self, key: str, name: str, span: Span, scope: Scope, stalls: int, refused: Route | None = None
@@ -57,23 +74,22 @@ class BucketReader:
                     self._strikes = _STRIKES
         return fetched
 
-    async def _get_directly(self, route: Route, key: str, span: Span, scope: Scope, stalls: int) -> bytes:
-        expected, patience = 206 if span else 200, self._client.patience
-        async with self._pool.slots():
-            try:
-                request = route.request(key, span, await self._client.credentials())
-            except Exception:
-                raise Unsuitable from None  # s3fs will meet the same fault in the credentials, and name it
-            scope.add(requests=1)
-            response = await self._pool.get(route.origin, request, expected, patience.seconds(stalls))
-        if response.status in RETRIED_STATUSES:
-            raise passing_fault(response.status, f"HTTP {response.status}", response.retry_after)
-        if span and response.status == 416:
-            return b""
-        if response.status != expected:
-            raise Unsuitable
-        if span and promised_length(span, response.content_range or "") != len(response.body):
-            raise Transient(f"got {len(response.body)} bytes for {response.content_range}")
-        patience.saw(response.latency)
-        self._strikes = 0
-        return response.body
+    async def get_directly(
+        self, route: Route, wanted: Sequence[tuple[str, Span]], scope: Scope, stalls: int
+    ) -> list[bytes | Failure]:
+        """One attempt at each of one or more reads, all at once."""
+        try:
+            requests = route.requests(wanted, await self._client.credentials())
+        except Exception:  # s3fs will meet the same fault in the credentials, and name it
+            return [Failure(Unsuitable(), route)] * len(wanted)
+        exchanges, patience = list(map(Exchange, requests, [span for _, span in wanted])), self._client.patience
+        await self._pool.perform(route.origin, exchanges, patience.seconds(stalls), scope)
+        outcomes: list[bytes | Failure] = []
+        for exchange in exchanges:
+            if isinstance(outcome := exchange.outcome, bytes):
+                patience.saw(exchange.latency)
+                self._strikes = 0
+                outcomes.append(outcome)
+            else:
+                outcomes.append(Failure(outcome, route))
+        return outcomes

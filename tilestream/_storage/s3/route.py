@@ -8,12 +8,13 @@ import hmac
 import re
 import ssl
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from tilestream._storage.responses import Span, range_header
-from tilestream._storage.s3.connections import Endpoint, Unsuitable
+from tilestream._storage.responses import Span
+from tilestream._storage.s3.connection import Unsuitable
+from tilestream._storage.s3.sockets import Endpoint
 
 _EMPTY_HASH = hashlib.sha256(b"").hexdigest()
 _SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_request")
@@ -48,36 +49,54 @@ class Route:
         self._host = parts.netloc.lower().removesuffix(f":{usual_port}")
         self._root = parts.path.removesuffix(suffix)
         self._region = signature[1] if signature else None
-        self._signing: tuple[str, str, bytes] = ("", "", b"")
+        self._heads: _Heads | None = None
 
-    def request(self, key: str, span: Span, credentials: Any) -> bytes:
-        path = self._root + quote(key)
-        signed = "" if self._region is None else self._sign(path, credentials)
-        wanted = f"Range: {range_header(span)}\r\n" if span else ""
-        return f"GET {path} HTTP/1.1\r\nHost: {self._host}\r\nUser-Agent: tilestream\r\n{wanted}{signed}\r\n".encode()
+    def requests(self, wanted: Iterable[tuple[str, Span]], credentials: Any) -> list[bytes]:
+        """The signature does not cover `Range`, so a key is signed only once a second."""
+        heads, second = self._heads, int(time.time())
+        if heads is None or heads.second != second or heads.credentials != credentials:
+            heads = self._heads = _Heads(self._host, self._root, self._region, credentials, second)
+        return [
+            b"%bRange: bytes=%d-%d\r\n\r\n" % (heads[key], span[0], span[0] + span[1] - 1)
+            if span
+            else heads[key] + b"\r\n"
+            for key, span in wanted
+        ]
 
-    def _sign(self, path: str, credentials: Any) -> str:
-        """The headers of AWS Signature Version 4 for a GET with no query, in the steps of its specification."""
-        now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        scope = f"{now[:8]}/{self._region}/s3/aws4_request"
+
+class _Heads(dict[str, bytes]):
+    """For each key, a GET with no query and no range. With a region, it has the headers of AWS Signature Version 4."""
+
+    def __init__(self, host: str, root: str, region: str | None, credentials: Any, second: int) -> None:
+        self.credentials, self.second = credentials, second
+        self._root, self._signed = root, region is not None
+        self._headers = f"Host: {host}\r\nUser-Agent: tilestream\r\n"
+        if region is None:
+            return
+        now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
+        scope = f"{now[:8]}/{region}/s3/aws4_request"
         headers = f"x-amz-content-sha256:{_EMPTY_HASH}\nx-amz-date:{now}\n"
         names = "host;x-amz-content-sha256;x-amz-date"
         if credentials.token:
             headers += f"x-amz-security-token:{credentials.token}\n"
             names += ";x-amz-security-token"
-        canonical_request = f"GET\n{path}\n\nhost:{self._host}\n{headers}\n{names}\n{_EMPTY_HASH}"
-        string_to_sign = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(canonical_request.encode()).hexdigest()}"
-        # hmac.digest() is shorter, but lets go of the GIL, and getting it back from busy decoders takes long.
-        signature = hmac.new(self._signing_key(scope, credentials.secret_key), string_to_sign.encode(), "sha256")
-        return headers.replace("\n", "\r\n") + (
+        self._canonical_rest = f"host:{host}\n{headers}\n{names}\n{_EMPTY_HASH}"
+        self._headers += headers.replace("\n", "\r\n") + (
             f"Authorization: AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
-            f"SignedHeaders={names}, Signature={signature.hexdigest()}\r\n"
+            f"SignedHeaders={names}, Signature="
         )
+        signing_key = f"AWS4{credentials.secret_key}".encode()
+        for part in scope.split("/"):
+            signing_key = hmac.new(signing_key, part.encode(), "sha256").digest()
+        # The string to sign, as far as it is the same for all keys.
+        self._mac = hmac.new(signing_key, f"AWS4-HMAC-SHA256\n{now}\n{scope}\n".encode(), "sha256")
 
-    def _signing_key(self, scope: str, secret: str) -> bytes:
-        if self._signing[:2] != (scope, secret):
-            key = f"AWS4{secret}".encode()
-            for part in scope.split("/"):
-                key = hmac.digest(key, part.encode(), "sha256")
-            self._signing = scope, secret, key
-        return self._signing[2]
+    def __missing__(self, key: str) -> bytes:
+        path = self._root + quote(key)
+        head = f"GET {path} HTTP/1.1\r\n{self._headers}"
+        if self._signed:
+            canonical_request, signature = f"GET\n{path}\n\n{self._canonical_rest}", self._mac.copy()
+            signature.update(hashlib.sha256(canonical_request.encode()).hexdigest().encode())
+            head += f"{signature.hexdigest()}\r\n"
+        self[key] = encoded = head.encode()
+        return encoded

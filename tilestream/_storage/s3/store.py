@@ -16,7 +16,7 @@ from tilestream._storage.network import NetworkStore
 from tilestream._storage.responses import Span
 from tilestream._storage.s3.client import S3Client
 from tilestream._storage.s3.faults import BadCredentials, Declined, NoSuchBucket
-from tilestream._storage.s3.reader import BucketReader
+from tilestream._storage.s3.reader import BucketReader, Failure
 from tilestream._storage.scope import Scope
 from tilestream.errors import AccessError, MissingError
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _LOCATION = re.compile(r"s3a?://(arn:[^/]*:accesspoint/[^/]+|[^/]+)/*(.*?)/*")
 _AWS_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_GROUP, _GROUPS_AT_ONCE = 128, 4  # twice as many reads as there are connections, so that none is left idle
 _PROBE = f"{files.HIDDEN}probe"
 
 
@@ -143,6 +144,36 @@ class S3Store(NetworkStore[S3Client]):
     ) -> dict[str, Any]:
         scope.add(requests=1)
         return await client.call(method, self._bucket, self.describe(key), **arguments)
+
+    async def _read_all(self, wanted: Sequence[tuple[str, Span]], client: S3Client, scope: Scope) -> list[bytes]:
+        groups = [wanted[first : first + _GROUP] for first in range(0, len(wanted), _GROUP)]
+        found = await loop.map_bounded(partial(self._read_group, client, scope), groups, _GROUPS_AT_ONCE)
+        return [data for group in found for data in group]
+
+    async def _read_group(self, client: S3Client, scope: Scope, wanted: Sequence[tuple[str, Span]]) -> list[bytes]:
+        """The first attempts are made together. Only a read that fails, or is held back, costs a task."""
+        reader, throttle = self._reader(client), self._throttle.get()
+        if not (route := await reader.route()) or not throttle.has_room(len(wanted)):
+            return await super()._read_all(wanted, client, scope)
+        with throttle.holding(len(wanted)):
+            outcomes = await reader.get_directly(route, [(self._prefix + key, span) for key, span in wanted], scope, 0)
+            if arrived := [outcome for outcome in outcomes if isinstance(outcome, bytes)]:
+                self._succeeded(len(arrived))
+                scope.add(bytes=sum(map(len, arrived)))
+        if len(arrived) == len(wanted):
+            return arrived
+
+        async def finish(at: int) -> bytes:
+            (key, span), outcome = wanted[at], outcomes[at]
+            if not isinstance(outcome, Failure):
+                return outcome
+            first = [partial(reader.recover, outcome, self._prefix + key, self.describe(key), span, scope)]
+            later = partial(self._get, client, key, span, scope)
+            data = await self._retrying(key, scope, lambda stalls: (first.pop() if first else later)(stalls))
+            scope.add(bytes=len(data))
+            return data
+
+        return await loop.map_bounded(finish, range(len(wanted)), _GROUP)
 
     async def _get(self, client: S3Client, key: str, span: Span, scope: Scope, stalls: int) -> bytes:
         return await self._reader(client).get(self._prefix + key, self.describe(key), span, scope, stalls)
