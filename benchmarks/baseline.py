@@ -37,7 +37,7 @@ def compile_kernels(baseline: Path | None = None) -> None:
     loading = next(root.rglob("loading.py")).relative_to(root.parent).with_suffix("")
     importlib.import_module(".".join(loading.parts)).load()
     if baseline:
-        _figures(baseline, "baseline.compile_kernels", ())
+        figures(baseline, "baseline.compile_kernels", ())
 
 
 def beside(baseline: Path, function: str, *values: Any, rounds: int) -> list[list[str]]:
@@ -45,7 +45,7 @@ def beside(baseline: Path, function: str, *values: Any, rounds: int) -> list[lis
 
     `function`, as "module.name" in this package, returns figures by name. The versions take turns in fresh processes.
     """
-    runs = [[_figures(folder, function, values) for folder in (ROOT, baseline)] for _ in range(rounds)]
+    runs = [[figures(folder, function, values) for folder in (ROOT, baseline)] for _ in range(rounds)]
     rows = []
     for name in runs[0][0]:
         ours, theirs = (statistics.median(run[side][name] for run in runs) for side in (0, 1))
@@ -53,7 +53,8 @@ def beside(baseline: Path, function: str, *values: Any, rounds: int) -> list[lis
     return rows
 
 
-def _figures(folder: Path, function: str, values: tuple[Any, ...]) -> dict[str, float]:
+def figures(folder: Path, function: str, values: tuple[Any, ...]) -> dict[str, float]:
+    """What a function of this package returns in a fresh process that uses a checkout's tilestream."""
     with tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, "call")).write_bytes(pickle.dumps((folder, function, values)))
         subprocess.run([sys.executable, "-m", __name__, file], cwd=ROOT, check=True)

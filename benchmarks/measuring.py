@@ -25,7 +25,7 @@ def arguments(
         parser.add_argument("--slide", type=Path, required=True, help="OpenSlide's CMU-1-Small-Region.svs")
     parser.add_argument("--work", type=Path, required=True, help="keeps generated images and stores between runs")
     if baseline:
-        parser.add_argument("--baseline", type=checkout, metavar="FOLDER", help="only compare with this checkout")
+        parser.add_argument("--baseline", type=checkout, metavar="FOLDER", help="compare with this checkout")
     if only:
         parser.add_argument("--only", default="", metavar="TEXT", help="just the rows whose name has this text")
     options = parser.parse_args()

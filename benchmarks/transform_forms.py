@@ -24,6 +24,8 @@ class Form(NamedTuple):
     transform: Any = None
     collate_fn: Callable[[list[Any]], Any] | None = None
     """Of a list of images."""
+    downsample: int | None = None
+    """tilestream takes plain crops of a view that is this much smaller, in the place of the transform."""
 
 
 def corner(height: int, width: int) -> tuple[int, int]:
@@ -66,6 +68,13 @@ def two_views(*steps: Any) -> Callable[[Any], Any]:
     return lambda image: [view(image), view(image)]
 
 
+def downsampled(factor: int) -> Form:
+    def shrink(image: torch.Tensor) -> torch.Tensor:
+        return v2.functional.resize(image, min(image.shape[1:]) // factor)
+
+    return Form("tensor", v2.Compose([shrink, v2.RandomCrop(224)]), downsample=factor)
+
+
 def albumentations(first: Any) -> A.Compose:
     return A.Compose([first, A.HorizontalFlip(), A.Normalize(), ToTensorV2()])
 
@@ -98,5 +107,7 @@ FORMS = {
         "numpy", albumentations(A.RandomResizedCrop((224, 224), interpolation=cv2.INTER_AREA))
     ),
     "a `collate_fn` that crops": Form("tensor", collate_fn=cropping_collate),
+    "`downsample(2)`": downsampled(2),
+    "`downsample(6)`": downsampled(6),
 }
 FROM_S3 = ("a function on a tensor", "a function on a PIL image", "a function on a NumPy array")

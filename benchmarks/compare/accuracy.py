@@ -1,4 +1,4 @@
-"""How far a delivered batch is from Pillow's decode of the sources."""
+"""How far a delivered batch is from the sources, as Pillow decodes them."""
 
 import os
 
@@ -13,20 +13,19 @@ class Reference:
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._decoded: dict[int, Image.Image] = {}
+        self._decoded: dict[int, np.ndarray] = {}
 
     def error(self, images: np.ndarray, places: np.ndarray) -> dict[str, float]:
-        """The mean and the greatest difference, in levels of 255. Resized crops are held to Pillow's bilinear."""
-        size = images.shape[3], images.shape[2]
-        expected = [
-            self._source(index).crop((left, top, left + width, top + height)).resize(size, Image.Resampling.BILINEAR)
-            for index, top, left, height, width in places.tolist()
-        ]
-        difference = np.abs(np.stack(expected).astype(np.int16) - images.transpose(0, 2, 3, 1))
+        """The mean and the greatest difference, in levels. Resized crops are held to Pillow's bilinear."""
+        expected = [self._crop(*place, images.shape[2:]) for place in places.tolist()]
+        difference = np.abs(np.stack(expected).astype(np.int32) - images.transpose(0, 2, 3, 1))
         return {"mean_error": float(difference.mean()), "max_error": int(difference.max())}
 
-    def _source(self, index: int) -> Image.Image:
+    def _crop(self, index: int, top: int, left: int, height: int, width: int, size: tuple[int, ...]) -> np.ndarray:
         key = os.stat(self._sources.path(index)).st_ino
         if key not in self._decoded:
-            self._decoded[key] = Image.fromarray(self._sources.pixels(index))
-        return self._decoded[key]
+            self._decoded[key] = self._sources.pixels(index)
+        window = self._decoded[key][top : top + height, left : left + width]
+        if (height, width) == size:
+            return window
+        return np.asarray(Image.fromarray(window).resize(size[::-1], Image.Resampling.BILINEAR))

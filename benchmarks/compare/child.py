@@ -43,27 +43,31 @@ def measure(peer: ModuleType, job: Job, reply: Reply) -> None:
     if hasattr(peer, "rate"):
         reply({})
         return reply({"rate": peer.rate(job)})
+    located = peer.located_batch(job) if hasattr(peer, "located_batch") else None
     started = time.perf_counter()
     stream = _endless(peer.batches(job))
-    images, places = next(stream)
+    next(stream)
     first = time.perf_counter() - started
-    size = job.workload.batch_size
-    if images.dtype != torch.uint8 or images.shape[:2] != (size, 3) or not images.is_contiguous():
-        raise TypeError(f"expected a contiguous uint8 ({size}, 3, H, W) batch, not {images.dtype} {images.shape}")
-    result = {"first_batch_seconds": first, "images": images.numpy().copy(), "places": np.array(places)}
-    del images
 
     # Workers finish their batches at about the same time, so the clock starts and stops only between such bursts.
     burst = job.settings.get("threads") or job.settings.get("workers") or 1
-    for _ in range(burst - 1):
+    _consume(stream, burst, stopwatch.now() + job.seconds / 2)
+    for _ in range(-2 % burst):  # to the end of a burst, with the first batch and the checked one
         next(stream)
-    _consume(stream, burst, started + job.seconds / 2)
-    reply(result)
+    reply({"first_batch_seconds": first, **_to_check(job, *(located or next(stream)))})
     _consume(stream, burst, stopwatch.now() + 0.2)  # what was made during the reply
     cpu, started = _cpu_seconds(), stopwatch.now()
     crops = _consume(stream, burst, started + job.seconds)
     reply({"rate": crops / (stopwatch.now() - started), "cpu_seconds": (_cpu_seconds() - cpu) / crops})
     _consume(stream, 1, stopwatch.now() + 10)  # the parent samples our memory, then ends us
+
+
+def _to_check(job: Job, images: torch.Tensor, places: Any) -> dict[str, np.ndarray]:
+    """A batch from after the warm-up, so from the code that is timed."""
+    shape = (job.workload.batch_size, 4 if job.workload.sources == "bands16" else 3)
+    if images.is_floating_point() or images.shape[:2] != shape or not images.is_contiguous():
+        raise TypeError(f"expected a contiguous batch of {shape} x H x W integers, not {images.dtype} {images.shape}")
+    return {"images": images.numpy().copy(), "places": np.array(places)}
 
 
 def _cpu_seconds() -> float:

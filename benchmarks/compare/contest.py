@@ -1,6 +1,7 @@
 """One workload: prepares its contenders, then lets them take turns."""
 
 import math
+import re
 import shutil
 import sys
 from argparse import Namespace
@@ -8,15 +9,15 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any
 
+from tests.support.nginx import Nginx
 from tests.support.proxy import Proxy
 from tests.support.s3_server import options_for
 
 from .accuracy import Reference
 from .bucket import Bucket
-from .contenders import BASELINE, Contender, needed_packages
+from .contenders import BASELINE, Contender
 from .job import CORES, Job
 from .process import Child, ContenderError, run_task
 from .results import Row, Table
@@ -27,6 +28,8 @@ from .workloads import Workload
 SLOW_RATE = 100
 """Crops a second below which one measurement takes so long that it is repeated only on request."""
 
+COUNTED_CROPS = 8192
+
 TURN_SECONDS = 0.2
 """The machine's speed drifts within seconds, so timed processes take turns this short, and are stopped in between."""
 
@@ -34,7 +37,6 @@ TURN_SECONDS = 0.2
 @dataclass
 class _Entry:
     contender: Contender
-    python: str
     job: Job
     store: Store
     row: Row
@@ -43,54 +45,67 @@ class _Entry:
 class Contest:
     def __init__(self, workload: Workload, options: Namespace) -> None:
         self._workload, self._options = workload, options
-        least = workload.batch_size * CORES  # loaders that deal the images out to workers need a whole batch for each
-        self._sources = load_sources(workload.sources, options.photos, options.work, least)
+        originals = options.bands if workload.sources == "bands16" else options.photos
+        # Loaders that deal the images out to workers need a whole batch for each. None of them reads lossless ones.
+        least = 0 if workload.lossless else workload.batch_size * CORES
+        self._sources = load_sources(workload.sources, originals, options.work, least)
         self._reference = Reference(self._sources)
         self._entries: list[_Entry] = []
-        self._proxy: Proxy | None = None
 
     def run(self, contenders: list[Contender]) -> Table:
         rows = [self._enter(contender) for contender in contenders]
         with ExitStack() as stack:
-            if self._workload.remote and self._entries:
-                self._move_to_s3(stack)
+            proxy = self._serve(stack) if self._workload.server and self._entries else None
             for number in range(self._options.rounds):
                 due = [entry for entry in self._entries[:: -1 if number % 2 else 1] if self._is_due(entry)]
-                if self._proxy:
-                    for entry in due:  # alone, since a stopped process would have its requests answered for free
-                        self._measure_remote(entry, number, self._proxy)
+                if proxy and self._workload.server == "minio":
+                    for entry in due:  # alone, since a stopped process would have its waits for free
+                        proxy.reset()
+                        proxy.delay(entry.contender.latency)
+                        self._measure([entry], number, turn=600)
                 else:
                     self._measure(due, number, TURN_SECONDS)
+            for entry in self._entries:
+                if proxy and entry.row.runs:
+                    with self._noting_failure(entry.row):
+                        self._count_traffic(entry, proxy)
         return Table(self._workload, len(self._sources), self._sources.nbytes, rows)
 
     def _enter(self, contender: Contender) -> Row:
         settings = {**contender.settings[self._workload.name], **self._options.settings.get(contender.name, {})}
         row = Row(contender.name, contender.label, settings)
-        python = self._options.deeplake_python if contender.module == "deeplake" else sys.executable
-        if self._workload.remote and not shutil.which("minio"):
-            row.absent = "needs minio on PATH"
-        elif not python or (python == sys.executable and not all(map(find_spec, needed_packages(contender, settings)))):
-            row.absent = "not installed"
+        if self._workload.server and not shutil.which(self._workload.server):
+            row.absent = f"needs {self._workload.server} on PATH"
         else:
             with self._noting_failure(row):
                 checkout = self._options.baseline if contender is BASELINE else None
-                job = Job(contender.module, self._workload, self._sources, settings, store="", checkout=checkout)
-                store = load_store(python, job, self._options.work)
+                environment = self._options.environments.get(contender.module, {})
+                job = Job(contender.module, self._workload, self._sources, settings, store="")
+                job = replace(job, checkout=checkout, environment=environment)
+                store = load_store(job, self._options.work)
                 if contender.module != "floor":
                     row.size_ratio, row.ingest_seconds = store.nbytes / self._sources.nbytes, store.ingest_seconds
                 job = replace(job, store=str(store.folder), seconds=self._options.seconds)
-                self._entries.append(_Entry(contender, python, job, store, row))
+                self._entries.append(_Entry(contender, job, store, row))
         return row
 
-    def _move_to_s3(self, stack: ExitStack) -> None:
-        bucket = Bucket(self._options.work)
-        stack.enter_context(bucket)
-        self._proxy = stack.enter_context(Proxy(bucket.port))
-        s3 = options_for(self._proxy.endpoint)
+    def _serve(self, stack: ExitStack) -> Proxy | None:
+        """Put the stores on the workload's server. The proxy in front of it counts requests, which TLS would hide."""
+        work = self._options.work
+        if self._workload.server == "nginx":
+            nginx = stack.enter_context(Nginx(work, tls=self._workload.tls))
+            for entry in self._entries:
+                url = f"{nginx.url}/{entry.store.folder.relative_to(work)}"
+                entry.job = replace(entry.job, store=url, s3=nginx.options)
+            return None if self._workload.tls else stack.enter_context(Proxy(nginx.port))
+        bucket = stack.enter_context(Bucket(work))
+        proxy = stack.enter_context(Proxy(bucket.port))
+        s3 = options_for(proxy.endpoint)
         for entry in self._entries:
             # Longer, since connections take time to open and loaders read further ahead.
             entry.job = replace(entry.job, store=bucket.url_of(entry.store), s3=s3, seconds=2 * entry.job.seconds)
             entry.store = replace(entry.store, folder=bucket.folder_of(entry.store))
+        return proxy
 
     def _is_due(self, entry: _Entry) -> bool:
         slow = (entry.row.median("rate") or SLOW_RATE) < SLOW_RATE
@@ -103,7 +118,7 @@ class Contest:
             for entry in entries:
                 entry.store.warm()
                 with self._noting_failure(entry.row):
-                    child = stack.enter_context(Child(entry.python, "measure", replace(entry.job, seed=number)))
+                    child = stack.enter_context(Child("measure", replace(entry.job, seed=number)))
                     run = child.reply()
                     child.pause()
                     running.append((entry, child, run))
@@ -124,19 +139,12 @@ class Contest:
         row.runs.append(run)
         print(f"{self._workload.name}, {row.name}: {run['rate']:,.0f} crops a second", file=sys.stderr)
 
-    def _measure_remote(self, entry: _Entry, number: int, proxy: Proxy) -> None:
-        proxy.reset()
-        proxy.delay(entry.contender.latency)
-        self._measure([entry], number, turn=600)
-        if number == 0 and entry.row.runs:
-            with self._noting_failure(entry.row):
-                self._count_traffic(entry, proxy, entry.row.runs[0]["rate"])
-
-    def _count_traffic(self, entry: _Entry, proxy: Proxy, rate: float) -> None:
+    def _count_traffic(self, entry: _Entry, proxy: Proxy) -> None:
         """In a pass of its own, since a timed run is stopped with its read-ahead unused."""
-        epochs = math.ceil(max(rate * self._options.seconds, self._workload.batch_size) / len(self._sources))
+        wanted = min(max(entry.row.runs[0]["rate"] * self._options.seconds, self._workload.batch_size), COUNTED_CROPS)
+        whole_epochs = math.ceil(wanted / len(self._sources)) * len(self._sources)
         proxy.reset()
-        crops = run_task(entry.python, "count", replace(entry.job, crops=epochs * len(self._sources)))["crops"]
+        crops = run_task("count", replace(entry.job, s3=options_for(proxy.endpoint), crops=whole_epochs))["crops"]
         traffic = proxy.traffic()
         entry.row.gets_per_crop, entry.row.bytes_per_crop = traffic.requests["GET"] / crops, traffic.bytes / crops
 
@@ -145,6 +153,7 @@ class Contest:
         try:
             yield
         except ContenderError as error:
-            print(f"{self._workload.name}, {row.name} failed:\n{error}", file=sys.stderr)
-            row.absent = "failed"
+            missing = re.search(r"ModuleNotFoundError: No module named '((?!tilestream|benchmarks).+)'\s*$", str(error))
+            row.absent = f"needs {missing[1]}" if missing else "failed"
+            print(f"{self._workload.name}, {row.name} {row.absent}", "" if missing else error, file=sys.stderr)
             row.runs.clear()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from .job import Job
@@ -23,7 +24,10 @@ def file_reader(job: Job) -> Callable[[list[str]], Iterator[bytes]]:
     @cache  # called in the worker: neither survives a fork
     def connect() -> tuple[Any, ThreadPoolExecutor]:
         keys = {"access_key_id": s3["key"], "secret_access_key": s3["secret"]}
-        store = S3Store.from_url(job.store, endpoint=s3["endpoint_url"], client_options={"allow_http": True}, **keys)
+        client = {"allow_http": True}
+        if certificate := s3.get("client_kwargs", {}).get("verify"):
+            client = {"root_certificate": Path(certificate).read_bytes()}
+        store = S3Store.from_url(job.store, endpoint=s3["endpoint_url"], client_options=client, **keys)
         return store, ThreadPoolExecutor(job.settings["requests"])
 
     def fetch(names: list[str]) -> Iterator[bytes]:

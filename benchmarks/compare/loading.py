@@ -16,9 +16,9 @@ from .workloads import CROP
 Place = tuple[int, int, int, int, int]
 """The source's index, then top, left, height and width."""
 Sample = tuple[np.ndarray, Place]
-"""Pixels are (H, W, 3), with any strides."""
+"""Pixels are (H, W, C), with any strides."""
 Batch = tuple[torch.Tensor, Any]
-"""Contiguous uint8 (B, 3, H, W), and the places as (B, 5)."""
+"""Contiguous (B, C, H, W) of the sources' dtype, and the places as (B, 5)."""
 Reader = Callable[[list[Place]], Iterable[np.ndarray]]
 
 
@@ -30,12 +30,12 @@ def random_places(job: Job, indices: Sequence[int], rng: np.random.Generator) ->
 
 def collate(samples: Sequence[Sample]) -> Batch:
     """As torch's own, it fills shared memory directly; but NumPy is quicker at putting the channels first."""
-    shape = (len(samples), 3, *samples[0][0].shape[:2])
+    first = samples[0][0].transpose(2, 0, 1)
     if get_worker_info():
-        images = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(int(np.prod(shape))))
-        images = images.view(shape)
+        memory = torch.UntypedStorage._new_shared(len(samples) * first.nbytes)
+        images = torch.empty(0, dtype=getattr(torch, first.dtype.name)).set_(memory).view(-1, *first.shape)
     else:
-        images = torch.from_numpy(np.empty(shape, np.uint8))
+        images = torch.from_numpy(np.empty((len(samples), *first.shape), first.dtype))
     np.stack([pixels.transpose(2, 0, 1) for pixels, _ in samples], out=images.numpy())
     return images, np.array([place for _, place in samples])
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from .results import Table
 
-_COLOURS = {"tilestream": "#1f6fb2", "baseline": "#8fbbe0", "tilestream-0ms": "#8fbbe0", "floor": "#e2e2e2"}
+_COLOURS = {"tilestream": "#1f6fb2", "floor": "#e2e2e2"}
 
 
 def plot(tables: list[Table], path: Path) -> None:
@@ -18,7 +18,7 @@ def plot(tables: list[Table], path: Path) -> None:
     all_axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (table, rows) in zip(all_axes, panels, strict=True):
         rates = [row.median("rate") or 0 for row in rows]
-        colours = [_COLOURS.get(row.name, "#9a9a9a") for row in rows]
+        colours = [_COLOURS.get(row.name, "#8fbbe0" if "tilestream" in row.label else "#9a9a9a") for row in rows]
         bars = axes.barh([row.label for row in rows], rates, color=colours)
         lossy = [table.workload.sampling == "crop" and any(row.values("max_error")) for row in rows]
         labels = [f"{rate:,.0f}{' (lossy)' * loses}" for rate, loses in zip(rates, lossy, strict=True)]

@@ -5,6 +5,7 @@ import pickle
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -28,7 +29,7 @@ class ContenderError(RuntimeError):
 class Child(ExitStack):
     """It gets an empty home and temporary folder, so that no cache outlives it."""
 
-    def __init__(self, python: str, task: str, job: Job) -> None:
+    def __init__(self, task: str, job: Job) -> None:
         super().__init__()
         scratch = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 - closed with the stack
@@ -39,9 +40,9 @@ class Child(ExitStack):
         self.callback(self._pipe.close)
         with theirs:
             self._process = subprocess.Popen(
-                [python, "-m", f"{__package__}.child", str(theirs.fileno())],
+                [sys.executable, "-m", f"{__package__}.child", str(theirs.fileno())],
                 cwd=ROOT,
-                env={**os.environ, "HOME": scratch, "TMPDIR": scratch},
+                env={**os.environ, "HOME": scratch, "TMPDIR": scratch, **job.environment},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -98,6 +99,6 @@ class Child(ExitStack):
             os.killpg(self._process.pid, number)
 
 
-def run_task(python: str, task: str, job: Job) -> dict[str, Any]:
-    with Child(python, task, job) as child:
+def run_task(task: str, job: Job) -> dict[str, Any]:
+    with Child(task, job) as child:
         return child.reply()

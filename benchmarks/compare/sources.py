@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 _CLASSES = 4
 _SMALL_BYTES = 110_000  # ImageNet's mean
+_CHUNK = 512  # the largest side of a contender's chunks
 
 
 @dataclass(frozen=True)
@@ -36,18 +38,20 @@ class Sources:
             return file.read()
 
     def pixels(self, index: int) -> np.ndarray:
+        if self.names[index].endswith(".tif"):
+            return tifffile.memmap(self.path(index), mode="r")
         with Image.open(self.path(index)) as image:
             return np.asarray(image)
 
 
-def load_sources(name: str, photos: Path, work: Path, least: int = 0) -> Sources:
-    """The folder of that name, made on first use, with at least `least` images."""
+def load_sources(name: str, originals: Path, work: Path, least: int = 0) -> Sources:
+    """The folder of that name, made on first use from the photos or bands, with at least `least` images."""
     folder, listing = work / "sources" / name, work / "sources" / f"{name}.json"
     if not listing.exists():
         print(f"making the {name} images", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         make, copies, suffix = _RECIPES[name]
-        files = list(make(photos))
+        files = list(make(originals))
         listing.write_text(json.dumps(_write(folder, files, max(copies, math.ceil(least / len(files))), suffix)))
     sources = Sources(folder, **json.loads(listing.read_text()))
     if len(sources) < least:
@@ -65,8 +69,15 @@ def _write(folder: Path, files: list[bytes], copies: int, suffix: str) -> dict[s
             (folder / name).write_bytes(files[i])
         else:
             os.link(folder / names[i % len(files)], folder / name)
-    shapes = [Image.open(io.BytesIO(data)).size[::-1] for data in files]
+    shapes = [_shape(folder / name) for name in names[: len(files)]]
     return {"names": names, "shapes": shapes * copies, "nbytes": sum(map(len, files)) * copies}
+
+
+def _shape(path: Path) -> tuple[int, int]:
+    if path.suffix == ".tif":
+        return tifffile.memmap(path, mode="r").shape[:2]
+    with Image.open(path) as image:
+        return image.height, image.width
 
 
 def _jpegs(folder: Path) -> list[Path]:
@@ -116,10 +127,35 @@ def _tiny(photos: Path) -> Iterator[bytes]:
     return (_encoded(patch, "PNG") for patch in _patches(photos, 50_000, 16, (32, 32)))
 
 
+def _raw_tiff(pixels: np.ndarray) -> bytes:
+    """Not compressed, so that a store's size is relative to the pixels'."""
+    photometric = "rgb" if pixels.shape[2] == 3 else "minisblack"
+    tifffile.imwrite(buffer := io.BytesIO(), pixels, photometric=photometric, planarconfig="contig")
+    return buffer.getvalue()
+
+
+def _rgb8(photos: Path) -> Iterator[bytes]:
+    return (_raw_tiff(np.asarray(Image.open(path))) for path in _jpegs(photos / "aerial"))
+
+
+def _bands16(folder: Path) -> Iterator[bytes]:
+    """Each band repeats at its own resolution, and is larger than a chunk. If they are few, some serve transposed."""
+    bands = map(tifffile.imread, sorted(folder.rglob("*.tif")))
+    bands = [band for band in bands if band.dtype == np.uint16 and band.ndim == 2 and min(band.shape) > _CHUNK]
+    if len(bands) < 2:
+        raise SystemExit(f"--bands needs two or more 16-bit, one-band *.tif of over {_CHUNK} a side; {folder} has not")
+    bands = [*bands, *(band.T for band in bands)][:4]
+    for top, left in np.random.default_rng(0).integers(10_000, size=(8, 2)):
+        rows, columns = top + np.arange(3000), left + np.arange(4000)
+        yield _raw_tiff(np.dstack([band.take(rows, 0, mode="wrap").take(columns, 1, mode="wrap") for band in bands]))
+
+
 # Enough large images that the crops which a loader has in flight seldom touch, and so seldom share a request.
 _RECIPES = {
     "large": (_large, 16, "jpg"),
     "mixed": (_mixed, 11, "jpg"),
     "small": (_small, 8, "jpg"),
     "tiny": (_tiny, 1, "png"),
+    "rgb8": (_rgb8, 2, "tif"),
+    "bands16": (_bands16, 1, "tif"),
 }

@@ -37,13 +37,16 @@ def _files(folder: Path) -> Iterator[Path]:
     return (path for path in folder.rglob("*") if path.is_file())
 
 
-def discard_stores(work: Path, sources: str, module: str) -> None:
-    shutil.rmtree(work / "stores" / sources / module, ignore_errors=True)
+def discard_stores(work: Path, sources: str, module: str, baseline: bool) -> None:
+    """Without its receipt, a store is built again when it is next used."""
+    for receipt in (work / "stores" / sources / module).glob("*.json"):
+        if receipt.stem.endswith("-baseline") == baseline:
+            receipt.unlink()
 
 
-def load_store(python: str, job: Job, work: Path) -> Store:
+def load_store(job: Job, work: Path) -> Store:
     """The store for a job's sources and settings, built on first use."""
-    if job.module == "files":
+    if job.module in ("files", "dali"):
         return Store(job.sources.folder, job.sources.nbytes)
     name = "-".join(f"{key}_{job.settings[key]}" for key in STORE_SETTINGS if key in job.settings) or "default"
     name += "-baseline" * bool(job.checkout)  # an earlier release may not read this one's format
@@ -53,7 +56,7 @@ def load_store(python: str, job: Job, work: Path) -> Store:
         print(f"building {folder}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        result = run_task(python, "prepare", replace(job, store=str(folder)))
+        result = run_task("prepare", replace(job, store=str(folder)))
         nbytes = sum(path.stat().st_size for path in _files(folder))
         receipt.write_text(json.dumps({**result, "nbytes": nbytes, "build": uuid.uuid4().hex}))
     return Store(folder, **json.loads(receipt.read_text()))

@@ -11,7 +11,7 @@ from ..loading import Batch, Place, Reader, on_all_cores, random_crops
 
 _CODECS = {
     "zstd": {"name": "zstd", "configuration": {"level": 1}},
-    "lz4": {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle"}},
+    "lz4": {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "shuffle"}},
 }
 
 
@@ -29,12 +29,13 @@ def _spec(job: Job) -> dict[str, Any]:
 
 
 def prepare(job: Job) -> None:
-    tile = job.settings["tile"]
-    shard = [1, *(-(-int(side) // tile) * tile for side in np.max(job.sources.shapes, axis=0)), 3]
-    sharding = {"chunk_shape": [1, tile, tile, 3], "codecs": [{"name": "bytes"}, _CODECS[job.settings["codec"]]]}
+    tile, first = job.settings["tile"], job.sources.pixels(0)
+    shard = [1, *(-(-int(side) // tile) * tile for side in np.max(job.sources.shapes, axis=0)), first.shape[2]]
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, _CODECS[job.settings["codec"]]]
+    sharding = {"chunk_shape": [1, tile, tile, shard[3]], "codecs": codecs}
     metadata = {
         "shape": [len(job.sources), *shard[1:]],
-        "data_type": "uint8",
+        "data_type": first.dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard}},
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
     }
