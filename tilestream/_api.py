@@ -371,9 +371,9 @@ def ingest(
         classes: Class names in the order of their ids, or a dict to ids from names, mask colours (r, g, b) or mask
             values. A dict from fields to those gives each field its own.
         channels: The channel count of pictures. By default colour if any has it, and alpha if all have it.
-        codec: "exact" keeps JPEGs as JPEG tiles and the rest as zstd; "zstd" is exact in any Zarr library; "jpeg" or
-            "jpeg:90" is lossy, except for masks.
-        tile: The side of a tile, a multiple of 16. By default 128 or 256 for JPEG, and 128 for zstd.
+        codec: "exact" keeps JPEGs as JPEG tiles, and stores the rest as "blosc" or, if small, as "zstd". Those two are
+            exact in any Zarr library. "jpeg" or "jpeg:90" is lossy, except for masks.
+        tile: The side of a tile, a multiple of 16. By default 128 or 256 for JPEG, and else 64 or 128.
         overviews: Whether to store reduced copies, which make resized crops of large images fast.
         executor: A `concurrent.futures.Executor` or a Dask client. By default threads on this machine's cores.
         storage_options: As for s3fs, for `dest` and for a remote source.

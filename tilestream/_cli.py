@@ -188,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--classes", type=_names, metavar="A,B,...", help="class names in the order of their ids")
     add("--colour", "--color", type=_colour, action="append", metavar="R,G,B=ID", help="the id of a colour in masks")
     add("--channels", type=int, help="the channel count of pictures")
-    add("--codec", default="exact", help="exact (the default), zstd, jpeg or jpeg:QUALITY")
+    add("--codec", default="exact", help="exact (the default), blosc, zstd, jpeg or jpeg:QUALITY")
     add("--tile", type=int, help="the side of a tile, a multiple of 16")
     add("--no-overviews", action="store_true", help="store no reduced copies")
     add("--field", type=_field, action="append", metavar="NAME=FOLDER", help="files that match the images by stem")

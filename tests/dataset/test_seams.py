@@ -111,4 +111,6 @@ def test_a_tile_that_the_codec_refuses_names_its_file(mixed, tmp_path):
 def test_reading_names_no_codec_and_no_container():
     sources = {path.name: path.read_text() for path in Path(ts.__file__).with_name("_read").glob("*.py")}
     assert sources
-    assert not [name for name, text in sources.items() if re.search("jpeg|zstd|shard|checksum", text, re.IGNORECASE)]
+    assert not [
+        name for name, text in sources.items() if re.search("jpeg|zstd|blosc|shard|checksum", text, re.IGNORECASE)
+    ]

@@ -97,9 +97,9 @@ def test_a_shard_holds_whole_images_or_a_piece_of_one():
     rng = np.random.default_rng(0)
     for _ in range(2000):
         side, tile = int(2 ** rng.uniform(0, 19.9)), [None, 16 * int(rng.integers(1, 65))][rng.integers(2)]
-        codec, channels = [("jpeg", 3), ("zstd", int(2 ** rng.uniform(0, 8)))][rng.integers(2)]
-        own = size_class(1, side)
-        part = design_part("a/b", Content(codec, "uint8", channels), own, choose_tiling(codec, own, tile, True), 64)
+        codec, channels = [("jpeg", 3), (rng.choice(["zstd", "blosc"]), int(2 ** rng.uniform(0, 8)))][rng.integers(2)]
+        own, content = size_class(1, side), Content(codec, "uint8", channels)
+        part = design_part("a/b", content, own, choose_tiling(content, own, tile, True), 64)
         assert all(level.shard_rows == 1 or -(-side // level.reduction) <= level.shard_side for level in part.levels)
 
 

@@ -117,7 +117,7 @@ def test_a_tile_that_ends_early_is_an_error_and_leaves_nothing(tmp_path, small_b
     assert folder_size(tmp_path / "both") < 1.1 * folder_size(tmp_path / "alone")
 
 
-def test_a_late_tile_that_cannot_be_recut_makes_the_image_zstd(tmp_path, small_blocks, monkeypatch, capsys):
+def test_a_late_tile_that_cannot_be_recut_makes_the_image_lossless(tmp_path, small_blocks, monkeypatch, capsys):
     def picky(data, original=parse.parse):
         if b"odd one" in data:
             raise parse.Unsupported
@@ -130,11 +130,14 @@ def test_a_late_tile_that_cannot_be_recut_makes_the_image_zstd(tmp_path, small_b
     assert not list((tmp_path / "store").glob("*/*jpeg*/c.*"))
 
 
-@pytest.mark.parametrize(("options", "remark"), [({"tile": 128}, "since tile=128"), ({"codec": "zstd"}, "zstd tiles")])
-def test_options_that_need_pixels_are_followed(options, remark, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("options", "codec", "remark"),
+    [({"tile": 128}, "blosc", "since tile=128"), ({"codec": "zstd"}, "zstd", "zstd tiles")],
+)
+def test_options_that_need_pixels_are_followed(options, codec, remark, tmp_path, capsys):
     path = jpeg_tiff(tmp_path / "a.tif", PIXELS)
     ds = ts.ingest(path, tmp_path / "store", **options)
-    assert (parts(ds)[0].codec, parts(ds)[0].tile) == ("zstd", 128) and remark in capsys.readouterr().out
+    assert (parts(ds)[0].codec, parts(ds)[0].tile) == (codec, 128) and remark in capsys.readouterr().out
     assert np.array_equal(ds.images[0], tifffile.imread(path))
 
 

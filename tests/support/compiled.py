@@ -9,7 +9,7 @@ from pathlib import Path
 from tilestream._kernels import SOURCES, loading, objects, targets
 
 BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
-FUZZED = ["sockets", "cutter", "jpeg"]
+FUZZED = ["blosc", "sockets", "cutter", "jpeg"]
 
 
 def checked_kernel(name, build):

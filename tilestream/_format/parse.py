@@ -106,7 +106,7 @@ def part(content: dict[str, Any]) -> Part:
     size = number("side", height, 0, MAX_SIDE), number("side", width, 0, MAX_SIDE)
     parsed = Part(
         _path(content["path"]),
-        _choice("codec", content["codec"], tuple(zarr_metadata.CODECS)),
+        _choice("codec", content["codec"], zarr_metadata.TILE_CODECS),
         _choice("dtype", content["dtype"], DTYPES),
         number("channel count", content["channels"], 1, MAX_CHANNELS),
         number("tile size", content["tile"], MIN_TILE, MAX_TILE),

@@ -13,12 +13,13 @@ from tilestream._format.chunks import CHECKSUM_SIZE
 MIN_TILE, MAX_TILE = 16, 1024
 
 _INDEX_ENTRIES = 4096  # 64 KB of index: about the bytes of one crop
-_RAW_SHARD_BYTES = 128 << 20  # of zstd tiles before compression; a JPEG's bytes are bounded by the job that writes it
+_RAW_SHARD_BYTES = 128 << 20  # of lossless tiles, decoded; a JPEG's bytes are bounded by the job that writes it
 _JPEG_SHARD_SIDE = 8192
 FINEST_REDUCTION = 4
 _SMALLEST_OVERVIEW = 256
-TALL_BAND, _SHORT_BAND = 768, 512  # pixels; a crop takes 1 + height / band requests, each about a band high
-_FINE_JPEG_TILE, _FINE_JPEG_SIDE = 128, 1024
+TALL_BAND, _FINE_JPEG_BAND, _BLOSC_BAND = 768, 512, 256
+"""In pixels. A crop takes 1 + height / band requests, and about band + height rows."""
+_JPEG_TILE, _FINE_JPEG_TILE, _FINE_JPEG_SIDE = 256, 128, 1024
 _FINE_JPEG_BYTES = 0.2  # a pixel, from which the finer tiles' headers add under a tenth
 
 
@@ -36,6 +37,10 @@ class Content(NamedTuple):
     lossless_overviews: bool = False
     """For JPEG tiles."""
 
+    @property
+    def pixel_bytes(self) -> int:
+        return self.channels * np.dtype(self.dtype).itemsize
+
 
 _VALID = Content("zstd", "uint8", 1, nodata="0")
 
@@ -44,7 +49,7 @@ _VALID = Content("zstd", "uint8", 1, nodata="0")
 class Part:
     path: str
     codec: str
-    """"jpeg" or "zstd"."""
+    """"blosc", "jpeg" or "zstd"."""
     dtype: str
     channels: int
     tile: int
@@ -121,7 +126,7 @@ class Part:
                 (*level.shape, level.channels),
                 (level.shard_rows, level.shard_side, level.shard_side, level.channels),
                 level.dtype,
-                zarr_metadata.sharded((1, level.tile, level.tile, level.channels), level.codec),
+                zarr_metadata.sharded((1, level.tile, level.tile, level.channels), level.codec, level.dtype),
                 {"field": field, "reduction": level.reduction},
             )
             yield f"{level.path}/{zarr_metadata.NAME}", document
@@ -133,15 +138,20 @@ def size_class(height: int, width: int) -> int:
     return 96 if 64 < side <= 96 else 1 << (side - 1).bit_length()
 
 
-def default_tile(codec: str) -> int:
-    """JPEG tiles are decoded only in part, so they can be large enough to make their headers negligible."""
-    return 256 if codec == "jpeg" else 128
+def _default_tile(content: Content) -> int:
+    """JPEG tiles are decoded only in part, so they can be large enough to make their headers negligible.
+
+    Blosc tiles cost little each, so they are small unless that leaves LZ4 only a few KB to find repeats in.
+    """
+    if content.codec == "jpeg":
+        return _JPEG_TILE
+    return 64 if content.codec == "blosc" and content.pixel_bytes > 1 else 128
 
 
 def photo_tile(height: int, width: int, coded_bytes: int) -> int:
     """For a JPEG that is cut. A large, detailed one gets smaller tiles, so that a crop fetches fewer spare bytes."""
     fine = max(height, width) > _FINE_JPEG_SIDE and coded_bytes >= _FINE_JPEG_BYTES * height * width
-    return _FINE_JPEG_TILE if fine else default_tile("jpeg")
+    return _FINE_JPEG_TILE if fine else _JPEG_TILE
 
 
 Tiling = tuple[tuple[int, int], ...]
@@ -149,14 +159,14 @@ Tiling = tuple[tuple[int, int], ...]
 
 
 @lru_cache(maxsize=256)
-def choose_tiling(codec: str, side: int, tile: int | None, overviews: bool) -> Tiling:
-    side = _extent(codec, side)
+def choose_tiling(content: Content, side: int, tile: int | None, overviews: bool) -> Tiling:
+    side = _extent(content.codec, side)
     reductions = [1 << n for n in range(2, 20) if overviews and side >> n >= _SMALLEST_OVERVIEW]
-    return tuple((reduction, tile or min(default_tile(codec), side // reduction)) for reduction in (1, *reductions))
+    return tuple((reduction, tile or min(_default_tile(content), side // reduction)) for reduction in (1, *reductions))
 
 
 def _extent(codec: str, side: int) -> int:
-    return max(side, default_tile(codec)) if codec == "jpeg" else side
+    return max(side, _JPEG_TILE) if codec == "jpeg" else side
 
 
 @lru_cache(maxsize=256)
@@ -180,18 +190,19 @@ def design_part(prefix: str, content: Content, side: int, tiling: Tiling, rows: 
 
 def _level(content: Content, side: int, reduction: int, edge: int, rows: int) -> Part:
     codec, dtype, channels, independent, nodata, alpha, *_ = content
-    extent, pixel_size = -(-side // reduction), channels * np.dtype(dtype).itemsize
+    extent, pixel_size = -(-side // reduction), content.pixel_bytes
     tiles = min(-(-extent // edge), int(_INDEX_ENTRIES**0.5))
     if codec == "jpeg":
         tiles = min(tiles, _JPEG_SHARD_SIDE // edge)
-    while codec == "zstd" and tiles > 1 and (tiles * edge) ** 2 * pixel_size > _RAW_SHARD_BYTES:
+    while codec != "jpeg" and tiles > 1 and (tiles * edge) ** 2 * pixel_size > _RAW_SHARD_BYTES:
         tiles = -(-tiles // 2)
     most = _INDEX_ENTRIES // tiles**2 if tiles * edge >= extent else 1
-    if codec == "zstd":
+    if codec != "jpeg":
         most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
     shard = min(rows, 1 << max(most.bit_length() - 1, 0)), tiles
     plain = Part("", codec, dtype, channels, edge, *shard, reduction)
-    band_height = _SHORT_BAND if codec == "jpeg" and edge <= _FINE_JPEG_TILE else TALL_BAND
+    fine_jpeg = codec == "jpeg" and edge <= _FINE_JPEG_TILE
+    band_height = _BLOSC_BAND if codec == "blosc" else _FINE_JPEG_BAND if fine_jpeg else TALL_BAND
     return replace(plain, independent=independent, nodata=nodata, alpha=alpha, band_height=band_height)
 
 

@@ -48,7 +48,7 @@ class TableArray:
         return f"{self.path}/c.{number}" + ".0" * (len(self.shape) - 1)
 
     def document(self, attributes: dict[str, Any]) -> tuple[str, bytes]:
-        codecs = zarr_metadata.CODECS["zstd"]
+        codecs = zarr_metadata.ZSTD_CODECS
         content = zarr_metadata.array(self.shape, self.chunk_shape, self.dtype, codecs, attributes)
         return f"{self.path}/{zarr_metadata.NAME}", content
 

@@ -5,18 +5,41 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tilestream._format.chunks import ZSTD_LEVEL
 
 NAME = "zarr.json"
+TILE_CODECS = ("blosc", "jpeg", "zstd")
 JPEG_CODEC = "tilestream.jpeg"
+BLOSC_COMPRESSOR, BLOSC_LEVEL = "lz4hc", 4
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
-CODECS: dict[str, list[dict[str, Any]]] = {
-    "zstd": [_BYTES, {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": False}}, _CRC32C],
-    "jpeg": [{"name": JPEG_CODEC}, _CRC32C],
-}
+_TO_PLANES = {"name": "transpose", "configuration": {"order": [0, 3, 1, 2]}}
+ZSTD_CODECS: list[dict[str, Any]] = [
+    _BYTES,
+    {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": False}},
+    _CRC32C,
+]
+
+
+def is_planar(dtype: DTypeLike, channels: int) -> bool:
+    """Whether a Blosc tile holds channel after channel. 8-bit colour does not, since there whole pixels repeat."""
+    return channels > (4 if np.dtype(dtype).itemsize == 1 else 1)
+
+
+def blosc_item_size(dtype: DTypeLike) -> int:
+    """The bytes of the items that are shuffled."""
+    return min(np.dtype(dtype).itemsize, 8)
+
+
+def _tile_codecs(codec: str, dtype: str, channels: int) -> list[dict[str, Any]]:
+    if codec != "blosc":
+        return ZSTD_CODECS if codec == "zstd" else [{"name": JPEG_CODEC}, _CRC32C]
+    shuffle = {"shuffle": "shuffle", "typesize": blosc_item_size(dtype), "blocksize": 0}
+    blosc = {"name": "blosc", "configuration": {"cname": BLOSC_COMPRESSOR, "clevel": BLOSC_LEVEL, **shuffle}}
+    return [_TO_PLANES] * is_planar(dtype, channels) + [_BYTES, blosc, _CRC32C]
 
 
 def group(attributes: dict[str, Any]) -> bytes:
@@ -28,10 +51,10 @@ def folder(path: str) -> tuple[str, bytes]:
     return f"{path}/{NAME}", group({})
 
 
-def sharded(chunk: Sequence[int], codec: str) -> list[dict[str, Any]]:
+def sharded(chunk: Sequence[int], codec: str, dtype: str) -> list[dict[str, Any]]:
     configuration = {
         "chunk_shape": list(chunk),
-        "codecs": CODECS[codec],
+        "codecs": _tile_codecs(codec, dtype, chunk[-1]),
         "index_codecs": [_BYTES, _CRC32C],
         "index_location": "start",
     }

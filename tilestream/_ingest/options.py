@@ -25,7 +25,7 @@ class Naming(NamedTuple):
 @dataclass(frozen=True)
 class Options:
     codec: str
-    """"exact", "zstd" or "jpeg"."""
+    """"exact", "blosc", "zstd" or "jpeg"."""
     quality: int
     tile: int | None
     overviews: bool
@@ -52,9 +52,10 @@ class Options:
 
     @classmethod
     def check(cls, codec: Any, tile: Any, overviews: Any, channels: Any, classes: Any) -> "Options":
-        match = re.fullmatch(r"exact|zstd|jpeg(?::(100|[1-9]\d?))?", str(codec))
+        match = re.fullmatch(r"exact|blosc|zstd|jpeg(?::(100|[1-9]\d?))?", str(codec))
         if not match:
-            raise ValueError(f"codec must be 'exact', 'zstd', 'jpeg' or 'jpeg:<quality from 1 to 100>', not {codec!r}")
+            choices = "'exact', 'blosc', 'zstd', 'jpeg' or 'jpeg:<quality from 1 to 100>'"
+            raise ValueError(f"codec must be {choices}, not {codec!r}")
         if tile is not None:
             tile = whole_number("tile", tile)
             if tile % MIN_TILE or not MIN_TILE <= tile <= MAX_TILE:

@@ -13,7 +13,7 @@ def growth(new: Snapshot, source_bytes: int) -> list[str]:
     """A remark, if pictures that had to be decoded take far more room than their files."""
     stored = sum(images.stored_bytes for images in new.images.values())
     pictures = [images for name, images in new.images.items() if new.fields[name].role is not Role.MASK]
-    decoded = [part for images in pictures for part in images.used_parts if part.codec == "zstd"]
+    decoded = [part for images in pictures for part in images.used_parts if part.codec != "jpeg"]
     if not decoded or stored < max(_GROWTH * source_bytes, _NEGLIGIBLE_BYTES):
         return []
     grew = f"The images grew {stored / max(source_bytes, 1):.1f} times, since only JPEG keeps its own compression."

@@ -5,6 +5,7 @@ kernel is there. Ingest waits for the cutter.
 """
 
 SOURCES = {
+    "blosc": "tilestream._codecs.blosc.kernel.windows",
     "cutter": "tilestream._codecs.jpeg.cutter.entries",
     "jpeg": "tilestream._codecs.jpeg.kernel.windows",
     "sockets": "tilestream._storage.s3.kernel",

@@ -144,7 +144,7 @@ class _Writer:
         """Returns its foreground too, if that is known."""
         task, side, finder = self._task, size_class(*image.shape[:2]), ForegroundFinder(picture, image)
         shards = self._shards[task.targets[number].name]
-        tiling = choose_tiling(image.content.codec, side, task.options.tile, task.options.overviews)
+        tiling = choose_tiling(image.content, side, task.options.tile, task.options.overviews)
         if image.tile:
             tiling = ((1, image.tile), *tiling[1:])
         part = design_part(f"{task.folder}/field{number}", image.content, side, tiling, task.job.rows)

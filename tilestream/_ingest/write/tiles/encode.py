@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import simplejpeg
 
+from tilestream._codecs.blosc.codec import encode_blosc
 from tilestream._codecs.jpeg.splice import one_window
 from tilestream._codecs.zstd import encode_zstd
 from tilestream._common import MB, ceil_div
@@ -27,6 +28,7 @@ _OVERVIEW_QUALITY = 90  # of a photo
 _OVERVIEW_SHARE = 0.28  # of the bytes of independent tiles, so that a slide stays about as large as its file
 _BLOCK_PIXELS, _BLOCK_BYTES = 1 << 21, 12 * MB
 _WHOLE_SHARE = 240  # a whole number for each pixel under one of the first overview
+_LOSSLESS = {"blosc": encode_blosc, "zstd": encode_zstd}
 
 Window = tuple[slice, slice]
 
@@ -119,10 +121,10 @@ def _level_blocks(
             pixels = None if gapless else _decoded(pieces, level, window, 1)
         else:
             pixels = source[window]
-            jpeg = level.codec == "jpeg"
-            pieces = (
-                lossy.independent_tiles(pixels, image.quality, level.tile) if jpeg else encode_zstd(pixels, level.tile)
-            )
+            if level.codec == "jpeg":
+                pieces = lossy.independent_tiles(pixels, image.quality, level.tile)
+            else:
+                pieces = _LOSSLESS[level.codec](pixels, level.tile)
         if first and pixels is not None:
             first.fill(window, reduce(pixels, FINEST_REDUCTION, image.mask, validity), validity.shares(pixels))
         elif first:

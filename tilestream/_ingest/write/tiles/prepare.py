@@ -18,10 +18,11 @@ from tilestream._schema.info import NO_INFO
 from tilestream._schema.validity import Validity, has_alpha
 from tilestream.errors import SourceError
 
-_NEGLIGIBLE_PIXELS = 64 * 64  # the room that so few take as zstd is not worth a note
+_NEGLIGIBLE_PIXELS = 64 * 64  # the room that so few take decoded is not worth a note
 _WHOLE_PIXELS, _WHOLE_SIDE = 1 << 26, 65_000  # of a photo that `codec="jpeg"` makes one JPEG of
+_SMALL_BYTES = 128 << 10
 _VALID = np.uint8(255)
-NOT_RECUT = "JPEG of a kind that cannot be re-cut, stored as zstd"
+NOT_RECUT = "JPEG of a kind that cannot be re-cut, stored decoded"
 
 
 @dataclass
@@ -88,13 +89,14 @@ def _with_codec(picture: Picture, options: Options, mask: bool) -> Prepared:
     if picture.jpeg is not None and options.codec == "exact" and height * width > _NEGLIGIBLE_PIXELS:
         picture.notes.append(NOT_RECUT)
     if tiles and options.codec == "exact":
-        picture.notes.append(f"JPEG tiles of {tiles.side} stored as zstd, since tile={tile}; leave it out to keep them")
+        picture.notes.append(f"JPEG tiles of {tiles.side} stored decoded, since tile={tile}; leave it out to keep them")
     dtype = _dtype_name(raster.dtype)
     if dtype not in DTYPES:
         raise SourceError(f"{picture.name} has pixels of type {dtype}, which Zarr cannot store")
     missing = _nodata(picture, dtype)
     if options.codec != "jpeg" or mask:
-        return Prepared(raster.shape, Content("zstd", dtype, channels, False, missing), raster, mask)
+        codec = _lossless_codec(options.codec, height * width * channels * raster.dtype.itemsize)
+        return Prepared(raster.shape, Content(codec, dtype, channels, False, missing), raster, mask)
     if dtype != "uint8" or channels not in (1, 3):
         raise SourceError(
             f"codec='jpeg' takes 8-bit grey or RGB images, but {picture.name} is {height}x{width}x{channels} {dtype}; "
@@ -105,6 +107,13 @@ def _with_codec(picture: Picture, options: Options, mask: bool) -> Prepared:
         side, pieces = lossy.photo_tiles(raster[:height, :width], options.quality, tile)
         return Prepared(raster.shape, Content("jpeg", dtype, channels), pieces, tile=side)
     return Prepared(raster.shape, Content("jpeg", dtype, channels, True, missing), raster, quality=options.quality)
+
+
+def _lossless_codec(asked: str, decoded_bytes: int) -> str:
+    """Small images keep zstd: they are read whole and many to a request, so their bytes matter more."""
+    if asked in ("blosc", "zstd"):
+        return asked
+    return "blosc" if decoded_bytes > _SMALL_BYTES else "zstd"
 
 
 def _nodata(picture: Picture, dtype: str) -> str | None:
