@@ -47,7 +47,7 @@ class FlatIndex:
 
 @dataclass(frozen=True)
 class RawCodec:
-    margin, max_shrink, pads_rgb = 0, 1, False
+    margin, max_shrink = 0, 1
 
     def decode_into(self, windows, tiles, out):
         pieces = iter(tiles)

@@ -53,7 +53,9 @@ def decode(kernel, pixels, tile, box, tiles, turn, layout):
     else:
         memory = np.full((size[0] + 2, size[1] + 2, channels + 2 * (layout == "spaced")), GUARD, np.uint8)
     out = orientation.stored(memory[1:-1, 1:-1, :channels], turn)
-    window = np.array([(box, pixels.shape[:2], tile, 0, out.ctypes.data, out.strides, channels, 0)], WINDOW)
+    window = np.array(
+        [(box, pixels.shape[:2], tile, 0, (out.ctypes.data, out.shape[:2], channels, out.strides), 0)], WINDOW
+    )
     (decoded,) = run_kernel(
         kernel, window, TileBytes(tiles, np.zeros(len(tiles), int), np.array(list(map(len, tiles))))
     )

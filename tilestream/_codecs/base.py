@@ -1,6 +1,6 @@
 """What reading needs from a codec, and what codecs share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,8 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from tilestream._arrays import runs
 from tilestream._index.base import TileBytes
+from tilestream._kernels.views import views
+from tilestream._schema import box, orientation
 
-Out = np.ndarray | list[np.ndarray]
+Out = np.ndarray | Sequence[np.ndarray]
 """An upright (height, width, channels) array for each window, with any strides; or one array that holds them all."""
 
 TILED_WINDOW = np.dtype([
@@ -35,12 +37,26 @@ class Codec(Protocol):
     def max_shrink(self) -> int:
         """It can reduce by any power of two up to this while it decodes."""
 
-    @property
-    def pads_rgb(self) -> bool:
-        """Whether it writes RGB with a fourth channel at no cost."""
-
     def decode_into(self, windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
         """Write each `TILED_WINDOW` to its place in `out`. Tiles that make no sense are a `ValueError`."""
+
+
+def stored_views(out: Out, rows: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    """For a kernel: the `VIEW`s of some outputs, as their pixels lie in images of these orientations."""
+    found = views(out, rows)
+    if turns.max() > 1:
+        found["size"] = sizes = orientation.turned(found["size"], turns)
+        shift, found["strides"][:, :2] = orientation.stored_steps(sizes, found["strides"][:, :2], turns)
+        found["address"] += shift
+    return found
+
+
+def window_views(windows: np.ndarray, out: Out, rows: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
+    """The `stored_views` that some windows are decoded to. A kernel trusts them, so they are checked."""
+    found = stored_views(out, rows, windows["orientation"][rows])
+    if out[rows[0]].dtype != dtype or (found["size"] != box.sizes(windows["decoded"][rows])).any():
+        raise AssertionError("an output does not fit its window, which is a bug in tilestream")
+    return found
 
 
 def select(windows: np.ndarray, tiles: TileBytes, out: Out, chosen: np.ndarray) -> tuple[np.ndarray, TileBytes, Out]:

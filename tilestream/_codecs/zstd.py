@@ -19,7 +19,7 @@ class ZstdCodec:
     dtype: str
     side: int
 
-    margin, max_shrink, pads_rgb = 0, 1, False
+    margin, max_shrink = 0, 1
 
     def decode_into(self, windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
         decode_whole(self._stack, self.side, self.channels * np.dtype(self.dtype).itemsize, windows, tiles, out)

@@ -1,11 +1,12 @@
 """What reading needs from a container of tiles."""
 
-import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+from tilestream._kernels.buffers import addresses
 
 TILE = np.dtype([(name, np.int64) for name in ("file", "start", "end", "run_end")])
 """A tile's place in a list of files, its bytes there, and the end of the range in which its window reads it."""
@@ -48,8 +49,9 @@ class TileBytes:
 
     def addresses(self) -> np.ndarray:
         """For a kernel: a row for each tile, with where it starts and ends in memory."""
-        addresses = np.frombuffer(bytes((ctypes.c_char_p * len(self.buffers))(*self.buffers)), np.int64)
-        return np.column_stack([addresses + self.starts, addresses + self.ends])
+        spans, first = np.empty((len(self.buffers), 2), np.int64), addresses(self.buffers)
+        spans[:, 0], spans[:, 1] = first + self.starts, first + self.ends
+        return spans
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Buffers that mostly hold other samples' tiles stay behind."""

@@ -1,10 +1,9 @@
 """Our own container, the Zarr shard: an index of (offset, length) for each tile, then the tiles, all with checksums."""
 
 from collections.abc import Iterator, Sequence
-from operator import attrgetter, getitem
+from operator import attrgetter
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from tilestream._arrays import gather, heads, sorted_groups
@@ -12,6 +11,7 @@ from tilestream._format import chunks
 from tilestream._format.bounded_cache import BoundedCache
 from tilestream._format.part import Part
 from tilestream._index.base import TILE, ByteRanges, TileBytes, TileNumbers
+from tilestream._kernels.loading import kernels
 from tilestream._storage import Store, read_from
 from tilestream.errors import CorruptError
 
@@ -89,8 +89,9 @@ class ShardIndex:
 
     def unwrap(self, ranges: ByteRanges, tiles: TileBytes) -> TileBytes:
         """The tiles without their checksums, once those hold."""
-        sealed = map(getitem, tiles.buffers, map(slice, tiles.starts.tolist(), tiles.ends.tolist()))
-        if set(map(google_crc32c.value, sealed)) <= {chunks.RESIDUE}:
+        kernel, spans = kernels["crc32c"], tiles.addresses()
+        intact = kernel and kernel["all_leave"](chunks.RESIDUE, spans.ctypes.data, len(spans))
+        if intact or all(map(chunks.intact, tiles)):
             return TileBytes(tiles.buffers, tiles.starts, tiles.ends - chunks.CHECKSUM_SIZE)
         mended = []
         for data, (number, start, end, _) in zip(tiles, ranges.tiles.tolist(), strict=True):

@@ -9,6 +9,9 @@ SOURCES = {
     "cutter": "tilestream._codecs.jpeg.cutter.entries",
     "jpeg": "tilestream._codecs.jpeg.kernel.windows",
     "sockets": "tilestream._storage.s3.kernel",
+    "files": "tilestream._kernels.files",
+    "crc32c": "tilestream._kernels.crc32c",
+    "resize": "tilestream._read.kernel.filters",
     "means": "tilestream._read.kernel.means",
 }
 """Each kernel's module. Its `ENTRIES` are functions of numbers and addresses, which return a number."""

@@ -72,6 +72,9 @@ class Value:
     def __or__(self, other: "Value | int") -> "Value":
         return self._emit("or_", other)
 
+    def __lshift__(self, other: "Value | int") -> "Value":
+        return self._emit("shl", other)
+
     def __rshift__(self, other: "Value | int") -> "Value":
         return self._emit("ashr", other)
 
@@ -130,7 +133,10 @@ class Value:
 
     def dot(self, first: int, second: int) -> "Value":
         """Each pair of 16-bit lanes times a pair of factors, summed in 32 bits."""
-        factors = self._new(self.llvm.type([first, second] * (len(self) // 2)))
+        return self.products(self._new(self.llvm.type([first, second] * (len(self) // 2))))
+
+    def products(self, factors: "Value") -> "Value":
+        """16-bit lanes times those of another vector, with each pair summed in 32 bits."""
         if _X86:
             name = {"avx512": "avx512.pmaddw.d.512", "avx2": "avx2.pmadd.wd"}[_X86]
             return self._x86(name, factors, ir.VectorType(I32, len(self) // 2))
@@ -143,6 +149,13 @@ class Value:
             name = {"avx512": "avx512.packssdw.512", "avx2": "avx2.packssdw"}[_X86]
             return self._x86(name, high, ir.VectorType(I16, 2 * len(self)))
         return self.joined(high).clipped(-(1 << 15), (1 << 15) - 1).resized(I16)
+
+    def packed_bytes(self, high: "Value") -> "Value":
+        """As `packed`, from 16 bits to the range from 0 to 255."""
+        if _X86:
+            name = {"avx512": "avx512.packuswb.512", "avx2": "avx2.packuswb"}[_X86]
+            return self._x86(name, high, ir.VectorType(I8, 2 * len(self)))
+        return self.joined(high).clipped(0, 255).resized(I8)
 
     def _x86(self, name: str, other: "Value", result: ir.Type) -> "Value":
         signature = ir.FunctionType(result, [self.llvm.type] * 2)
@@ -173,6 +186,16 @@ class Memory:
                 builder.call(trap, [])
         start = builder.inttoptr(self.address.llvm, item.as_pointer())
         return builder.bitcast(builder.gep(start, [index.llvm]), ir.VectorType(item, lanes).as_pointer())
+
+
+def summed(start: Value, terms: Callable[[Value], list[Value]], count: Value) -> list[Value]:
+    """A loop that adds up the vectors that `terms` gives for each number below `count`, each sum from `start`."""
+    builder = start.builder
+    totals = [cgutils.alloca_once_value(builder, start.llvm) for _ in terms(count * 0)]
+    with cgutils.for_range(builder, count.llvm) as loop:
+        for total, term in zip(totals, terms(Value(builder, loop.index)), strict=True):
+            builder.store(builder.add(builder.load(total), term.llvm), total)
+    return [Value(builder, builder.load(total)) for total in totals]
 
 
 def instructions(emit: Callable[..., Value | None]) -> Any:

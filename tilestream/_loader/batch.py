@@ -12,7 +12,6 @@ from tilestream._index.base import TileBytes
 from tilestream._loader.batch_plan import BatchPlan, Planner, Read, batch_key
 from tilestream._loader.failures import DAMAGE, blame
 from tilestream._loader.prefetch import PrefetchedBatch
-from tilestream._loader.resample import resample_quickly
 from tilestream._read.fetch import fetch
 from tilestream._read.field import TiledField
 from tilestream._read.read import read_into, read_masks
@@ -100,7 +99,7 @@ def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
     first, *later = read.boxes.phases
     pixels = allocate(field, first.sizes, planar=False) if later else out
     levels, method = read.plan.windows["level"], first.treatment(field.mask)[0]
-    read_into(field, read.plan, tiles, _padded(first, field, pixels, levels), method, resample_quickly)
+    read_into(field, read.plan, tiles, _padded(first, field, pixels, levels), method)
     masks: list[Any] = read_masks(field, read.plan, method) if later and not field.mask else [None] * len(out)
     for before, phase in pairwise(read.boxes.phases):
         sources, pixels = pixels, out if phase is later[-1] else allocate(field, phase.sizes, planar=False)
@@ -114,8 +113,8 @@ def _render(field: TiledField, read: Read, tiles: TileBytes, out: Out) -> None:
             masks[i], (missing, _, valid) = None, field.validity(level, mask)
             if target.size:
                 alpha = field.resizes_by_alpha(level)
-                target[...] = resample_valid(resample_quickly, missing, source, *resize, alpha, valid)
-                masks[i] = None if mask is None else resample_valid(resample_quickly, np.uint8(0), mask, *resize)
+                target[...] = resample_valid(missing, source, *resize, alpha, valid)
+                masks[i] = None if mask is None else resample_valid(np.uint8(0), mask, *resize)
 
 
 def _padded(phase: CropBoxes, field: TiledField, out: Out, levels: np.ndarray) -> Out:

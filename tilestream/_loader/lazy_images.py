@@ -13,11 +13,11 @@ from tilestream._dataset.view import View
 from tilestream._loader.batch import allocate
 from tilestream._loader.batch_plan import BatchPlan
 from tilestream._loader.failures import DAMAGE, blame
-from tilestream._loader.resample import resample_nearly
 from tilestream._read.fetch import fetch
+from tilestream._read.filters import UNFILTERED
 from tilestream._read.plan import ReadPlan, Windows, plan, whole_images
 from tilestream._read.read import read_into
-from tilestream._read.resize import UNFILTERED, aliasing
+from tilestream._read.resize import aliasing
 from tilestream._schema import box
 from tilestream._storage.scope import current_scope, timed
 from tilestream._transforms.lazy.boundary import lazy
@@ -111,7 +111,7 @@ class LazyImages:
         if midway:
             current_scope().add(midway_reads=1, midway_seconds=time.perf_counter() - started)
         out: Any = allocate(field, sizes, planar=self._planar)
-        read_into(field, planned, tiles, out, first.method, resample_nearly)
+        read_into(field, planned, tiles, out, first.method)
         self._account(leaves, planned)
         return out
 

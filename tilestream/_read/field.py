@@ -21,7 +21,6 @@ _LEVEL = np.dtype([
     ("tile_size", np.int64, 2),
     ("margin", np.int64),
     ("max_shrink", np.int64),
-    ("pads_rgb", bool),
     ("same_index", np.int64),  # the first level with its index
     ("same_codec", np.int64),  # and the first with its codec as well
 ])  # fmt: skip
@@ -64,6 +63,10 @@ class TiledField:
             if part.valid or (part.alpha and part.nodata is None and channels % 2):
                 self.mask_levels[own] = own + (len(own) if part.valid else 0)
         self.alpha = has_alpha(dtype, channels, role is not Role.PICTURE)
+        self.gapless = (self.mask_levels < 0) & [
+            missing is None and not self.resizes_by_alpha(level) for level, missing in enumerate(self.nodata)
+        ]
+        """For each level, whether a resize takes all of its pixels as valid."""
         self.cache: PixelCache | None = None
 
     def part(self, number: int) -> Part:
@@ -85,5 +88,5 @@ def _tabulate(levels: list[Level], masked: list[bool]) -> np.ndarray:
         part, codec = level.part, level.codec
         max_shrink = 1 if has_mask or part.nodata is not None else codec.max_shrink  # it would blend the gaps in
         alike = first.setdefault(part.container, number), first.setdefault((part.container, codec), number)
-        rows.append((part.reduction, (part.tile, part.tile), codec.margin, max_shrink, codec.pads_rgb, *alike))
+        rows.append((part.reduction, (part.tile, part.tile), codec.margin, max_shrink, *alike))
     return np.array(rows, _LEVEL)

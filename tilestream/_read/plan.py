@@ -22,6 +22,7 @@ _OVERSAMPLING = 1.1
 """A resized box is read with at least this many pixels for each that it yields."""
 _MASK_OVERSAMPLING = 2  # masks are not filtered
 _SMALLEST_DRAWN_IN = 24  # a box loses about one delivered pixel, which must not change the distribution of its size
+_LEAST_SHRINK = 4  # below this, a kernel decodes at full size and resizes in less time
 _FILTER_RADIUS = 3  # delivered pixels, for Lanczos
 _LONGEST_READ = 4 << 20
 
@@ -119,6 +120,7 @@ def _choose_levels(field: TiledField, layout: np.ndarray, scale: np.ndarray, win
     level = first + (field.reductions[layout["part"]] <= scale).sum(axis=1) - 1
     reduction = field.level_table["reduction"][level, None]
     shrink = np.minimum(scale // reduction, field.level_table["max_shrink"][level, None])
+    shrink[shrink < _LEAST_SHRINK] = 1
     unit = reduction * shrink
     if len(rows := np.flatnonzero(layout["factor"] != 1)):
         chosen = choose_levels(field, layout[rows], scale[rows])

@@ -1,26 +1,27 @@
 """A plan's finished pixels: decoded or taken from the pixel cache, then reduced, then resized."""
 
 import struct
-from dataclasses import replace
 
 import numpy as np
 
 from tilestream._arrays import runs
-from tilestream._codecs.base import Out, copy_pixels, select
+from tilestream._codecs.base import Out, select
 from tilestream._index.base import ByteRanges, TileBytes
+from tilestream._kernels.views import PackedImages
 from tilestream._read.fetch import fetch
 from tilestream._read.field import TiledField
 from tilestream._read.pixel_cache import PixelCache
 from tilestream._read.plan import ReadPlan, Windows, locate
 from tilestream._read.plan import plan as plan_windows
 from tilestream._read.reduce import reduce_windows
-from tilestream._read.resize import Resampler, resample, resize_windows
+from tilestream._read.resize import resize_into, resized
 from tilestream._schema import box
-from tilestream._schema.validity import OF_MASKS
+from tilestream._schema.validity import OF_MASKS, Validity
 from tilestream._storage.scope import timed
 from tilestream.errors import CorruptError
 
-_PIXELS_AT_ONCE = 1 << 20  # that wait to be resized
+WORKING_BYTES = 16 << 20
+"""About the most that a call holds of pixels that wait to be reduced or resized."""
 _DECODE_ERRORS = (ValueError, RuntimeError, IndexError, ZeroDivisionError, struct.error)
 
 
@@ -33,47 +34,58 @@ def read_now(field: TiledField, wanted: Windows) -> list[np.ndarray]:
     return out
 
 
-def read_into(
-    field: TiledField,
-    plan: ReadPlan,
-    tiles: TileBytes,
-    out: Out,
-    method: str = "bilinear",
-    resampler: Resampler = resample,
-) -> None:
-    """Write each window to its place in `out`. A `resampler` must take RGB with a fourth, meaningless channel."""
+def read_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out, method: str = "bilinear") -> None:
+    """Write each window to its place in `out`."""
     windows = plan.windows
     with timed("decode"):
         if not (windows["cached"].any() or windows["step"].any() or windows["out_size"].any()):
             _decode_into(field, plan, tiles, out)
             return
-        waiting = _decoded_sizes(windows).prod(axis=1) * (windows["cached"] == 0)
-        for rows in runs(waiting, _PIXELS_AT_ONCE):
-            _read_in_steps(field, plan[rows], tiles[plan.tiles_of(rows)], out[rows], method, resampler)
+        sizes = _decoded_sizes(windows) * (1 - windows["cached"][:, None])
+        waiting = sizes[:, 0] * sizes[:, 1] * field.channels * field.dtype.itemsize
+        if waiting.sum() <= WORKING_BYTES:
+            _read_in_steps(field, plan, tiles, out, method, sizes)
+            return
+        for rows in runs(waiting, WORKING_BYTES):
+            _read_in_steps(field, plan[rows], tiles[plan.tiles_of(rows)], out[rows], method, sizes[rows])
 
 
 def _read_in_steps(
-    field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out, method: str, resampler: Resampler
+    field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out, method: str, sizes: np.ndarray
 ) -> None:
-    windows, pixels = plan.windows, _decode_as_stored(field, plan, tiles)
+    windows, pixels = plan.windows, _decode_as_stored(field, plan, tiles, sizes)
     if field.cache is not None:
         if field.cache.copy_alike(windows, out):
             return
-        pixels |= _from_cache(field, field.cache, windows)
-    blended = ((windows["step"] > 0) | (windows["out_size"][:, 0] > 0)) & (not field.mask)
-    masks = _stored_masks(field, windows, blended)
-    validities = {i: field.validity(windows["level"][i], masks.get(i)) for i in pixels}
-    pixels, validities = reduce_windows(windows, pixels, validities, field.mask)
-    for i, resized in resize_windows(field, windows, pixels, validities, method, resampler):
-        copy_pixels(resized, out[i])
+        _take_cached(field, field.cache, windows, pixels)
+    rows = np.flatnonzero(_has_pixels(windows))
+    validities = _validities(field, windows, rows)
+    reduce_windows(windows, pixels, rows, validities, field.mask)
+    resize_into(out, field, windows, pixels, rows, validities, method)
 
 
 def read_masks(field: TiledField, plan: ReadPlan, method: str = "bilinear") -> list[np.ndarray | None]:
     """For each window whose pixels do not show it: (height, width, 1) that is 0 where they are not valid."""
-    masks = _stored_masks(field, plan.windows, True)
-    masks, validities = reduce_windows(plan.windows, masks, dict.fromkeys(masks, OF_MASKS), field.mask)
-    resized = dict(resize_windows(field, plan.windows, masks, validities, method, resample))
-    return [resized.get(i) for i in range(len(plan))]
+    windows, masks = plan.windows, _stored_masks(field, plan.windows, True)
+    pixels = PackedImages(np.zeros_like(windows["out_size"]), 1, np.dtype(np.uint8))
+    for row, mask in masks.items():
+        pixels[row] = mask
+    reduce_windows(windows, pixels, np.array(list(masks), int), dict.fromkeys(masks, OF_MASKS), field.mask)
+    return [resized(field, windows[i], pixels[i], OF_MASKS, method) if i in masks else None for i in range(len(plan))]
+
+
+def _has_pixels(windows: np.ndarray) -> np.ndarray:
+    return (windows["box"][:, 2] > windows["box"][:, 0]) & (windows["box"][:, 3] > windows["box"][:, 1])
+
+
+def _validities(field: TiledField, windows: np.ndarray, rows: np.ndarray) -> dict[int, Validity]:
+    """Of those rows that may have gaps. Means follow any alpha, and a resize only a scene's."""
+    gaps = ~field.gapless[windows["level"]] | (field.alpha & (windows["step"] > 0))
+    if not gaps.any():
+        return {}
+    blended = ((windows["step"] > 0) | (windows["out_size"][:, 0] > 0)) & (not field.mask)
+    masks = _stored_masks(field, windows, blended)
+    return {i: field.validity(windows["level"][i], masks.get(i)) for i in rows[gaps[rows]].tolist()}
 
 
 def _decode_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out) -> None:
@@ -106,48 +118,39 @@ def _decoded_sizes(windows: np.ndarray) -> np.ndarray:
     return -(-box.sizes(windows["decoded"]) // windows["shrink"][:, None])
 
 
-def _decode_as_stored(field: TiledField, plan: ReadPlan, tiles: TileBytes) -> dict[int, np.ndarray]:
-    """By row, the `box` of each window that has tiles, not turned upright. Whole images go to the pixel cache."""
-    windows, cache, pixels = plan.windows.copy(), field.cache, {}
+def _decode_as_stored(field: TiledField, plan: ReadPlan, tiles: TileBytes, sizes: np.ndarray) -> PackedImages:
+    """The `box` of each window that has tiles, at these sizes and not turned upright. Whole images go to the cache."""
+    windows, cache, pixels = plan.windows.copy(), field.cache, PackedImages(sizes, field.channels, field.dtype)
     windows["orientation"] = 1
-    # A fourth channel makes whole pixels quicker to resize and to take apart.
-    padded = field.level_table["pads_rgb"][windows["level"]] & (field.channels == 3) & (windows["step"] == 0)
-    padded &= (windows["inner"] % 1 == 0).all(axis=1)
-    shapes = np.column_stack([_decoded_sizes(windows), field.channels + padded])
-    out, arriving = [np.empty(0)] * len(windows), []
-    for i in np.flatnonzero(windows["tile_count"]).tolist():
-        if cache is not None and windows["cached"][i]:
-            arriving.append(windows["sample"][i])
-            out[i] = cache.image(arriving[-1])
-        elif windows["step"][i]:  # means are taken plane by plane
-            out[i] = pixels[i] = np.empty(shapes[i, [2, 0, 1]], field.dtype).transpose(1, 2, 0)
-        else:
-            out[i] = pixels[i] = np.empty(shapes[i], field.dtype)
-    _decode_into(field, replace(plan, windows=windows), tiles, out)
+    arriving = np.flatnonzero(windows["cached"] * windows["tile_count"]).tolist() if cache is not None else []
+    for i in arriving:
+        assert cache is not None
+        pixels[i] = cache.image(windows["sample"][i])
+    _decode_into(field, ReadPlan(windows, plan.tiles, plan.first_tile, plan.files), tiles, pixels)
     if cache is not None:
-        cache.held[arriving] = True
+        cache.held[windows["sample"][arriving]] = True
     return pixels
 
 
-def _from_cache(field: TiledField, cache: PixelCache, windows: np.ndarray) -> dict[int, np.ndarray]:
-    """By row, the `box` of each cached window. One whose image another worker still brings reads its own tiles."""
-    cached = (windows["cached"] == 1) & (windows["box"][:, 2] > windows["box"][:, 0])
-    late, pixels = cached & ~cache.held[windows["sample"]], {}
-    if late.any():
+def _take_cached(field: TiledField, cache: PixelCache, windows: np.ndarray, pixels: PackedImages) -> None:
+    """The `box` of each cached window. One whose image another worker still brings reads its own tiles."""
+    cached = (windows["cached"] == 1) & _has_pixels(windows)
+    if (late := cached & ~cache.held[windows["sample"]]).any():
         own = windows.copy()
         own["cached"], own["decoded"] = 0, own["box"] * late[:, None]
         plan = locate(field, own)
-        pixels = _decode_as_stored(field, plan, fetch(field, plan))
+        decoded = _decode_as_stored(field, plan, fetch(field, plan), _decoded_sizes(own))
+        for i in np.flatnonzero(late).tolist():
+            pixels[i] = decoded[i]
     for i in np.flatnonzero(cached & ~late).tolist():
         y0, x0, y1, x1 = windows["box"][i].tolist()
         pixels[i] = cache.image(windows["sample"][i])[y0:y1, x0:x1]
-    return pixels
 
 
 def _stored_masks(field: TiledField, windows: np.ndarray, wanted: np.ndarray | bool) -> dict[int, np.ndarray]:
     """By row, under the `box` of each wanted window that has one. They are fetched now, since plain crops need none."""
     levels = field.mask_levels[windows["level"]]
-    if not len(rows := np.flatnonzero(wanted & (levels >= 0) & (windows["box"][:, 2] > windows["box"][:, 0]))):
+    if not len(rows := np.flatnonzero(wanted & (levels >= 0) & _has_pixels(windows))):
         return {}
     own = windows[rows]
     own["level"], own["decoded"], own["orientation"] = levels[rows], own["box"], 1

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from tilestream._kernels.loading import kernels
+from tilestream._kernels.views import PackedImages
 from tilestream._read.kernel.call import MEANS_RUN, compiled_means
 from tilestream._read.resize import cast
 from tilestream._schema.validity import ALL_VALID, OF_MASKS, Validity
@@ -20,19 +21,17 @@ _ONE = 256
 
 
 def reduce_windows(
-    windows: np.ndarray, pixels: dict[int, np.ndarray], validities: dict[int, Validity], mask: bool
-) -> tuple[dict[int, np.ndarray], dict[int, Validity]]:
-    """The pixels of planned windows, by row, downsampled where they have a `step`; and which are valid then."""
-    pixels, validities = dict(pixels), dict(validities)
-    for i in pixels.keys() & np.flatnonzero(windows["step"]).tolist():
-        window, validity = windows[i], validities[i]
+    windows: np.ndarray, pixels: PackedImages, rows: np.ndarray, validities: dict[int, Validity], mask: bool
+) -> None:
+    """Downsample those of some planned windows that have a `step`. `validities` are of the rows that may have gaps."""
+    for i in rows[windows["step"][rows] > 0].tolist():
+        window, validity = windows[i], validities.get(i, ALL_VALID)
         (y0, x0, y1, x1), (y, x), step = window["means"].tolist(), window["origin"].tolist(), window["step"]
         ys = y + np.arange(y0, y1 + 1) * step - window["box"][0]
         xs = x + np.arange(x0, x1 + 1) * step - window["box"][1]
         pixels[i] = between(pixels[i], ys, xs, mask, validity, bool(window["sharp"]))
         if validity.mask is not None and window["out_size"][0]:
             validities[i] = validity._replace(mask=between(validity.mask.view(np.uint8), ys, xs, False, OF_MASKS) != 0)
-    return pixels, validities
 
 
 def reduce(pixels: np.ndarray, factor: int, mask: bool, validity: Validity = ALL_VALID) -> np.ndarray:

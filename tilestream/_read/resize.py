@@ -1,40 +1,54 @@
 """Resizing a box of pixels whose corners may lie between pixels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
+from tilestream._codecs.base import Out, copy_pixels
 from tilestream._format.part import FINEST_REDUCTION
 from tilestream._read.field import TiledField
+from tilestream._read.filters import FILTERS, UNFILTERED, filter_into
 from tilestream._schema import nodata, orientation
-from tilestream._schema.validity import Validity
+from tilestream._schema.validity import ALL_VALID, Validity
 
-UNFILTERED = "bilinear without antialiasing"
 _FAINT = 1e-3  # a share that 8-bit alpha cannot show
 
-Resampler = Callable[[np.ndarray, Sequence[float], Sequence[int], str], np.ndarray]
 
-
-def resize_windows(
+def resize_into(
+    out: Out,
     field: TiledField,
     windows: np.ndarray,
-    pixels: dict[int, np.ndarray],
+    pixels: Sequence[np.ndarray],
+    rows: np.ndarray,
     validities: dict[int, Validity],
     method: str,
-    resampler: Resampler,
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Each row of planned windows that has pixels, with those at their `out_size` if they have one, and upright."""
-    boxes, sizes, turns, levels = (windows[name].tolist() for name in ("inner", "out_size", "orientation", "level"))
-    for i, own in pixels.items():
-        box, size, turn, (missing, alpha, mask) = boxes[i], sizes[i], turns[i], validities[i]
-        if size[0] and method == "nearest-floor":  # its steps count from the upright image's corner
-            (box,) = orientation.to_upright(np.array([box]), np.array([own.shape[:2]]), np.array([turn])).tolist()
-            own, size, turn = orientation.upright(own, turn), size[::-1] if turn > 4 else size, 1
-        if size[0]:
-            alpha = alpha and field.resizes_by_alpha(levels[i])
-            own = resample_valid(resampler, missing, own, box, size, method, alpha, mask)
-        yield i, orientation.upright(own, turn)
+) -> None:
+    """Write some rows of planned windows upright, and at their `out_size` if they have one.
+
+    `validities` are those of the rows that may have gaps.
+    """
+    together = np.zeros(len(rows), bool)
+    if method in FILTERS and len(rows) and pixels[rows[0]].dtype == np.uint8:
+        together = windows["out_size"][rows, 0] > 0
+        if validities:
+            together &= ~np.isin(rows, list(validities))
+        if len(own := rows[together]):
+            filter_into(out, pixels, own, windows["inner"][own], windows["orientation"][own], method)
+    for i in rows[~together].tolist():
+        copy_pixels(resized(field, windows[i], pixels[i], validities.get(i, ALL_VALID), method), out[i])
+
+
+def resized(field: TiledField, window: np.void, pixels: np.ndarray, validity: Validity, method: str) -> np.ndarray:
+    """One window's pixels, upright."""
+    box, size, turn = window["inner"].tolist(), window["out_size"].tolist(), int(window["orientation"])
+    if size[0] and method == "nearest-floor":  # its steps count from the upright image's corner
+        (box,) = orientation.to_upright(np.array([box]), np.array([pixels.shape[:2]]), np.array([turn])).tolist()
+        pixels, size, turn = orientation.upright(pixels, turn), size[::-1] if turn > 4 else size, 1
+    if size[0]:
+        alpha = validity.alpha and field.resizes_by_alpha(window["level"])
+        pixels = resample_valid(validity.missing, pixels, box, size, method, alpha, validity.mask)
+    return orientation.upright(pixels, turn)
 
 
 def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], method: str) -> np.ndarray:
@@ -47,8 +61,12 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
         rows = (y0 + (np.arange(height) + 0.5) * (y1 - y0) / height).astype(np.intp)
         columns = (x0 + (np.arange(width) + 0.5) * (x1 - x0) / width).astype(np.intp)
         return pixels[rows][:, columns]
+    if pixels.dtype == np.uint8 and method in FILTERS:
+        out = np.empty((1, height, width, pixels.shape[2]), np.uint8)
+        filter_into(out, pixels[None], np.zeros(1, int), np.array([box]), np.ones(1, int), method)
+        return out[0]
 
-    def resized(plane: np.ndarray) -> np.ndarray:
+    def by_pillow(plane: np.ndarray) -> np.ndarray:
         image = Image.fromarray(np.ascontiguousarray(plane))
         if method == UNFILTERED:
             extent, bilinear = Image.Transform.EXTENT, Image.Resampling.BILINEAR
@@ -58,14 +76,13 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
     if pixels.dtype.kind == "c":
         return resample(pixels.real, box, size, method) + 1j * resample(pixels.imag, box, size, method)
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-        return resized(pixels)
+        return by_pillow(pixels)
     # Band by band: Pillow has no modes for the rest, and would weight four bands by the last as if it were alpha.
     working = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
-    return cast(np.stack([resized(working[..., band]) for band in range(pixels.shape[2])], axis=2), pixels.dtype)
+    return cast(np.stack([by_pillow(working[..., band]) for band in range(pixels.shape[2])], axis=2), pixels.dtype)
 
 
 def resample_valid(
-    resampler: Resampler,
     missing: nodata.NoData,
     pixels: np.ndarray,
     box: Sequence[float],
@@ -77,11 +94,11 @@ def resample_valid(
     """Only valid pixels get weight. A result is valid if they would have had half, or if its alpha shows it."""
     validity = Validity(missing, alpha, mask)
     if validity.trivial or method.startswith("nearest") or pixels.dtype == bool:
-        return resampler(pixels, box, size, method)
+        return resample(pixels, box, size, method)
     if (valid := validity.shares(pixels)) is None:
-        return validity.marked(resampler(pixels, box, size, method))
+        return validity.marked(resample(pixels, box, size, method))
     if not valid.any():
-        return resampler(pixels, box, size, method) if missing is None else np.full((*size, pixels.shape[2]), missing)
+        return resample(pixels, box, size, method) if missing is None else np.full((*size, pixels.shape[2]), missing)
     by_alpha = missing is None and mask is None
     least, shares = _FAINT if by_alpha else 0.5, resample(valid.astype(np.float32), box, size, method)
     sums = resample(np.where(valid, pixels, 0).astype(np.result_type(pixels.dtype, np.float32)), box, size, method)

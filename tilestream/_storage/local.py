@@ -12,6 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
+from tilestream._kernels.buffers import addresses, blank
+from tilestream._kernels.loading import kernels
 from tilestream._storage import claims, files
 from tilestream._storage.backup import backup_of, read_whole
 from tilestream._storage.base import Range, Store, conflict
@@ -22,6 +26,7 @@ from tilestream.errors import AccessError, ConflictError, MissingError, StorageE
 T = TypeVar("T")
 
 _READ_BYTES = 96 << 10
+_WORTH_A_CALL = 4  # ranges
 _PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNABORTED}
 
 
@@ -40,10 +45,10 @@ class LocalStore(Store):
         return isinstance(other, LocalStore) and os.path.realpath(self.url) == os.path.realpath(other.url)
 
     def read_up_to(self, ranges: Sequence[Range]) -> list[bytes]:
-        found = [b""] * len(ranges)
+        found, left = self._read_at_once(ranges)
         by_key: dict[str, list[int]] = {}
-        for i, (key, _, _) in enumerate(ranges):
-            by_key.setdefault(key, []).append(i)
+        for i in left:
+            by_key.setdefault(ranges[i][0], []).append(i)
         for key, positions in by_key.items():
             try:
                 self._read_into(found, key, ranges, positions)
@@ -51,6 +56,16 @@ class LocalStore(Store):
                 self._guarded(key, partial(self._read_into, found, key, ranges, positions))
         current_scope().add(requests=len(found), bytes=sum(map(len, found)))
         return found
+
+    def _read_at_once(self, ranges: Sequence[Range]) -> tuple[list[bytes], Iterable[int]]:
+        """With one release of the GIL, where each system call would have its own. Also says which are left to read."""
+        if len(ranges) < _WORTH_A_CALL or not (kernel := kernels["files"]):
+            return [b""] * len(ranges), range(len(ranges))
+        keys, starts, lengths = zip(*ranges, strict=True)
+        paths, found = {key: os.fsencode(f"{self.url}/{key}") for key in set(keys)}, list(map(blank, lengths))
+        table = np.array([addresses([paths[key] for key in keys]), addresses(found), starts, lengths])
+        whole = kernel["read_ranges"](table.ctypes.data, len(found))
+        return found, np.flatnonzero(table[3] >= 0).tolist() if whole < len(found) else ()
 
     def _read_into(self, found: list[bytes], key: str, ranges: Sequence[Range], positions: list[int]) -> None:
         fd = os.open(f"{self.url}/{key}", os.O_RDONLY)

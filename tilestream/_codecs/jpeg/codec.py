@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestream._arrays import expand
-from tilestream._codecs.base import Out, copy_pixels, in_runs, select
+from tilestream._codecs.base import Out, copy_pixels, in_runs, select, window_views
 from tilestream._codecs.jpeg.kernel import call
 from tilestream._codecs.jpeg.splice import Splicer
 from tilestream._codecs.jpeg.tile import MARGIN
@@ -23,7 +23,7 @@ class JpegCodec:
     independent: bool
     """Whether each tile was coded alone and whole, so that chroma stops at its border."""
 
-    max_shrink, pads_rgb = 8, True
+    max_shrink = 8
 
     @property
     def margin(self) -> int:
@@ -51,23 +51,10 @@ def run_kernel(kernel: Kernel, records: np.ndarray, tiles: TileBytes) -> np.ndar
 
 def _records(windows: np.ndarray, out: Out, rows: np.ndarray) -> np.ndarray:
     """The kernel's, for some of the windows."""
-    records, first_tile = np.empty(len(rows), call.WINDOW), windows["tile_count"].cumsum() - windows["tile_count"]
-    if isinstance(out, np.ndarray):
-        places = np.tile([out.ctypes.data, *out.shape[1:], *out.strides[1:]], (len(rows), 1))
-        places[:, 0] += rows * out.strides[0]
-    else:
-        places = np.array([(out[i].ctypes.data, *out[i].shape, *out[i].strides) for i in rows.tolist()])
-    windows, shown = windows[rows], places[:, 1:3]
-    records["out"], records["channels"], records["strides"] = places[:, 0], places[:, 3], places[:, 4:]
-    records["box"], records["image_size"] = windows["decoded"], windows["image_size"]
-    records["tile"], records["first_tile"] = windows["tile_size"][:, 0], first_tile[rows]
-    sizes, turns = box.sizes(windows["decoded"]), windows["orientation"]
-    if (turns != 1).any():
-        shift, records["strides"][:, :2] = orientation.stored_steps(sizes, places[:, 4:6], turns)
-        records["out"] += shift
-        sizes = orientation.turned(sizes, turns)
-    if out[rows[0]].dtype != np.uint8 or (sizes != shown).any():
-        raise AssertionError("an output does not fit its window, which is a bug in tilestream")
+    records, counts = np.empty(len(rows), call.WINDOW), windows["tile_count"]
+    records["box"], records["image_size"] = windows["decoded"][rows], windows["image_size"][rows]
+    records["tile"], records["first_tile"] = windows["tile_size"][rows, 0], (counts.cumsum() - counts)[rows]
+    records["out"] = window_views(windows, out, rows, np.uint8)
     return records
 
 
@@ -98,7 +85,8 @@ def _tile_by_tile(records: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> 
     own = records[pieces.owner]
     own["box"], own["image_size"] = pieces.box, own["tile"][:, None]
     own["first_tile"] += pieces.number
-    own["out"] += (pieces.corner * own["strides"][:, :2]).sum(axis=1)
+    own["out"]["address"] += (pieces.corner * own["out"]["strides"][:, :2]).sum(axis=1)
+    own["out"]["size"] = box.sizes(pieces.box)
     return own, rows[pieces.owner]
 
 

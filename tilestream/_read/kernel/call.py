@@ -3,6 +3,13 @@
 import numpy as np
 
 from tilestream._kernels.linking import Kernel
+from tilestream._kernels.views import VIEW
+
+LINEAR, CUBIC, UNSTRETCHED = range(3)
+"""Filters. The last is linear too, but does not widen for a reduction."""
+MOST_BITS = 22
+"""Of a weight, so that a sum fits in 32."""
+RESIZE = np.dtype([("source", VIEW), ("out", VIEW), ("box", float, 4), ("filter", np.int64)])
 
 MEANS = np.dtype([(name, np.int64, 4) for name in ("planes", "out", "down", "across")])
 """The address and the shape of each array."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestream._read.resize import UNFILTERED
+from tilestream._read.filters import UNFILTERED
 from tilestream._transforms.lazy import operands
 from tilestream._transforms.lazy.array import LazyArray
 from tilestream._transforms.lazy.boundary import lazy, loaded

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilestream._read.resize import UNFILTERED
+from tilestream._read.filters import UNFILTERED
 from tilestream._schema.box import Box
 from tilestream._transforms.lazy.causes import Cause, running_step
 from tilestream._transforms.lazy.graph import Evaluation, Need, Node, Overviews, Region, Size, placing

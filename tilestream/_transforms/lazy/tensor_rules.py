@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tilestream._read.resize import UNFILTERED
+from tilestream._read.filters import UNFILTERED
 from tilestream._transforms.lazy import operands
 from tilestream._transforms.lazy.image import Call, Lazy, arithmetic
 from tilestream._transforms.lazy.keys import split

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tilestream._kernels.views import VIEW
+
 SCRATCH_BYTES = 17 << 16
 
 WINDOW = np.dtype([
@@ -9,8 +11,6 @@ WINDOW = np.dtype([
     ("image_size", np.int64, 2),
     ("tile", np.int64),
     ("first_tile", np.int64),  # the tiles under the box and its margin follow, row by row
-    ("out", np.int64),  # the address for the box's first pixel
-    ("strides", np.int64, 3),  # bytes to the next row, column and channel; negative where the image is turned
-    ("channels", np.int64),
+    ("out", VIEW),  # in the stored frame
     ("decoded", np.int64),  # set by the kernel; 0 if the tiles are damaged, or of a kind that it does not take
 ])  # fmt: skip

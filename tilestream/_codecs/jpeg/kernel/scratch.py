@@ -19,7 +19,7 @@ MOST_BLOCKS = 48
 """In a segment."""
 OVERRUN = MOST_BLOCKS * 64 * 4 + 64
 """The bytes that a damaged segment can make the decoder read: no coefficient takes over 31 bits."""
-STAGED_ROWS = 17
+STAGED_PLANE = 17 * STRIDE
 
 _used = 0
 
@@ -41,5 +41,5 @@ CURSORS = _reserve(8 * (STRIP // SMALLEST_TILE + 3))
 COEFFICIENTS = _reserve(2 * (BAND // 8) * (4 * 8 + 2) * STRIDE)
 SAMPLES = _reserve(2 * 3 * 32 * STRIDE)
 CHROMA = _reserve(2 * 2 * STRIDE)
-STAGED = _reserve(4 * STAGED_ROWS * STRIDE)
+STAGED = _reserve(4 * STAGED_PLANE)
 BITS = _reserve((256 << 10) + OVERRUN)

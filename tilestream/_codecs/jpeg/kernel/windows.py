@@ -5,13 +5,12 @@ The `WINDOW` records are the caller's own and are trusted. The tiles are not.
 
 from typing import NamedTuple
 
-from tilestream._codecs.jpeg.kernel import entropy, output, scratch
+from tilestream._codecs.jpeg.kernel import entropy, scratch
 from tilestream._codecs.jpeg.kernel.call import SCRATCH_BYTES, WINDOW
 from tilestream._codecs.jpeg.kernel.colour import interpolate, keep_rgb, to_grey, to_rgb
 from tilestream._codecs.jpeg.kernel.idct import inverse_dct
 from tilestream._codecs.jpeg.kernel.markers import Frame, read_directory, read_frame, segment_length
-from tilestream._codecs.jpeg.kernel.output import STAGED_PLANE, Output
-from tilestream._codecs.jpeg.kernel.scratch import BAND, STRIDE, STRIP
+from tilestream._codecs.jpeg.kernel.scratch import BAND, STAGED_PLANE, STRIDE, STRIP
 from tilestream._codecs.jpeg.tile import MARGIN
 from tilestream._kernels.machine import (
     GROUP,
@@ -25,11 +24,13 @@ from tilestream._kernels.machine import (
     load16,
     load64,
     region,
+    store8,
     store16,
     store64,
 )
+from tilestream._kernels.output import ALPHA, Planes, View, copy_planes, read_view
 
-_BOX, _IMAGE_SIZE, _TILE, _FIRST_TILE, _OUT, _STRIDES, _CHANNELS, _DECODED = (
+_BOX, _IMAGE_SIZE, _TILE, _FIRST_TILE, _OUT, _DECODED = (
     offset // 8 for _, offset, *_ in (WINDOW.fields or {}).values()
 )
 _RECORD_BYTES = WINDOW.itemsize
@@ -163,7 +164,7 @@ def _transform_row(memory: Buffer, image: Image, frame: Frame, strip: Strip, mcu
 
 
 @compiled
-def _convert_rows(memory: Buffer, image: Image, frame: Frame, strip: Strip, out: Output, top: int, bottom: int) -> None:
+def _convert_rows(memory: Buffer, image: Image, frame: Frame, strip: Strip, out: View, top: int, bottom: int) -> None:
     """From samples to the output's pixels."""
     samples, width = region(memory, scratch.SAMPLES), strip.right - strip.left
     offset, corner = strip.left - 8 * frame.h * strip.shown_mcu, out.corner + (top - strip.top) * out.row
@@ -192,11 +193,11 @@ def _convert_rows(memory: Buffer, image: Image, frame: Frame, strip: Strip, out:
                 to_rgb(samples, luma + x, chroma, blue + x, red + x, target, to + x, plane)
         to += row
     if not direct:
-        output.copy_staged(memory, frame.components, out, corner, bottom - top, width)
+        copy_planes(Planes(target, STRIDE, STAGED_PLANE), frame.components, out, corner, bottom - top, width)
 
 
 @compiled
-def _decode_strip(memory: Buffer, image: Image, frame: Frame, strip: Strip, out: Output) -> bool:
+def _decode_strip(memory: Buffer, image: Image, frame: Frame, strip: Strip, out: View) -> bool:
     mcu_height, margin, blocks = 8 * frame.v, frame.v - 1, _blocks(frame)
     start_row, end_row = (
         max(strip.top - margin, 0) // mcu_height,
@@ -227,15 +228,6 @@ def _decode_strip(memory: Buffer, image: Image, frame: Frame, strip: Strip, out:
 
 
 @compiled
-def _output(record: Buffer, height: int, width: int) -> Output:
-    row, column, channel = load64(record, _STRIDES), load64(record, _STRIDES + 1), load64(record, _STRIDES + 2)
-    channels, low, high = load64(record, _CHANNELS), 0, 1
-    for reach in ((height - 1) * row, (width - 1) * column, (channels - 1) * channel):
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    return Output((load64(record, _OUT) + low, high - low), -low, row, column, channel, channels)
-
-
-@compiled
 def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
     top, left = load64(record, _BOX), load64(record, _BOX + 1)
     bottom, right = load64(record, _BOX + 2), load64(record, _BOX + 3)
@@ -243,7 +235,7 @@ def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
     tile_row, tile_column = max(top - MARGIN, 0) // tile, max(left - MARGIN, 0) // tile
     across = (min(right + MARGIN, width) - 1) // tile - tile_column + 1
     image = Image(height, width, tile, tiles, load64(record, _FIRST_TILE) - tile_row * across - tile_column, across)
-    frame, whole = read_frame(memory, _tile(image, tile_row, tile_column)), _output(record, bottom - top, right - left)
+    frame, whole = read_frame(memory, _tile(image, tile_row, tile_column)), read_view(record, _OUT)
     if not 0 < frame.components <= whole.channels <= 4 or tile % scratch.SMALLEST_TILE:
         return False
     if tile < width and tile % (8 * frame.h * frame.segment):  # a segment would start in a tile that is not given
@@ -254,8 +246,7 @@ def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
         stop = min(start + STRIP, right)
         shown, stop_mcu = max(start - margin, 0) // mcu_width, -(-min(stop + margin, width) // mcu_width)
         strip = Strip(top, start, bottom, stop, shown - shown % frame.segment, shown, stop_mcu)
-        corner = whole.corner + (start - left) * whole.column
-        out = Output(whole.buffer, corner, whole.row, whole.column, whole.channel, whole.channels)
+        out = View(whole.buffer, whole.corner + (start - left) * whole.column, *whole[2:])
         if not _decode_strip(memory, image, frame, strip, out):
             return False
     return True
@@ -264,7 +255,8 @@ def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
 def decode_windows(records: int, count: int, tiles: int, tile_count: int, working_memory: int) -> int:
     memory = (working_memory + (-working_memory & 63), SCRATCH_BYTES - 64)
     entropy.prepare(memory)
-    output.prepare(memory)
+    for i in range(STAGED_PLANE):  # an output that has alpha is opaque
+        store8(region(memory, scratch.STAGED), ALPHA * STAGED_PLANE + i, 255)
     for number in range(count):
         record = (records + number * _RECORD_BYTES, _RECORD_BYTES)
         store64(record, _DECODED, _decode_window(memory, record, (tiles, 16 * tile_count)))

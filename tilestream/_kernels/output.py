@@ -1,42 +1,42 @@
-"""Copying rows that were staged to an output that is not three plain planes: turned, interleaved, grey or narrow."""
+"""Copying planes of bytes to an output with any strides: turned, interleaved, grey or narrow."""
 
 from typing import Any, NamedTuple
 
-from tilestream._codecs.jpeg.kernel import scratch
-from tilestream._codecs.jpeg.kernel.scratch import STAGED_ROWS, STRIDE
-from tilestream._kernels.machine import (
-    I8,
-    Buffer,
-    Memory,
-    Value,
-    compiled,
-    instructions,
-    load8,
-    region,
-    store8,
-)
+from tilestream._kernels.machine import I8, Buffer, Memory, Value, compiled, instructions, load8, load64, store8
 
-STAGED_PLANE = STAGED_ROWS * STRIDE
-_ALPHA = 3
+ALPHA = 3
+"""The plane for the alpha of an output that has more channels than there are components."""
 _RUN = 16
 
 
-class Output(NamedTuple):
+class View(NamedTuple):
     buffer: Buffer
     corner: int
-    """Where the first pixel goes."""
+    """Where the first pixel lies."""
+    height: int
+    width: int
+    channels: int
     row: int
     column: int
     channel: int
     """The bytes to the next row, column and channel."""
-    channels: int
+
+
+class Planes(NamedTuple):
+    buffer: Buffer
+    pitch: int
+    plane: int
 
 
 @compiled
-def prepare(memory: Buffer) -> None:
-    """An output that has alpha is opaque."""
-    for i in range(STAGED_PLANE):
-        store8(region(memory, scratch.STAGED), _ALPHA * STAGED_PLANE + i, 255)
+def read_view(record: Buffer, at: int) -> View:
+    """A `VIEW` record of bytes."""
+    height, width, channels = load64(record, at + 1), load64(record, at + 2), load64(record, at + 3)
+    row, column, channel = load64(record, at + 4), load64(record, at + 5), load64(record, at + 6)
+    low, high = 0, 1
+    for reach in ((height - 1) * row, (width - 1) * column, (channels - 1) * channel):
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    return View((load64(record, at) + low, high - low), -low, height, width, channels, row, column, channel)
 
 
 @instructions
@@ -50,8 +50,8 @@ def _mirror(staged: Memory, at: Value, out: Memory, to: Value) -> None:
 
 
 def _interleaver(channels: int) -> Any:
-    def interleave(staged: Memory, at: Value, out: Memory, to: Value) -> None:
-        r, g, b, a = (staged.load(I8, at + plane * STAGED_PLANE, _RUN) for plane in range(4))
+    def interleave(staged: Memory, at: Value, plane: Value, out: Memory, to: Value) -> None:
+        r, g, b, a = (staged.load(I8, at + plane * min(c, channels - 1), _RUN) for c in range(4))
         out.store(to, r.joined(g).picked([c * _RUN + x for x in range(_RUN) for c in range(channels)], b.joined(a)))
 
     return instructions(interleave)
@@ -71,13 +71,13 @@ def _transpose(staged: Memory, at: Value, down: Value, out: Memory, to: Value, a
 
 
 @compiled
-def copy_staged(memory: Buffer, components: int, out: Output, corner: int, height: int, width: int) -> None:
+def copy_planes(planes: Planes, components: int, out: View, corner: int, height: int, width: int) -> None:
     """Where a size is no multiple of a vector's, the last vector overlaps the one before."""
-    staged, runs = region(memory, scratch.STAGED), -(-width // _RUN)
-    packed = components == 3 and out.channel == 1 and out.column == out.channels and width >= _RUN
+    staged, runs = planes.buffer, -(-width // _RUN)
+    packed = components >= 3 and out.channel == 1 and out.column == out.channels <= 4 and width >= _RUN
     for channel in range(1 if packed else out.channels):
         alpha = channel == out.channels - 1 and out.channels % 2 == 0
-        plane = (_ALPHA if alpha else min(channel, components - 1)) * STAGED_PLANE
+        plane = (channel if channel < components else ALPHA if alpha else 0) * planes.plane
         first = corner + channel * out.channel
         if abs(out.row) == 1 and height >= 8 and width >= _RUN and not packed:
             for block in range(-(-height // 8)):
@@ -85,10 +85,10 @@ def copy_staged(memory: Buffer, components: int, out: Output, corner: int, heigh
                 for run in range(runs):
                     x = min(_RUN * run, width - _RUN)
                     to = first + y * out.row + x * out.column
-                    _transpose(staged, plane + y * STRIDE + x, out.row * STRIDE, out.buffer, to, out.column)
+                    _transpose(staged, plane + y * planes.pitch + x, out.row * planes.pitch, out.buffer, to, out.column)
             continue
         for y in range(height):
-            at, to = plane + y * STRIDE, first + y * out.row
+            at, to = plane + y * planes.pitch, first + y * out.row
             if not packed and (abs(out.column) != 1 or width < _RUN):
                 for x in range(width):
                     store8(out.buffer, to + x * out.column, load8(staged, at + x))
@@ -100,6 +100,6 @@ def copy_staged(memory: Buffer, components: int, out: Output, corner: int, heigh
                 elif out.column == -1:
                     _mirror(staged, at + x, out.buffer, to - x)
                 elif out.column == 3:
-                    _interleave_rgb(staged, at + x, out.buffer, to + 3 * x)
+                    _interleave_rgb(staged, at + x, planes.plane, out.buffer, to + 3 * x)
                 else:
-                    _interleave_rgba(staged, at + x, out.buffer, to + 4 * x)
+                    _interleave_rgba(staged, at + x, planes.plane, out.buffer, to + 4 * x)

@@ -1,0 +1,39 @@
+"""The 8-bit resize: torch's bits for whole images, Pillow's within rounding for boxes, and alike without its kernel."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.kernels.resize_fuzz import cases, resized
+from tests.support.pictures import noise, same
+from tilestream._read.filters import FILTERS, UNFILTERED
+from tilestream._read.resize import resample
+
+
+@pytest.mark.parametrize("method", FILTERS)
+def test_a_whole_image_is_resized_as_torch_does(method, either_decoder):
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        pixels, size = noise(*rng.integers(2, 200, 2), 3), rng.integers(2, 130, 2).tolist()
+        image, mode = torch.from_numpy(pixels).permute(2, 0, 1)[None], method.split()[0]
+        expected = torch.nn.functional.interpolate(image, size, mode=mode, antialias=method != UNFILTERED)
+        assert np.array_equal(resample(pixels, (0, 0, *pixels.shape[:2]), size, method), expected[0].permute(1, 2, 0))
+
+
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+def test_a_box_between_pixels_is_resized_as_pillow_does(method):
+    rng, pixels = np.random.default_rng(0), noise(120, 160, 3)
+    for _ in range(40):
+        margins = rng.integers(0, 64, 4) / 8 * (rng.random(4) < 0.7)  # some sides lie on the edge
+        y0, x0, y1, x1 = box = (np.array([0, 0, 120, 160]) + margins * [1, 1, -1, -1]).tolist()
+        height, width = size = rng.integers(20, 200, 2).tolist()
+        expected = Image.fromarray(pixels).resize((width, height), Image.Resampling[method.upper()], (x0, y0, x1, y1))
+        error = np.abs(resample(pixels, box, size, method).astype(int) - expected)
+        assert error.max() <= 2 and error.mean() < 0.05
+
+
+def test_any_layout_gives_the_same_without_the_kernel(drop_kernels, fuzz_rounds):
+    found = [resized(*case) for case in cases(fuzz_rounds // 4)]
+    drop_kernels()
+    assert same(found, [resized(*case) for case in cases(fuzz_rounds // 4)])

@@ -1,0 +1,56 @@
+"""Images as kernels see them: an address, a shape and strides."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+VIEW = np.dtype([("address", np.int64), ("size", np.int64, 2), ("channels", np.int64), ("strides", np.int64, 3)])
+"""Of (height, width, channels) pixels. Strides are in bytes, and may be negative."""
+
+
+def _view(image: np.ndarray) -> tuple[int, ...]:
+    return image.ctypes.data, *image.shape[-3:], *image.strides[-3:]
+
+
+class PackedImages(Sequence[np.ndarray]):
+    """Room for planar images of any sizes, in one block. An image becomes an array only when it is asked for.
+
+    Another array can take an image's place.
+    """
+
+    def __init__(self, sizes: np.ndarray, channels: int, dtype: np.dtype) -> None:
+        planes = sizes[:, 0] * sizes[:, 1] * dtype.itemsize
+        ends = planes.cumsum() * channels
+        self._memory, self._dtype, self._starts = np.empty(ends[-1], np.uint8), dtype, ends - planes * channels
+        self._replaced: dict[int, np.ndarray] = {}
+        self.numbers = numbers = np.empty((len(sizes), VIEW.itemsize // 8), np.int64)
+        """Each image's `VIEW`."""
+        numbers[:, 0], numbers[:, 1:3], numbers[:, 3] = self._memory.ctypes.data + self._starts, sizes, channels
+        numbers[:, 4], numbers[:, 5], numbers[:, 6] = sizes[:, 1] * dtype.itemsize, dtype.itemsize, planes
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, row: Any) -> Any:
+        if isinstance(row, slice):
+            return [self[i] for i in range(len(self))[row]]
+        if row in self._replaced:
+            return self._replaced[row]
+        _, *layout = self.numbers[row].tolist()
+        return np.ndarray(layout[:3], self._dtype, self._memory, self._starts[row], layout[3:])
+
+    def __setitem__(self, row: int, image: np.ndarray) -> None:
+        self._replaced[row], self.numbers[row] = image, _view(image)
+
+
+def views(images: np.ndarray | Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """The `VIEW`s of some images, which must outlive them."""
+    if isinstance(images, PackedImages):
+        numbers = images.numbers[rows]
+    elif isinstance(images, np.ndarray):
+        numbers = np.array([_view(images)]).repeat(len(rows), axis=0)
+        numbers[:, 0] += rows * images.strides[0]
+    else:
+        numbers = np.array([_view(images[row]) for row in rows.tolist()], np.int64)
+    return numbers.view(VIEW).reshape(-1)
