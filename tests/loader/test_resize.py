@@ -28,7 +28,9 @@ def test_a_box_between_pixels_is_resized_as_pillow_does(method):
         margins = rng.integers(0, 64, 4) / 8 * (rng.random(4) < 0.7)  # some sides lie on the edge
         y0, x0, y1, x1 = box = (np.array([0, 0, 120, 160]) + margins * [1, 1, -1, -1]).tolist()
         height, width = size = rng.integers(20, 200, 2).tolist()
-        expected = Image.fromarray(pixels).resize((width, height), Image.Resampling[method.upper()], (x0, y0, x1, y1))
+        mode = Image.Resampling[method.upper()]  # in two calls, since Pillow may choose the other order
+        across = Image.fromarray(pixels).resize((width, 120), mode, (x0, 0, x1, 120))
+        expected = across.resize((width, height), mode, (0, y0, width, y1))
         error = np.abs(resample(pixels, box, size, method).astype(int) - expected)
         assert error.max() <= 2 and error.mean() < 0.05
 

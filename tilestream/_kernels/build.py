@@ -49,7 +49,8 @@ def _configure_numba(target: targets.Processor) -> None:
 def _compiled(function: Callable[..., int]) -> binding.ModuleRef:
     from numba import cfunc, types
 
-    compiled = cfunc(types.int64(*[types.int64] * function.__code__.co_argcount), error_model="numpy")(function)
+    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
+    compiled = cfunc(signature, error_model="numpy", forceinline=True)(function)  # else its wrapper expects errors
     module = binding.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = f"tilestream_{function.__name__}"
     return module

@@ -176,6 +176,13 @@ class Memory:
     def store(self, index: Value, vector: Value) -> None:
         index.builder.store(vector.llvm, self._pointer(vector.llvm.type.element, index, len(vector)), align=1)
 
+    def prefetch(self, byte: Value) -> None:
+        """A hint, which may lie outside the buffer."""
+        builder, pointer = byte.builder, I8.as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
+        hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(hint, [builder.inttoptr((self.address + byte).llvm, pointer), I32(0), I32(2), I32(1)])
+
     def _pointer(self, item: ir.IntType, index: Value, lanes: int) -> Any:
         builder, width = index.builder, item.width // 8
         if CHECKED:

@@ -176,7 +176,10 @@ def _turned(rows: list[Value]) -> list[Value]:
 
 @instructions
 def _to_columns(source: Memory, at: Value, pitch: Value, columns: Memory, x: Value) -> None:
+    """It also asks for a quarter of the next band's rows, since a cache line holds four blocks."""
     rows = []
+    for y in range(_VECTOR // 4):
+        source.prefetch(at + pitch * (((x >> 4) - (x >> 6) * 4) * (_VECTOR // 4) + _VECTOR + y))
     for y in range(_BLOCK):
         pieces = [source.load(I8, at + pitch * (y + _BLOCK * n), _BLOCK) for n in range(GROUP)]
         while len(pieces) > 1:

@@ -125,9 +125,9 @@ def mcu_row_size(blocks: int) -> int:
 
 @compiled
 def _define(memory: Buffer, place: int, position: int, next_place: int, next_table: int) -> None:
-    store32(region(memory, scratch.POSITION), place, position)
-    store32(region(memory, scratch.NEXT_PLACE), place, next_place)
-    store32(region(memory, scratch.NEXT_TABLE), place, next_table * TABLE_SIZE)
+    store16(region(memory, scratch.POSITION), place, position)
+    store16(region(memory, scratch.NEXT_PLACE), place, next_place)
+    store16(region(memory, scratch.NEXT_TABLE), place, next_table * TABLE_SIZE)
 
 
 @compiled
@@ -216,7 +216,7 @@ def _refilled(memory: Buffer, lane: _Lane) -> _Lane:
 def _step(memory: Buffer, lane: _Lane) -> tuple[_Lane, int]:
     """Decode one symbol. Returns its entry too."""
     word, position = lane.word, lane.position
-    table = load32(region(memory, scratch.NEXT_TABLE), lane.place)
+    table = load16(region(memory, scratch.NEXT_TABLE), lane.place)
     entry = load32(region(memory, scratch.FAST_CODES), table + top_bits(word, FAST_BITS) & _LOW_HALF)
     if rarely(entry & _SLOW):
         position += trailing_zeros(word)
@@ -230,13 +230,13 @@ def _step(memory: Buffer, lane: _Lane) -> tuple[_Lane, int]:
         value = _extend(top_bits(word << (entry & 31), 16) >> 16 - size, size)
         position += (entry & 31) + size
         word, entry = _word(memory, position), entry & 0xFF00 | value << 16
-    place = load32(region(memory, scratch.NEXT_PLACE), lane.place) + (entry >> 8 & 0xFF) & _LOW_HALF
+    place = load16(region(memory, scratch.NEXT_PLACE), lane.place) + (entry >> 8 & 0xFF) & _LOW_HALF
     return _Lane(word << (entry & 63), place, position, lane.end, lane.corner), entry
 
 
 @compiled
 def _target(memory: Buffer, lane: _Lane) -> int:
-    return lane.corner + load32(region(memory, scratch.POSITION), lane.place) & _LOW_HALF
+    return lane.corner + load16(region(memory, scratch.POSITION), lane.place) & _LOW_HALF
 
 
 @compiled

@@ -4,6 +4,8 @@ That is Loeffler, Ligtenberg and Moschytz's factorisation with 13-bit constants,
 rows. Only the end of each pass rounds, so a pass is a product with an integer matrix, which is how it is done here.
 """
 
+from itertools import product
+
 import numpy as np
 
 from tilestream._codecs.jpeg.kernel.scratch import STRIDE
@@ -72,8 +74,12 @@ def inverse_dct(
     for row in rows[1:]:
         outside |= row + _LIMIT
     rows = _transposed(_pass(_transposed(rows), _CONSTANT_BITS + _EXTRA_BITS + 3, 128))
-    for y, row in enumerate(rows):
-        row = row.clipped(0, 255)
-        for block in range(GROUP):
-            samples.store(to + pitch * block + y * STRIDE, row.picked(range(8 * block, 8 * block + 8)))
+    rows = [row.clipped(0, 255) for row in rows]
+    with at.builder.if_else(at.builder.icmp_signed("==", pitch.llvm, I64(8))) as (side_by_side, apart):
+        with side_by_side:
+            for y, row in enumerate(rows):
+                samples.store(to + y * STRIDE, row)
+        with apart:
+            for (y, row), block in product(enumerate(rows), range(GROUP)):
+                samples.store(to + pitch * block + y * STRIDE, row.picked(range(8 * block, 8 * block + 8)))
     return outside.where("<", 0)

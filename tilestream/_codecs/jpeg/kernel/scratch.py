@@ -5,7 +5,7 @@ A window is decoded in *strips* of up to STRIP columns, and a strip in *bands* o
 
 from tilestream._codecs.jpeg.kernel.call import SCRATCH_BYTES
 
-STRIP, BAND = 512, 32
+STRIP, BAND = 512, 16
 WIDEST_SEGMENT = 128
 SMALLEST_TILE = 16
 
@@ -32,7 +32,7 @@ def _reserve(size: int) -> tuple[int, int]:
 
 
 FAST_CODES = _reserve(4 * 5 * TABLE_SIZE)
-POSITION, NEXT_PLACE, NEXT_TABLE = (_reserve(4 * 128 * (MOST_BLOCKS + 2)) for _ in range(3))
+POSITION, NEXT_PLACE, NEXT_TABLE = (_reserve(2 * 128 * (MOST_BLOCKS + 2)) for _ in range(3))
 LONG_CODES = _reserve(4 * ((1 + 4 * 256) << 16 - FAST_BITS))
 INVALID = _reserve(8)
 QUANTISATION = _reserve(2 * 4 * 64)
