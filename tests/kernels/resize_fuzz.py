@@ -49,3 +49,4 @@ if __name__ == "__main__":
         found = resized(*case)
         kernels["resize"] = None
         assert np.array_equal(found, resized(*case)), f"round {number}"
+    print(number + 1)

@@ -6,6 +6,8 @@ import torch
 from PIL import Image
 
 from tests.kernels.resize_fuzz import cases, resized
+from tests.kernels.support import python
+from tests.support.compiled import BUILDS, checked_kernel
 from tests.support.pictures import noise, same
 from tilestream._read.filters import FILTERS, UNFILTERED
 from tilestream._read.resize import resample
@@ -39,3 +41,9 @@ def test_any_layout_gives_the_same_without_the_kernel(drop_kernels, fuzz_rounds)
     found = [resized(*case) for case in cases(fuzz_rounds // 4)]
     drop_kernels()
     assert same(found, [resized(*case) for case in cases(fuzz_rounds // 4)])
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("build", BUILDS)
+def test_the_kernel_keeps_inside_its_buffers(build, fuzz_rounds):
+    assert int(python("-m", "tests.kernels.resize_fuzz", checked_kernel("resize", build), fuzz_rounds // 4))

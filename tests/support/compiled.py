@@ -9,7 +9,7 @@ from pathlib import Path
 from tilestream._kernels import SOURCES, loading, objects, targets
 
 BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
-FUZZED = ["blosc", "sockets", "cutter", "jpeg"]
+FUZZED = ["blosc", "sockets", "cutter", "jpeg", "resize"]
 
 
 def checked_kernel(name, build):

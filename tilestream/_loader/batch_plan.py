@@ -58,6 +58,8 @@ class BatchPlan:
         return len(self.boxes)
 
     def __getitem__(self, rows: slice) -> "BatchPlan":
+        if rows == slice(0, len(self)):
+            return self
         return BatchPlan(
             self.ids[rows],
             self.boxes[rows],

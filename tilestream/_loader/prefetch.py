@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilestream._arrays import runs
 from tilestream._index.base import TileBytes
 from tilestream._loader.batch_plan import BatchPlan, Planner
 from tilestream._loader.budget import Budget
@@ -33,7 +34,9 @@ from tilestream._sampling.order import Epoch
 from tilestream._storage import Store, read_from
 from tilestream._storage.scope import Scope, timed
 
-_RANGES_A_REQUEST, _READING_THREADS = 16, 16
+_READING_THREADS = 16
+_FEW_RANGES, _MANY_RANGES, _REQUEST_BYTES = 16, 64, 4 << 20
+_UNREAD_SHARE, _LONGEST_UNREAD_SPAN = 1 / 32, 512  # of its tiles' bytes that a plan takes, and samples
 _SPAN_SHARE = 0.55  # of the budget
 _SMALL_SAMPLE = 32 << 10  # below this, merging reads matters more than anything else
 _SMALL_GROWTH = 8  # a span costs something for each shard, which tells where samples cost little
@@ -117,6 +120,13 @@ class ReadAhead:
         """The share of the budget that is read ahead."""
         return min(self._bytes / max(self.budget.prefetched_bytes, 1), 1) if self.slow else 0
 
+    def requests(self, lengths: np.ndarray) -> list[slice]:
+        """Of a batch's ranges. Few requests cost least, but a disk that may be slow needs many threads at work."""
+        if self.budget.remote or self.slow or self._slow_requests or self._consumed < 2:
+            step = _MANY_RANGES if self.budget.remote else _FEW_RANGES
+            return [slice(first, min(first + step, len(lengths))) for first in range(0, len(lengths), step)]
+        return [slice(0, len(lengths))] if 0 < lengths.sum() <= _REQUEST_BYTES else runs(lengths, _REQUEST_BYTES)
+
     def _has_room(self, size: float) -> bool:
         fits = self._bytes + size <= self.budget.prefetched_bytes
         return len(self.batches) < (2 + 3 * self._consumed if fits else 2)
@@ -174,10 +184,19 @@ class Plan(Stage[Span]):
     def close(self) -> None:
         """It is the first stage, and has no thread."""
 
+    @property
+    def _shared(self) -> bool:
+        """Whether a range may serve several batches. Else a batch's tiles are best read, used and dropped at once."""
+        return self._ahead.slow or self._small
+
     def _stop(self, start: int) -> int:
         """A span grows with what came before, up to what the budget allows. Runs of neighbours are kept whole."""
         estimate, window, size = self._planner.sample_bytes, self._epoch.window, self._epoch.batch_size
-        most = int(self._ahead.budget.prefetched_bytes * _SPAN_SHARE / (estimate.planned + estimate.fetched))
+        room = self._ahead.budget.prefetched_bytes * _SPAN_SHARE
+        most = int(room / (estimate.planned + estimate.fetched))
+        if not self._shared:
+            unread = int(room / (estimate.planned + estimate.fetched * _UNREAD_SHARE))
+            most = max(most, min(unread, _LONGEST_UNREAD_SPAN))
         grown = start * (_SMALL_GROWTH if self._small else 1)
         stop = start + (most if window > 1 and start >= max(_SAMPLES_READ_ALONE, 2 * size) else min(grown, most))
         past_window = (stop + self._epoch.consumed // self._epoch.ranks) % window
@@ -190,7 +209,7 @@ class Plan(Stage[Span]):
         # Samples that are read at another time leave small holes. After a resume those are consumed, and stay unread.
         holes = self._small and len(plan) > size and not self._epoch.consumed
         gap = int((1.5 if self._planner.view.whole else 4) * self._planner.sample_bytes.fetched) if holes else 0
-        shared = self._ahead.slow or self._small  # else a batch's tiles are best read, used and dropped at once
+        shared = self._shared
         while True:
             ranges = merge([read.plan for read in plan.reads], gap, None if shared else size)
             if not shared or len(plan) <= size or sum(length for *_, length in ranges.ranges) <= most_bytes:
@@ -266,10 +285,10 @@ class Prefetch(Stage[PrefetchedBatch]):
         last_needed = ranges.last_row[by_last_row].searchsorted(bounds).tolist()
         for n in range(len(bounds) - 1):
             rows, new, own = slice(*bounds[n : n + 2]), slice(*first_needed[n : n + 2]), []
-            for first in range(new.start, new.stop, _RANGES_A_REQUEST):
-                some = slice(first, min(first + _RANGES_A_REQUEST, new.stop))
+            for run in self._ahead.requests(lengths[new]):
+                some = slice(new.start + run.start, new.start + run.stop)
                 own.append(_Request(self._planner.view.catalog.stores, ranges, some, buffers))
-                requests += own[-1:] * (some.stop - first)
+                requests += own[-1:] * (some.stop - some.start)
             places = [of[read.plan.tiles_of(rows)] for read, of in zip(plan.reads, ranges.spans, strict=True)]
             last_use = by_last_row[last_needed[n] : last_needed[n + 1]]
             freed = lengths[last_use].sum() + (span.planned_bytes if rows.stop == len(plan) else 0)

@@ -6,7 +6,7 @@ A loader enters one scope in each of its threads. Stores look the scope up in th
 import os
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,12 +24,13 @@ class Scope:
 
     def __init__(self) -> None:
         self.cancelled = threading.Event()
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, float] = defaultdict(int)
         self._lock = threading.Lock()
 
     def add(self, **amounts: float) -> None:
         with self._lock:
-            self._counts.update(amounts)
+            for name, amount in amounts.items():
+                self._counts[name] += amount
 
     def counts(self) -> dict[str, float]:
         with self._lock:

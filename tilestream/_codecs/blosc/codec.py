@@ -10,14 +10,13 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from tilestream._codecs.base import Out, copy_pixels, select
+from tilestream._codecs.base import Out, copy_pixels, select, window_views
 from tilestream._codecs.blosc.kernel import call
 from tilestream._codecs.whole_tiles import decode_whole, padded_tiles
 from tilestream._format.zarr_metadata import BLOSC_COMPRESSOR, BLOSC_LEVEL, blosc_item_size, is_planar
 from tilestream._index.base import TileBytes
 from tilestream._kernels.linking import Kernel
 from tilestream._kernels.loading import kernels
-from tilestream._schema import box, orientation
 
 _SIZES = struct.Struct("<4xI4xI")
 """In a chunk's header: its bytes when decoded, and as it is."""
@@ -29,7 +28,7 @@ class BloscCodec:
     dtype: str
     side: int
 
-    margin, max_shrink, pads_rgb = 0, 1, False
+    margin, max_shrink = 0, 1
 
     def decode_into(self, windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
         if (kernel := kernels["blosc"]) and np.dtype(self.dtype).itemsize in call.ITEM_SIZES:
@@ -43,14 +42,14 @@ class BloscCodec:
 
     def run_kernel(self, kernel: Kernel, windows: np.ndarray, tiles: TileBytes, out: Out) -> np.ndarray:
         """Whether each window was decoded. Outputs of other channels or another dtype take a second step."""
-        dtype, arrays = np.dtype(self.dtype), [out] if isinstance(out, np.ndarray) else out
-        if any(array.shape[-1] != self.channels or array.dtype != dtype for array in arrays):
+        dtype = np.dtype(self.dtype)
+        if out[0].shape[-1] != self.channels or out[0].dtype != dtype:
             own = [np.zeros((*array.shape[:2], self.channels), dtype) for array in out]
             decoded = self.run_kernel(kernel, windows, tiles, own)
             for pixels, target in zip(own, out, strict=True):
                 copy_pixels(pixels, target)
             return decoded
-        records, spans = _records(windows, out), tiles.addresses()
+        records, spans = _records(windows, out, dtype), tiles.addresses()
         scratch = np.empty(call.scratch_bytes(self.side**2 * self.channels * dtype.itemsize), np.uint8)
         tables = records.ctypes.data, len(records), spans.ctypes.data, len(spans)
         shape = self.side, self.channels, dtype.itemsize, is_planar(self.dtype, self.channels)
@@ -76,22 +75,10 @@ def _decompress(chunk: bytes, out: memoryview) -> None:
         raise ValueError(f"a chunk that Blosc cannot decode ({error})") from error
 
 
-def _records(windows: np.ndarray, out: Out) -> np.ndarray:
-    records = np.empty(len(windows), call.BLOSC_WINDOW)
-    if isinstance(out, np.ndarray):
-        places = np.tile([out.ctypes.data, *out.shape[1:3], *out.strides[1:]], (len(out), 1))
-        places[:, 0] += np.arange(len(out)) * out.strides[0]
-    else:
-        places = np.array([(array.ctypes.data, *array.shape[:2], *array.strides) for array in out])
-    records["box"], records["out"], records["strides"] = windows["decoded"], places[:, 0], places[:, 3:]
+def _records(windows: np.ndarray, out: Out, dtype: np.dtype) -> np.ndarray:
+    records, found = np.empty(len(windows), call.BLOSC_WINDOW), window_views(windows, out, np.arange(len(out)), dtype)
+    records["box"], records["out"], records["strides"] = windows["decoded"], found["address"], found["strides"]
     records["first_tile"] = windows["tile_count"].cumsum() - windows["tile_count"]
-    sizes, turns = box.sizes(windows["decoded"]), windows["orientation"]
-    if (turns != 1).any():
-        shift, records["strides"][:, :2] = orientation.stored_steps(sizes, places[:, 3:5], turns)
-        records["out"] += shift
-        sizes = orientation.turned(sizes, turns)
-    if not np.array_equal(sizes, places[:, 1:3]):
-        raise AssertionError("an output does not fit its window, which is a bug in tilestream")
     return records
 
 
