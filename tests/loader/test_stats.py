@@ -1,12 +1,12 @@
 """The staged delays are far longer than the work beside them, so a slow machine gives the same verdicts."""
 
 import json
-import os
 import time
 
 import pytest
 
 from tests.support.pictures import jpeg, noise, numbered, photo, store
+from tilestream._storage.local import LocalStore
 
 
 def slow(sample):
@@ -53,8 +53,8 @@ def test_a_slow_mount_is_noticed_and_read_ahead(tmp_path, monkeypatch):
     list(loader)
     assert loader.stats["buffer_fill"] == 0
     loader.close()  # so that new workers get the slow reads
-    pread = os.pread
-    monkeypatch.setattr(os, "pread", lambda *arguments: time.sleep(0.01) or pread(*arguments))
+    read = LocalStore.read_up_to
+    monkeypatch.setattr(LocalStore, "read_up_to", lambda own, some: time.sleep(0.01 * len(some)) or read(own, some))
     list(loader)
     assert loader.stats["buffer_fill"] > 0
 

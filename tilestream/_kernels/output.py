@@ -9,7 +9,7 @@ ALPHA = 3
 _RUN = 16
 
 
-class View(NamedTuple):
+class ByteImage(NamedTuple):
     buffer: Buffer
     corner: int
     """Where the first pixel lies."""
@@ -29,14 +29,14 @@ class Planes(NamedTuple):
 
 
 @compiled
-def read_view(record: Buffer, at: int) -> View:
+def read_view(record: Buffer, at: int) -> ByteImage:
     """A `VIEW` record of bytes."""
     height, width, channels = load64(record, at + 1), load64(record, at + 2), load64(record, at + 3)
     row, column, channel = load64(record, at + 4), load64(record, at + 5), load64(record, at + 6)
     low, high = 0, 1
     for reach in ((height - 1) * row, (width - 1) * column, (channels - 1) * channel):
         low, high = low + min(reach, 0), high + max(reach, 0)
-    return View((load64(record, at) + low, high - low), -low, height, width, channels, row, column, channel)
+    return ByteImage((load64(record, at) + low, high - low), -low, height, width, channels, row, column, channel)
 
 
 @instructions
@@ -71,7 +71,7 @@ def _transpose(staged: Memory, at: Value, down: Value, out: Memory, to: Value, a
 
 
 @compiled
-def copy_planes(planes: Planes, components: int, out: View, corner: int, height: int, width: int) -> None:
+def copy_planes(planes: Planes, components: int, out: ByteImage, corner: int, height: int, width: int) -> None:
     """Where a size is no multiple of a vector's, the last vector overlaps the one before."""
     staged, runs = planes.buffer, -(-width // _RUN)
     packed = components >= 3 and out.channel == 1 and out.column == out.channels <= 4 and width >= _RUN

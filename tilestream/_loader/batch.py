@@ -36,7 +36,7 @@ class DecodedBatch:
         images: dict[str, list[Any]] = {}
         for read, out in zip(plan.reads, self._outs, strict=True):
             mask = self._fields[read.field].mask
-            tensors = [as_tensor(one, mask) for one in out] if isinstance(out, list) else as_tensor(out, mask)
+            tensors = as_tensor(out, mask) if isinstance(out, np.ndarray) else [as_tensor(one, mask) for one in out]
             images.setdefault(read.field, []).append(tensors)
         batch = {name: per_crop(planner, crops) for name, crops in images.items()}
         for key, values in planner.values(plan).items():

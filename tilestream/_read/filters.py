@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,9 +15,7 @@ UNFILTERED = "bilinear without antialiasing"
 FILTERS = {"bilinear": LINEAR, "bicubic": CUBIC, UNFILTERED: UNSTRETCHED}
 
 
-def filter_into(
-    out: Out, pixels: Sequence[np.ndarray], rows: np.ndarray, boxes: np.ndarray, turns: np.ndarray, method: str
-) -> None:
+def filter_into(out: Out, pixels: Out, rows: np.ndarray, boxes: np.ndarray, turns: np.ndarray, method: str) -> None:
     """For each of some rows, resize a box of stored pixels to fill an upright output."""
     if kernel := kernels["resize"]:
         records = np.empty(len(rows), RESIZE)

@@ -31,7 +31,7 @@ from tilestream._kernels.machine import (
     store64,
     summed,
 )
-from tilestream._kernels.output import Planes, View, read_view
+from tilestream._kernels.output import ByteImage, Planes, read_view
 from tilestream._read.kernel.call import CUBIC, MOST_BITS, RESIZE, UNSTRETCHED
 
 _SOURCE, _OUT, _BOX, _FILTER = (offset // 8 for _, offset, *_ in (RESIZE.fields or {}).values())
@@ -52,7 +52,7 @@ def _release(address: Value) -> None:
 
 class _Axis(NamedTuple):
     length: int
-    count: int
+    results: int
     """Of the source's pixels, and of the results."""
     start: float
     step: float
@@ -97,16 +97,16 @@ def _weight(kind: int, x: float) -> float:
 
 @compiled
 def _taps_bytes(axis: _Axis) -> int:
-    return axis.count * (4 + 10 * axis.taps)
+    return axis.results * (4 + 10 * axis.taps)
 
 
 @compiled
 def _make_taps(memory: Buffer, axis: _Axis) -> _Taps:
-    items = axis.count * axis.taps
+    items = axis.results * axis.taps
     exact, weights = region(memory, (0, 8 * items)), region(memory, (8 * items, 2 * items))
-    first = region(memory, (10 * items, 4 * axis.count))
+    first = region(memory, (10 * items, 4 * axis.results))
     support, inverse, largest, most = axis.stretch * (2 if axis.kind == CUBIC else 1), 1 / axis.stretch, 0.0, 1
-    for i in range(axis.count):
+    for i in range(axis.results):
         centre, total = axis.start + axis.step * (i + 0.5), 0.0
         low = min(max(int(centre - support + 0.5), 0), axis.length - 1)
         used = max(min(int(centre + support + 0.5), axis.length) - low, 1)
@@ -197,7 +197,7 @@ def _to_rows(columns: Memory, x: Value, rows: Memory, to: Value, pitch: Value) -
 
 
 @compiled
-def _padded(memory: Buffer, source: View) -> View:
+def _padded(memory: Buffer, source: ByteImage) -> ByteImage:
     """A planar copy with room for whole blocks."""
     pitch, plane = max(source.width, _BLOCK), max(source.width, _BLOCK) * max(source.height, _VECTOR)
     for channel in range(source.channels):
@@ -205,11 +205,11 @@ def _padded(memory: Buffer, source: View) -> View:
             at = source.corner + channel * source.channel + y * source.row
             for x in range(source.width):
                 store8(memory, channel * plane + y * pitch + x, load8(source.buffer, at + x * source.column))
-    return View(memory, 0, max(source.height, _VECTOR), pitch, source.channels, pitch, 1, plane)
+    return ByteImage(memory, 0, max(source.height, _VECTOR), pitch, source.channels, pitch, 1, plane)
 
 
 @compiled
-def _filter_across(source: View, taps: _Taps, count: int, columns: Buffer, results: Buffer, rows: Planes) -> None:
+def _filter_across(source: ByteImage, taps: _Taps, count: int, columns: Buffer, results: Buffer, rows: Planes) -> None:
     """An interleaved band is turned once for all its channels. A last band or block overlaps the one before."""
     interleaved = source.column > 1
     length = source.width * source.column

@@ -11,10 +11,10 @@ import re
 import socket
 import ssl
 
+from tilestream._kernels.buffers import blank, writable
 from tilestream._storage.responses import RETRIED_STATUSES, Span, passing_fault, promised_length
 from tilestream._storage.retry import Transient
 from tilestream._storage.s3 import openssl
-from tilestream._storage.s3.blank import blank, writable
 from tilestream._storage.s3.sockets import Endpoint
 
 _LONGEST_HEAD = 8192

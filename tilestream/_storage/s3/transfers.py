@@ -9,9 +9,9 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 
+from tilestream._kernels.buffers import BYTES_START, blank, writable
 from tilestream._kernels.loading import kernels
 from tilestream._storage.s3 import openssl
-from tilestream._storage.s3.blank import BYTES_START, blank, writable
 from tilestream._storage.s3.columns import SocketColumn
 from tilestream._storage.s3.connection import Connection
 

@@ -28,7 +28,7 @@ from tilestream._kernels.machine import (
     store16,
     store64,
 )
-from tilestream._kernels.output import ALPHA, Planes, View, copy_planes, read_view
+from tilestream._kernels.output import ALPHA, ByteImage, Planes, copy_planes, read_view
 
 _BOX, _IMAGE_SIZE, _TILE, _FIRST_TILE, _OUT, _DECODED = (
     offset // 8 for _, offset, *_ in (WINDOW.fields or {}).values()
@@ -164,7 +164,9 @@ def _transform_row(memory: Buffer, image: Image, frame: Frame, strip: Strip, mcu
 
 
 @compiled
-def _convert_rows(memory: Buffer, image: Image, frame: Frame, strip: Strip, out: View, top: int, bottom: int) -> None:
+def _convert_rows(
+    memory: Buffer, image: Image, frame: Frame, strip: Strip, out: ByteImage, top: int, bottom: int
+) -> None:
     """From samples to the output's pixels."""
     samples, width = region(memory, scratch.SAMPLES), strip.right - strip.left
     offset, corner = strip.left - 8 * frame.h * strip.shown_mcu, out.corner + (top - strip.top) * out.row
@@ -197,7 +199,7 @@ def _convert_rows(memory: Buffer, image: Image, frame: Frame, strip: Strip, out:
 
 
 @compiled
-def _decode_strip(memory: Buffer, image: Image, frame: Frame, strip: Strip, out: View) -> bool:
+def _decode_strip(memory: Buffer, image: Image, frame: Frame, strip: Strip, out: ByteImage) -> bool:
     mcu_height, margin, blocks = 8 * frame.v, frame.v - 1, _blocks(frame)
     start_row, end_row = (
         max(strip.top - margin, 0) // mcu_height,
@@ -246,7 +248,7 @@ def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
         stop = min(start + STRIP, right)
         shown, stop_mcu = max(start - margin, 0) // mcu_width, -(-min(stop + margin, width) // mcu_width)
         strip = Strip(top, start, bottom, stop, shown - shown % frame.segment, shown, stop_mcu)
-        out = View(whole.buffer, whole.corner + (start - left) * whole.column, *whole[2:])
+        out = ByteImage(whole.buffer, whole.corner + (start - left) * whole.column, *whole[2:])
         if not _decode_strip(memory, image, frame, strip, out):
             return False
     return True
