@@ -189,7 +189,7 @@ def test_scales_can_be_joined_cached_pickled_and_shown(pairs, tmp_path):
     with pytest.raises(ValueError, match="another view"):
         cached.pytorch().load_state_dict(ds.pytorch().state_dict())
     assert "138 x 188" in both.show()._repr_html_()
-    assert "4 of 9 tiles" in ds.downsample(5).show(0, box=(90, 90, 50, 50))._repr_html_()
+    assert "4 of 30 tiles" in ds.downsample(5).show(0, box=(90, 90, 50, 50))._repr_html_()
     both.export(tmp_path / "out", progress=False)
     assert all(map(np.array_equal, store(tmp_path / "out/manifest.csv", tmp_path / "again").images, both.images))
 

@@ -49,7 +49,7 @@ class BloscCodec:
             for pixels, target in zip(own, out, strict=True):
                 copy_pixels(pixels, target)
             return decoded
-        records, spans = _records(windows, out, dtype), tiles.addresses()
+        records, spans = _records(windows, out, self.channels, dtype), tiles.addresses()
         scratch = np.empty(call.scratch_bytes(self.side**2 * self.channels * dtype.itemsize), np.uint8)
         tables = records.ctypes.data, len(records), spans.ctypes.data, len(spans)
         shape = self.side, self.channels, dtype.itemsize, is_planar(self.dtype, self.channels)
@@ -75,8 +75,10 @@ def _decompress(chunk: bytes, out: memoryview) -> None:
         raise ValueError(f"a chunk that Blosc cannot decode ({error})") from error
 
 
-def _records(windows: np.ndarray, out: Out, dtype: np.dtype) -> np.ndarray:
+def _records(windows: np.ndarray, out: Out, channels: int, dtype: np.dtype) -> np.ndarray:
     records, found = np.empty(len(windows), call.BLOSC_WINDOW), window_views(windows, out, np.arange(len(out)), dtype)
+    if (found["channels"] != channels).any():
+        raise AssertionError("a batch's outputs differ in their channels, which is a bug in tilestream")
     records["box"], records["out"], records["strides"] = windows["decoded"], found["address"], found["strides"]
     records["first_tile"] = windows["tile_count"].cumsum() - windows["tile_count"]
     return records
