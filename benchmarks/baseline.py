@@ -24,6 +24,7 @@ def checkout(text: str) -> Path:
 
 def import_from(folder: Path) -> None:
     """Make this process use a checkout's tilestream. PYTHONPATH would not do: the working folder comes before it."""
+    importlib.import_module("tests.support")  # the servers stay ours
     sys.path.insert(0, str(folder))
     found = Path(importlib.import_module("tilestream").__path__[0])
     if found != folder / "tilestream":

@@ -8,7 +8,6 @@ and shares its stores with `benchmarks.compare`.
 import itertools
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -29,7 +28,7 @@ from .compare.stores import load_store
 from .compare.workloads import CROP, WORKLOADS, Workload
 from .measuring import arguments, table
 
-WARM_UP_SECONDS, SECONDS, SAMPLES_A_SECOND, ROUNDS = 1.5, 4, 400, 1
+WARM_UP_SECONDS, SECONDS, SAMPLES_A_SECOND = 1.5, 4, 400
 CROPS = {"large": "plain", "resized": "resized", "nginx": "from S3", "tls": "from S3 with TLS"}
 
 
@@ -66,19 +65,16 @@ def rows(workload: Workload, photos: Path, work: Path, baseline: Path | None) ->
     stores = {ROOT: load_store(job, work)}
     if baseline:
         stores[baseline] = load_store(replace(job, checkout=baseline), work)
-    runs: dict[Path, list[dict[str, float]]] = {folder: [] for folder in stores}
+    found = []
     with ExitStack() as stack:
         server = stack.enter_context(Nginx(work, tls=workload.tls)) if workload.server else None
-        for folder, store in [*stores.items()] * ROUNDS:
+        for folder, store in stores.items():
             store.warm()
             url = f"{server.url}/{store.folder.relative_to(work)}" if server else str(store.folder)
             values = url, server and server.options, workload.sampling == "resized crop"
-            runs[folder].append(figures(folder, "gil.measure", values))
-    found = []
-    for folder, own in runs.items():
-        rate, share = (statistics.mean(run[key] for run in own) for key in ("rate", "share"))
-        name = CROPS[workload.name] + ", baseline" * (folder != ROOT)
-        found.append([name, f"{rate:,.0f}", f"{share:.1%}", f"{1e6 * share / rate:.0f}", f"{rate / share:,.0f}"])
+            rate, share = figures(folder, "gil.measure", values).values()
+            name = CROPS[workload.name] + ", baseline" * (folder != ROOT)
+            found.append([name, f"{rate:,.0f}", f"{share:.1%}", f"{1e6 * share / rate:.0f}", f"{rate / share:,.0f}"])
     return found
 
 

@@ -62,7 +62,7 @@ CONTENDERS = (
         "precropped-threads",
         "a thread pool, pre-cropped JPEGs",
         "precropped",
-        _for(*_LOCAL, **_PRECROPPED, threads=CORES),
+        {**_for(*_LOCAL, **_PRECROPPED, threads=CORES), **_for(*_NGINX, **_PRECROPPED, threads=CORES, requests=4)},
     ),
     Contender(
         "tensorstore",

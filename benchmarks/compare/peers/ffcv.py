@@ -32,7 +32,7 @@ def prepare(job: Job) -> None:
     DatasetWriter(f"{job.store}/data.beton", fields, num_workers=CORES).from_indexed_dataset(_Samples(job))
 
 
-def _loader(job: Job, **crop: Any) -> Loader:
+def _loader(job: Job, indices: np.ndarray, **crop: Any) -> Loader:
     decoder = RandomResizedCropRGBImageDecoder((CROP, CROP), **crop)
     return Loader(
         f"{job.store}/data.beton",
@@ -41,13 +41,13 @@ def _loader(job: Job, **crop: Any) -> Loader:
         os_cache=True,
         order=OrderOption.RANDOM,
         seed=job.seed,
-        indices=np.arange(1 << 17) % len(job.sources),  # it is slow to start an epoch
+        indices=indices,
         pipelines={"image": [decoder, ToTensor(), ToTorchImage(channels_last=False)], "index": [IntDecoder()]},
     )
 
 
 def batches(job: Job) -> Iterator[Batch]:
-    loader = _loader(job)
+    loader = _loader(job, np.arange(1 << 17) % len(job.sources))  # so that no time goes to starting epochs
     while True:
         for images, _ in loader:
             yield images, None
@@ -55,7 +55,7 @@ def batches(job: Job) -> Iterator[Batch]:
 
 def located_batch(job: Job) -> Batch:
     """It does not tell where it cropped. But when no random crop fits, the same decoder takes the central square."""
-    images, indices = next(iter(_loader(job, scale=(2.0, 2.0), ratio=(1.0, 1.0))))
+    [(images, indices)] = _loader(job, np.arange(job.workload.batch_size), scale=(2.0, 2.0), ratio=(1.0, 1.0))
     shapes = np.array(job.sources.shapes)[indices[:, 0]]
     sides = shapes.min(axis=1, keepdims=True)
     return images, np.hstack([indices, (shapes - sides) // 2, sides, sides])
