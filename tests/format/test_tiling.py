@@ -21,6 +21,11 @@ def test_only_large_detailed_photos_get_small_tiles_in_short_bands(tmp_path):
         assert np.array_equal(image, reference(file))
 
 
+def test_blosc_tiles_and_bands_are_smaller_where_a_pixel_has_more_bytes(tmp_path):
+    for channels, dtype, expected in [(1, np.uint8, (128, 6)), (3, np.uint8, (64, 4)), (4, np.uint16, (64, 1))]:
+        assert tilings(store([np.zeros((400, 400, channels), dtype)], tmp_path / str(channels))) == [[expected]]
+
+
 def test_a_crop_of_a_large_photo_takes_80_kb_in_under_one_and_a_half_requests(shared, tmp_path):
 
     catalog = store([shared / "photos/aerial/9354.jpg"], tmp_path / "store")._view.catalog

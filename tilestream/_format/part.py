@@ -17,7 +17,7 @@ _RAW_SHARD_BYTES = 128 << 20  # of lossless tiles, decoded; a JPEG's bytes are b
 _JPEG_SHARD_SIDE = 8192
 FINEST_REDUCTION = 4
 _SMALLEST_OVERVIEW = 256
-TALL_BAND, _FINE_JPEG_BAND, _BLOSC_BAND = 768, 512, 256
+TALL_BAND, _FINE_JPEG_BAND = 768, 512
 """In pixels. A crop takes 1 + height / band requests, and about band + height rows."""
 _JPEG_TILE, _FINE_JPEG_TILE, _FINE_JPEG_SIDE = 256, 128, 1024
 _FINE_JPEG_BYTES = 0.2  # a pixel, from which the finer tiles' headers add under a tenth
@@ -201,9 +201,14 @@ def _level(content: Content, side: int, reduction: int, edge: int, rows: int) ->
         most = min(most, _RAW_SHARD_BYTES // ((tiles * edge) ** 2 * pixel_size))
     shard = min(rows, 1 << max(most.bit_length() - 1, 0)), tiles
     plain = Part("", codec, dtype, channels, edge, *shard, reduction)
-    fine_jpeg = codec == "jpeg" and edge <= _FINE_JPEG_TILE
-    band_height = _BLOSC_BAND if codec == "blosc" else _FINE_JPEG_BAND if fine_jpeg else TALL_BAND
-    return replace(plain, independent=independent, nodata=nodata, alpha=alpha, band_height=band_height)
+    return replace(plain, independent=independent, nodata=nodata, alpha=alpha, band_height=_band_height(content, edge))
+
+
+def _band_height(content: Content, tile: int) -> int:
+    """The more bytes a pixel has, the sooner spare rows cost more than another request."""
+    if content.codec == "blosc":
+        return max(TALL_BAND // content.pixel_bytes, tile)
+    return _FINE_JPEG_BAND if content.codec == "jpeg" and tile <= _FINE_JPEG_TILE else TALL_BAND
 
 
 def _pyramid(path: str, levels: list[Part]) -> Part:
