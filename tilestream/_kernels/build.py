@@ -6,6 +6,7 @@ A LEVEL is one of `targets.LEVELS`, by default the best that runs here. For test
 at any access outside a buffer, and a `portable` one has the code for processors without special instructions.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -13,7 +14,7 @@ import sys
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import binding
 
@@ -56,9 +57,27 @@ def _compiled(function: Callable[..., int]) -> binding.ModuleRef:
     return module
 
 
+def _compile_each_function_once() -> None:
+    """numba would compile one again for every constant that is passed to it, though inlining folds those anyway."""
+    from numba import types
+    from numba.core.dispatcher import Dispatcher
+    from numba.core.errors import TypingError
+
+    usual: Any = Dispatcher.get_call_template
+
+    def get_call_template(self: Dispatcher, args: Any, kws: Any) -> Any:
+        with suppress(TypingError):  # as where a constant indexes a tuple of several types
+            return usual(self, [types.unliteral(kind) for kind in args], kws)
+        return usual(self, args, kws)
+
+    setattr(Dispatcher, get_call_template.__name__, get_call_template)
+
+
 def build(name: str) -> bytes:
     target = targets.named(sys.argv)
+    gc.disable()  # nearly all that numba makes lives until the process ends
     _configure_numba(target)
+    _compile_each_function_once()
     with suppress(FileNotFoundError):  # with only bytecode installed, nothing is cached
         sys.meta_path.insert(0, _OnlySources(sources.of(name)))
     from tilestream._kernels.machine import LIBC

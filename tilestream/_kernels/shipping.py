@@ -10,6 +10,7 @@ from tilestream._kernels.targets import LEVELS, Processor
 
 _COMMON = {"x86_64": "x86-64-v3", "aarch64": "armv8-crc"}
 """What nearly every processor of an architecture runs."""
+_DEFINE_WIDTH = ("tilestream._kernels.machine", "tilestream._kernels.targets")
 _ASKS_FOR_WIDTH = re.compile(rb"\b(GROUP|LANES|avx512\w*)\b")
 
 
@@ -25,7 +26,7 @@ def levels_for(kernel: str, choice: str) -> list[Processor]:
         raise ValueError(f"TILESTREAM_LEVELS has {sorted(unknown)}; choose among all, native, {known}")
     if not names:
         names = [_COMMON.get(own.architecture, "")]
-        texts = [text for module, text in sources.of(kernel).items() if module.rpartition(".")[0] != __package__]
+        texts = [text for module, text in sources.of(kernel).items() if module not in _DEFINE_WIDTH]
         if names[0] not in [level.name for level in targets.supported()] or any(map(_ASKS_FOR_WIDTH.search, texts)):
             names.append("native")
     return [level for level in LEVELS if "all" in names or level.name in names or ("native" in names and level == own)]
