@@ -25,10 +25,12 @@ assert (ds.images[0] == before).all() and "numba" not in sys.modules
 """
 
 
-def quick_compiler(name, tmp_path):
-    """The real one but for its slow step, whose result this session has. It notes each run in `runs`."""
-    (tmp_path / "kernel.o").write_bytes(compiling.obtain(name, LEVEL))
-    build = f"os.mkdir(f'{tmp_path}/runs/{{os.getpid()}}'); build = lambda _: open('{tmp_path}/kernel.o', 'rb').read()"
+def quick_compiler(tmp_path):
+    """The real one but for its slow step, whose results this session has. It notes each run in `runs`."""
+    for name in SOURCES:
+        (tmp_path / f"{name}.o").write_bytes(compiling.obtain(name, LEVEL))
+    build = f"""os.mkdir(f"{tmp_path}/runs/{{name}}-{{os.getpid()}}")
+    build = lambda name: open(f"{tmp_path}/{{name}}.o", "rb").read()"""
     (tmp_path / "runs").mkdir()
     assert "from tilestream._kernels.build import build" in compiling._COMPILER
     return compiling._COMPILER.replace("from tilestream._kernels.build import build", build)
@@ -37,7 +39,7 @@ def quick_compiler(name, tmp_path):
 @pytest.mark.parametrize("cache", ["empty", "damaged", "unwritable"])
 def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
     store([jpeg(photo(40, 70))], tmp_path / "store")
-    code, compiler = compiling.obtain("jpeg", LEVEL), quick_compiler("jpeg", tmp_path)
+    code, compiler = compiling.obtain("jpeg", LEVEL), quick_compiler(tmp_path)
     cached = tmp_path / "cache/tilestream" / objects.cache_path("jpeg", LEVEL).name
     if cache == "unwritable":
         (tmp_path / "cache").touch()
@@ -55,7 +57,7 @@ def test_a_reader_goes_on_while_another_process_compiles(cache, tmp_path):
 @pytest.fixture
 def without_cutter(monkeypatch, tmp_path):
     """Neither linked nor shipped, and the cache cannot be written."""
-    monkeypatch.setattr(compiling, "_COMPILER", quick_compiler("cutter", tmp_path))
+    monkeypatch.setattr(compiling, "_COMPILER", quick_compiler(tmp_path))
     monkeypatch.setattr(objects, "shipped", lambda *_: None)
     monkeypatch.delitem(loading.kernels, "cutter")
     monkeypatch.setenv("NUMBA_CACHE_DIR", os.devnull)
@@ -64,7 +66,7 @@ def without_cutter(monkeypatch, tmp_path):
 def test_without_a_cache_the_threads_of_a_worker_wait_for_one_compiler(without_cutter, tmp_path, monkeypatch):
     monkeypatch.setitem(loading.multiprocessing.current_process()._config, "daemon", True)  # as Dask's are
     assert len(store([jpeg(photo(40, 70, n)) for n in range(40)], tmp_path / "store")) == 40
-    assert len(os.listdir(tmp_path / "runs")) == 1
+    assert len(list(tmp_path.glob("runs/cutter-*"))) == 1
 
 
 def test_a_failing_compiler_stops_an_ingest_and_no_file_is_blamed(without_cutter, tmp_path, monkeypatch):
