@@ -11,8 +11,8 @@ import numpy as np
 
 from tests.format.kernel_fuzz import GUARD, damaged
 from tests.support.pictures import photo
-from tilestream._codecs.base import TILED_WINDOW
 from tilestream._codecs.blosc.codec import BloscCodec, encode_blosc
+from tilestream._codecs.tiled_window import TILED_WINDOW
 from tilestream._index.base import TileBytes
 from tilestream._kernels.linking import link
 from tilestream._schema import orientation
@@ -61,7 +61,7 @@ def decode(run, codec, box, tiles, turn, layout):
         memory = np.full((height + 2, width + 2, codec.channels + (layout == "spaced")), GUARD, codec.dtype)
     out, window = memory[1:-1, 1:-1, : codec.channels], np.zeros(1, TILED_WINDOW)
     window[["decoded", "tile_size", "tile_count", "orientation"]] = box, codec.side, len(tiles), turn
-    decoded = run(window, TileBytes(tiles, np.zeros(len(tiles), int), np.array(list(map(len, tiles)))), [out])
+    decoded = run(window, TileBytes.of(tiles), [out])
     found, out[...] = orientation.stored(out, turn).tobytes(), GUARD
     assert (memory == GUARD).all()
     return found if decoded else None

@@ -11,9 +11,10 @@ import numpy as np
 from tests.support.pictures import jpeg, noise, photo, reference
 from tilestream._codecs.jpeg import cut, splice
 from tilestream._codecs.jpeg.codec import run_kernel
-from tilestream._codecs.jpeg.kernel.call import WINDOW
+from tilestream._codecs.tiled_window import TILED_WINDOW
 from tilestream._index.base import TileBytes
 from tilestream._kernels.linking import link
+from tilestream._kernels.views import views
 from tilestream._schema import orientation
 
 LAYOUTS = ["planes", "interleaved", "with alpha", "spaced"]
@@ -53,12 +54,8 @@ def decode(kernel, pixels, tile, box, tiles, turn, layout):
     else:
         memory = np.full((size[0] + 2, size[1] + 2, channels + 2 * (layout == "spaced")), GUARD, np.uint8)
     out = orientation.stored(memory[1:-1, 1:-1, :channels], turn)
-    window = np.array(
-        [(box, pixels.shape[:2], tile, 0, (out.ctypes.data, out.shape[:2], channels, out.strides), 0)], WINDOW
-    )
-    (decoded,) = run_kernel(
-        kernel, window, TileBytes(tiles, np.zeros(len(tiles), int), np.array(list(map(len, tiles))))
-    )
+    window = np.array([(box, pixels.shape[:2], (tile, tile), len(tiles), 1, 1)], TILED_WINDOW)
+    decoded = not len(run_kernel(kernel, window, views([out]), TileBytes.of(tiles)))
     found, out[...] = out.copy(), GUARD
     assert (memory == GUARD).all()
     assert not decoded or (found[..., pixels.shape[2] :] == 255).all()

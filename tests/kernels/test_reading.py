@@ -30,7 +30,7 @@ def test_ranges_of_files_come_whole_or_short_and_leave_no_file_open(tmp_path, ei
 def test_a_changed_bit_anywhere_in_any_tile_is_noticed():
     def intact(tiles):
         ends = np.cumsum([len(tile) for tile in tiles])
-        held = TileBytes([b"".join(tiles)] * len(tiles), np.append(0, ends[:-1]), ends)
+        held = TileBytes([b"".join(tiles)], ends * 0, np.append(0, ends[:-1]), ends)
         spans = held.addresses()
         return kernels["crc32c"]["all_leave"](chunks.RESIDUE, spans.ctypes.data, len(spans))
 

@@ -9,19 +9,10 @@ from numpy.lib.stride_tricks import as_strided
 from tilestream._arrays import runs
 from tilestream._index.base import TileBytes
 from tilestream._kernels.views import views
-from tilestream._schema import box, orientation
+from tilestream._schema import orientation
 
 Out = np.ndarray | Sequence[np.ndarray]
 """An upright (height, width, channels) array for each window, with any strides; or one array that holds them all."""
-
-TILED_WINDOW = np.dtype([
-    ("decoded", np.int64, 4),  # the box to decode; boxes and sizes are in the stored frame
-    ("image_size", np.int64, 2),
-    ("tile_size", np.int64, 2),
-    ("tile_count", np.int64),  # those under the box and its margin, which come row by row
-    ("shrink", np.int64),  # the box is decoded this many times smaller
-    ("orientation", np.int64),
-])  # fmt: skip
 
 BYTES_AT_ONCE = 2 << 20
 
@@ -41,21 +32,13 @@ class Codec(Protocol):
         """Write each `TILED_WINDOW` to its place in `out`. Tiles that make no sense are a `ValueError`."""
 
 
-def stored_views(out: Out, rows: np.ndarray, turns: np.ndarray) -> np.ndarray:
-    """For a kernel: the `VIEW`s of some outputs, as their pixels lie in images of these orientations."""
+def stored_views(out: Out, turns: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+    """For a kernel: the `VIEW`s of all outputs or of some, as their pixels lie in images of these orientations."""
     found = views(out, rows)
-    if turns.max() > 1:
+    if max(turns.tolist()) > 1:
         found["size"] = sizes = orientation.turned(found["size"], turns)
         shift, found["strides"][:, :2] = orientation.stored_steps(sizes, found["strides"][:, :2], turns)
         found["address"] += shift
-    return found
-
-
-def window_views(windows: np.ndarray, out: Out, rows: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
-    """The `stored_views` that some windows are decoded to. A kernel trusts them, so they are checked."""
-    found = stored_views(out, rows, windows["orientation"][rows])
-    if out[rows[0]].dtype != dtype or (found["size"] != box.sizes(windows["decoded"][rows])).any():
-        raise AssertionError("an output does not fit its window, which is a bug in tilestream")
     return found
 
 

@@ -35,30 +35,33 @@ class TileBytes:
     """Tiles, where they lie in what was read."""
 
     buffers: list[bytes]
-    """One for each tile. Neighbours have the same."""
+    numbers: np.ndarray
+    """Each tile's buffer."""
     starts: np.ndarray
     ends: np.ndarray
 
+    @classmethod
+    def of(cls, tiles: list[bytes]) -> "TileBytes":
+        return cls(tiles, np.arange(len(tiles)), np.zeros(len(tiles), int), np.fromiter(map(len, tiles), int))
+
     def __getitem__(self, tiles: slice | np.ndarray) -> "TileBytes":
-        buffers = self.buffers[tiles] if isinstance(tiles, slice) else [self.buffers[i] for i in tiles.tolist()]
-        return TileBytes(buffers, self.starts[tiles], self.ends[tiles])
+        return TileBytes(self.buffers, self.numbers[tiles], self.starts[tiles], self.ends[tiles])
 
     def __iter__(self) -> Iterator[bytes]:
-        spans = zip(self.buffers, self.starts.tolist(), self.ends.tolist(), strict=True)
-        return (buffer[start:end] for buffer, start, end in spans)
+        spans = zip(self.numbers.tolist(), self.starts.tolist(), self.ends.tolist(), strict=True)
+        return (self.buffers[number][start:end] for number, start, end in spans)
 
     def addresses(self) -> np.ndarray:
         """For a kernel: a row for each tile, with where it starts and ends in memory."""
-        spans, first = np.empty((len(self.buffers), 2), np.int64), addresses(self.buffers)
+        spans, first = np.empty((len(self.numbers), 2), np.int64), addresses(self.buffers)[self.numbers]
         spans[:, 0], spans[:, 1] = first + self.starts, first + self.ends
         return spans
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Buffers that mostly hold other samples' tiles stay behind."""
-        lengths = self.ends - self.starts
-        if 2 * lengths.sum() > sum({id(buffer): len(buffer) for buffer in self.buffers}.values()):
-            return TileBytes, (self.buffers, self.starts, self.ends)
-        return TileBytes, (list(self), np.zeros_like(lengths), lengths)
+        if 2 * (self.ends - self.starts).sum() > sum(map(len, self.buffers)):
+            return TileBytes, (self.buffers, self.numbers, self.starts, self.ends)
+        return TileBytes.of, (list(self),)
 
 
 class TileIndex(Protocol):

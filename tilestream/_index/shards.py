@@ -92,9 +92,9 @@ class ShardIndex:
         kernel, spans = kernels["crc32c"], tiles.addresses()
         intact = kernel and kernel["all_leave"](chunks.RESIDUE, spans.ctypes.data, len(spans))
         if intact or all(map(chunks.intact, tiles)):
-            return TileBytes(tiles.buffers, tiles.starts, tiles.ends - chunks.CHECKSUM_SIZE)
+            return TileBytes(tiles.buffers, tiles.numbers, tiles.starts, tiles.ends - chunks.CHECKSUM_SIZE)
         mended = []
         for data, (number, start, end, _) in zip(tiles, ranges.tiles.tolist(), strict=True):
             store, key = ranges.files[number]
             mended.append(chunks.unseal(self._stores[store], key, data, (start, end - start)))
-        return TileBytes(mended, np.zeros_like(tiles.starts), tiles.ends - tiles.starts - chunks.CHECKSUM_SIZE)
+        return TileBytes.of(mended)

@@ -44,13 +44,13 @@ class PackedImages(Sequence[np.ndarray]):
         self._replaced[row], self.numbers[row] = image, _view(image)
 
 
-def views(images: np.ndarray | Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """The `VIEW`s of some images, which must outlive them."""
+def views(images: np.ndarray | Sequence[np.ndarray], rows: np.ndarray | None = None) -> np.ndarray:
+    """The `VIEW`s of all images or of some, which must outlive them."""
     if isinstance(images, PackedImages):
-        numbers = images.numbers[rows]
+        numbers = images.numbers.copy()
     elif isinstance(images, np.ndarray):
-        numbers = np.array([_view(images)]).repeat(len(rows), axis=0)
-        numbers[:, 0] += rows * images.strides[0]
+        numbers = np.array([_view(images)]).repeat(len(images), axis=0)
+        numbers[:, 0] += np.arange(len(images)) * images.strides[0]
     else:
-        numbers = np.array([_view(images[row]) for row in rows.tolist()], np.int64)
-    return numbers.view(VIEW).reshape(-1)
+        numbers = np.array(list(map(_view, images)), np.int64)
+    return (numbers if rows is None else numbers[rows]).view(VIEW).ravel()

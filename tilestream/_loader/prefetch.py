@@ -90,9 +90,12 @@ class PrefetchedBatch:
         """Wait for some samples' tiles. None if a request met damage, which may be another sample's."""
         found = []
         for read, places in zip(self.plan.reads, self.places, strict=True):
-            places = places[read.plan.tiles_of(rows)]
-            numbers = places[:, 0].tolist()
-            for request in dict.fromkeys(map(self.requests.__getitem__, numbers)):
+            numbers, starts, ends = places[read.plan.tiles_of(rows)].T
+            first, last = (numbers.min(), numbers.max()) if len(numbers) else (0, -1)
+            used: Sequence[int] = range(first, last + 1)
+            if len(used) > len(numbers):  # they lie among those of many other batches
+                used, numbers, first = numbers.tolist(), np.arange(len(numbers)), 0
+            for request in dict.fromkeys(map(self.requests.__getitem__, used)):
                 if not request.done:
                     with timed("fetch"):
                         request.read()
@@ -100,7 +103,7 @@ class PrefetchedBatch:
                     return None
                 if request.error:
                     raise request.error
-            found.append(TileBytes([self.buffers[n] for n in numbers], places[:, 1], places[:, 2]))
+            found.append(TileBytes([self.buffers[n] for n in used], numbers - first, starts, ends))
         return found
 
 
@@ -112,7 +115,7 @@ class ReadAhead:
         self.slow, self._slow_requests = budget.remote, 0
         """Whether the storage is so slow that tiles are read ahead, and not only planned."""
         self.batches: deque[PrefetchedBatch] = deque()
-        self._consumed, self._bytes = 0, 0.0
+        self._consumed, self._bytes, self._wake_at = 0, 0.0, 0
         self.changed = threading.Condition()
 
     @property
@@ -135,6 +138,8 @@ class ReadAhead:
         with self.changed:
             while not self._has_room(size):
                 self._scope.check()
+                # Waking costs as much as several batches' plans, which is spared where nothing is read ahead.
+                self._wake_at = len(self.batches) if self.slow else max(len(self.batches) // 2, self.budget.ahead + 2)
                 self.changed.wait()
             self._bytes += size
         self._scope.check()
@@ -150,7 +155,8 @@ class ReadAhead:
         with self.changed:
             self._consumed += 1
             self._bytes -= batch.freed_bytes
-            self.changed.notify()
+            if len(self.batches) <= self._wake_at:
+                self.changed.notify()
 
 
 class Span(NamedTuple):
@@ -212,7 +218,7 @@ class Plan(Stage[Span]):
         shared = self._shared
         while True:
             ranges = merge([read.plan for read in plan.reads], gap, None if shared else size)
-            if not shared or len(plan) <= size or sum(length for *_, length in ranges.ranges) <= most_bytes:
+            if not shared or len(plan) <= size or ranges.lengths.sum() <= most_bytes:
                 return plan, ranges
             plan = plan[0 : max(len(plan) // size // 2, 1) * size]
 
@@ -278,7 +284,7 @@ class Prefetch(Stage[PrefetchedBatch]):
     def _batches(self, span: Span) -> Iterator[tuple[PrefetchedBatch, float]]:
         """Each batch, and the bytes that it is the first to need."""
         plan, ranges = span.plan, span.ranges
-        buffers, lengths = [b""] * len(ranges.ranges), np.array([length for *_, length in ranges.ranges])
+        buffers, lengths = [b""] * len(ranges.ranges), ranges.lengths
         requests, by_last_row = list[_Request](), ranges.last_row.argsort()
         bounds = [*range(0, len(plan), span.batch_size), len(plan)]
         first_needed = ranges.first_row.searchsorted(bounds).tolist()

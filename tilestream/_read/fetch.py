@@ -17,8 +17,7 @@ def fetch(field: TiledField, plan: ReadPlan) -> TileBytes:
     merged = merge([plan])
     with timed("fetch"):
         buffers = read_from(field.stores, merged.ranges)
-    numbers, starts, ends = merged.spans[0].T
-    return TileBytes([buffers[number] for number in numbers.tolist()], starts, ends)
+    return TileBytes(buffers, *merged.spans[0].T)
 
 
 def fetch_coded(field: TiledField, plan: ReadPlan) -> TileBytes:

@@ -19,7 +19,7 @@ def filter_into(out: Out, pixels: Out, rows: np.ndarray, boxes: np.ndarray, turn
     """For each of some rows, resize a box of stored pixels to fill an upright output."""
     if kernel := kernels["resize"]:
         records = np.empty(len(rows), RESIZE)
-        records["source"], records["out"] = views(pixels, rows), stored_views(out, rows, turns)
+        records["source"], records["out"] = views(pixels, rows), stored_views(out, turns, rows)
         records["box"], records["filter"] = boxes, FILTERS[method]
         if not kernel["resize"](records.ctypes.data, len(rows)):
             raise MemoryError("no memory is left for a resize")

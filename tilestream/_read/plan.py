@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestream._arrays import expand, groups
-from tilestream._codecs.base import TILED_WINDOW
+from tilestream._codecs.tiled_window import TILED_WINDOW
 from tilestream._format.part import FINEST_REDUCTION
 from tilestream._index.base import TILE, TileNumbers
 from tilestream._read.downsampling import choose_levels
@@ -204,6 +204,7 @@ class Ranges(NamedTuple):
 
     ranges: list[tuple[int, str, int, int]]
     """A store's number, a key, the first byte and the length."""
+    lengths: np.ndarray
     first_row: np.ndarray
     last_row: np.ndarray
     """The first and the last window, of any of the plans, that needs each range."""
@@ -217,7 +218,7 @@ def merge(plans: Sequence[ReadPlan], gap: int = 0, rows_together: int | None = N
     With `rows_together`, no range serves two groups of that many rows.
     """
     if not any(len(plan.tiles) for plan in plans):
-        return Ranges([], np.empty(0, int), np.empty(0, int), [np.empty((0, 3), np.int64) for _ in plans])
+        return Ranges([], *np.empty((3, 0), int), [np.empty((0, 3), np.int64) for _ in plans])
     numbers: dict[tuple[int, str], int] = {}
     columns = []
     for plan in plans:
@@ -239,10 +240,11 @@ def merge(plans: Sequence[ReadPlan], gap: int = 0, rows_together: int | None = N
     by_need, base = first_row.argsort(kind="stable"), start[heads][number]
     spans = np.empty((len(order), 3), np.int64)
     spans[order] = np.array([by_need.argsort()[number], start - base, end - base]).T
-    files, found = list(numbers), np.array([file[heads], start[heads], lengths]).T[by_need].tolist()
+    names = np.array(list(numbers), object)[file[heads][by_need]].T.tolist()
     ends = np.cumsum([len(plan.tiles) for plan in plans]).tolist()
     return Ranges(
-        [(*files[number], first, length) for number, first, length in found],
+        list(zip(*names, start[heads][by_need].tolist(), lengths[by_need].tolist(), strict=True)),
+        lengths[by_need],
         first_row[by_need],
         np.maximum.reduceat(row, heads)[by_need],
         [spans[end - len(plan.tiles) : end] for plan, end in zip(plans, ends, strict=True)],

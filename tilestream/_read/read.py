@@ -38,7 +38,7 @@ def read_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out, met
     """Write each window to its place in `out`."""
     windows = plan.windows
     with timed("decode"):
-        if not (windows["cached"].any() or windows["step"].any() or windows["out_size"].any()):
+        if not any(np.count_nonzero(windows[name]) for name in ("cached", "step", "out_size")):
             _decode_into(field, plan, tiles, out)
             return
         sizes = _decoded_sizes(windows) * (1 - windows["cached"][:, None])
@@ -92,10 +92,12 @@ def _decode_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out) 
     """Write each window's `decoded` box to its place in `out`, with one call for those that are stored alike."""
     counts = plan.windows["tile_count"]
     kinds = np.where(counts, field.level_table["same_codec"][plan.windows["level"]], -1)
-    for kind in sorted(set(kinds.tolist()) - {-1}):
-        if (chosen := kinds == kind).all():
+    distinct = set(kinds.tolist())
+    for kind in sorted(distinct - {-1}):
+        if len(distinct) == 1:
             _decode_alike(field, plan, tiles, out)
         else:
+            chosen = kinds == kind
             windows, own, targets = select(plan.windows, tiles, out, chosen)
             ranges, first_tile = plan.tiles[chosen.repeat(counts)], np.append(0, counts[chosen].cumsum())
             _decode_alike(field, ReadPlan(windows, ranges, first_tile, plan.files), own, targets)

@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 
 from tilestream.errors import ConflictError, CorruptError, MissingError
 
@@ -11,6 +12,7 @@ Range = tuple[str, int, int]
 """Key, first byte and length."""
 
 REOPEN = "if the store has been changed or overwritten since it was opened, open it again"
+_WITHOUT_STORE = itemgetter(1, 2, 3)
 
 
 class Store(ABC):
@@ -112,6 +114,9 @@ def advising_to_reopen() -> Iterator[None]:
 
 def read_from(stores: Sequence[Store], ranges: Sequence[tuple[int, str, int, int]]) -> list[bytes]:
     """`read_ranges` for several stores. Each range starts with its store's number."""
+    if len(stores) == 1 and ranges:
+        with advising_to_reopen():
+            return stores[0].read_ranges(list(map(_WITHOUT_STORE, ranges)))
     data = [b""] * len(ranges)
     for number in {wanted[0] for wanted in ranges}:
         at = [i for i, wanted in enumerate(ranges) if wanted[0] == number]

@@ -8,7 +8,8 @@ import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import repeat
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,10 +63,10 @@ class LocalStore(Store):
         if len(ranges) < _WORTH_A_CALL or not (kernel := kernels["files"]):
             return [b""] * len(ranges), range(len(ranges))
         keys, starts, lengths = zip(*ranges, strict=True)
-        paths, found = {key: os.fsencode(f"{self.url}/{key}") for key in set(keys)}, list(map(blank, lengths))
-        table = np.array([addresses([paths[key] for key in keys]), addresses(found), starts, lengths])
+        paths, found = list(map(_encoded_path, repeat(self.url), keys)), list(map(blank, lengths))
+        table = np.concatenate([addresses(paths + found), starts + lengths])
         whole = kernel["read_ranges"](table.ctypes.data, len(found))
-        return found, np.flatnonzero(table[3] >= 0).tolist() if whole < len(found) else ()
+        return found, np.flatnonzero(table[-len(found) :] >= 0).tolist() if whole < len(found) else ()
 
     def _read_into(self, found: list[bytes], key: str, ranges: Sequence[Range], positions: list[int]) -> None:
         fd = os.open(f"{self.url}/{key}", os.O_RDONLY)
@@ -173,6 +174,11 @@ class LocalStore(Store):
                 raise _translate(error, name) from None
 
         return retrying(name, attempt)
+
+
+@lru_cache(maxsize=4096)
+def _encoded_path(folder: str, key: str) -> bytes:
+    return os.fsencode(f"{folder}/{key}")
 
 
 def read_at(fd: int, start: int, length: int) -> bytes:

@@ -10,13 +10,14 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from tilestream._codecs.base import Out, copy_pixels, select, window_views
+from tilestream._codecs.base import Out, copy_pixels, select, stored_views
 from tilestream._codecs.blosc.kernel import call
 from tilestream._codecs.whole_tiles import decode_whole, padded_tiles
 from tilestream._format.zarr_metadata import BLOSC_COMPRESSOR, BLOSC_LEVEL, blosc_item_size, is_planar
 from tilestream._index.base import TileBytes
 from tilestream._kernels.linking import Kernel
 from tilestream._kernels.loading import kernels
+from tilestream._schema import box
 
 _SIZES = struct.Struct("<4xI4xI")
 """In a chunk's header: its bytes when decoded, and as it is."""
@@ -49,7 +50,7 @@ class BloscCodec:
             for pixels, target in zip(own, out, strict=True):
                 copy_pixels(pixels, target)
             return decoded
-        records, spans = _records(windows, out, self.channels, dtype), tiles.addresses()
+        records, spans = _records(windows, out, self.channels), tiles.addresses()
         scratch = np.empty(call.scratch_bytes(self.side**2 * self.channels * dtype.itemsize), np.uint8)
         tables = records.ctypes.data, len(records), spans.ctypes.data, len(spans)
         shape = self.side, self.channels, dtype.itemsize, is_planar(self.dtype, self.channels)
@@ -75,10 +76,10 @@ def _decompress(chunk: bytes, out: memoryview) -> None:
         raise ValueError(f"a chunk that Blosc cannot decode ({error})") from error
 
 
-def _records(windows: np.ndarray, out: Out, channels: int, dtype: np.dtype) -> np.ndarray:
-    records, found = np.empty(len(windows), call.BLOSC_WINDOW), window_views(windows, out, np.arange(len(out)), dtype)
-    if (found["channels"] != channels).any():
-        raise AssertionError("a batch's outputs differ in their channels, which is a bug in tilestream")
+def _records(windows: np.ndarray, out: Out, channels: int) -> np.ndarray:
+    records, found = np.empty(len(windows), call.BLOSC_WINDOW), stored_views(out, windows["orientation"])
+    if ((found["size"] != box.sizes(windows["decoded"])) | (found["channels"] != channels)[:, None]).any():
+        raise AssertionError("an output does not fit its window, which is a bug in tilestream")
     records["box"], records["out"], records["strides"] = windows["decoded"], found["address"], found["strides"]
     records["first_tile"] = windows["tile_count"].cumsum() - windows["tile_count"]
     return records

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestream._arrays import expand
-from tilestream._codecs.base import Out, copy_pixels, in_runs, select, window_views
-from tilestream._codecs.jpeg.kernel import call
+from tilestream._codecs.base import Out, copy_pixels, in_runs, select, stored_views
+from tilestream._codecs.jpeg.kernel.scratch import SCRATCH_BYTES
 from tilestream._codecs.jpeg.splice import Splicer
 from tilestream._codecs.jpeg.tile import MARGIN
 from tilestream._index.base import TileBytes
@@ -30,40 +30,30 @@ class JpegCodec:
         return 0 if self.independent else MARGIN
 
     def decode_into(self, windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
-        kernel = kernels["jpeg"]
-        left = (windows["shrink"] > 1) | (kernel is None)
-        if kernel and len(rows := np.flatnonzero(~left)):
-            records = _records(windows, out, rows)
-            if self.independent:
-                records, rows = _tile_by_tile(records, rows, windows["tile_count"][rows])
-            left[rows[~run_kernel(kernel, records, tiles)]] = True
-        if left.any():
-            for run in in_runs(*select(windows, tiles, out, left), _BYTES_A_PIXEL):
-                (_libjpeg_by_tile if self.independent else _libjpeg)(*run)
+        if kernel := kernels["jpeg"]:
+            if out[0].dtype != np.uint8:
+                raise AssertionError("an output of another dtype than its tiles, which is a bug in tilestream")
+            run = _run_by_tile if self.independent else run_kernel
+            if not len(refused := run(kernel, windows, stored_views(out, windows["orientation"]), tiles)):
+                return
+            windows, tiles, out = select(windows, tiles, out, np.isin(np.arange(len(windows)), refused))
+        for some in in_runs(windows, tiles, out, _BYTES_A_PIXEL):
+            (_libjpeg_by_tile if self.independent else _libjpeg)(*some)
 
 
-def run_kernel(kernel: Kernel, records: np.ndarray, tiles: TileBytes) -> np.ndarray:
-    """Whether each `call.WINDOW` was decoded."""
-    spans, scratch = tiles.addresses(), np.empty(call.SCRATCH_BYTES, np.uint8)
-    kernel["decode_windows"](records.ctypes.data, len(records), spans.ctypes.data, len(spans), scratch.ctypes.data)
-    return records["decoded"] != 0
-
-
-def _records(windows: np.ndarray, out: Out, rows: np.ndarray) -> np.ndarray:
-    """The kernel's, for some of the windows."""
-    records, counts = np.empty(len(rows), call.WINDOW), windows["tile_count"]
-    records["box"], records["image_size"] = windows["decoded"][rows], windows["image_size"][rows]
-    records["tile"], records["first_tile"] = windows["tile_size"][rows, 0], (counts.cumsum() - counts)[rows]
-    records["out"] = window_views(windows, out, rows, np.uint8)
-    return records
+def run_kernel(kernel: Kernel, windows: np.ndarray, views: np.ndarray, tiles: TileBytes) -> np.ndarray:
+    """Returns the rows that it left: their tiles are damaged, or of a kind that it does not take, or they shrink."""
+    spans, scratch = tiles.addresses(), np.empty(SCRATCH_BYTES // 8 + len(windows), np.int64)
+    records = windows.ctypes.data, windows.strides[0], len(windows), views.ctypes.data
+    refused = kernel["decode_windows"](*records, spans.ctypes.data, len(spans), scratch.ctypes.data)
+    return scratch[SCRATCH_BYTES // 8 :][:refused]
 
 
 class _Pieces(NamedTuple):
     """Windows of independent tiles, divided so that each tile is an image of its own."""
 
     owner: np.ndarray
-    number: np.ndarray
-    """Each piece's window, and its tile's place among that window's."""
+    """Each piece's window."""
     box: np.ndarray
     """In its tile."""
     corner: np.ndarray
@@ -76,18 +66,16 @@ class _Pieces(NamedTuple):
         across = (far[:, 1] - 1) // side[:, 0] - near[:, 1] // side[:, 0] + 1
         origin = (near // side + np.column_stack(np.divmod(number, across))) * side
         low, high = np.maximum(near - origin, 0), np.minimum(far - origin, side)
-        return cls(owner, number, np.hstack([low, high]), origin + low - near)
+        return cls(owner, np.hstack([low, high]), origin + low - near)
 
 
-def _tile_by_tile(records: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A record for each piece of these windows, and its window's row."""
-    pieces = _Pieces.of(records["box"], records["tile"], counts)
-    own = records[pieces.owner]
-    own["box"], own["image_size"] = pieces.box, own["tile"][:, None]
-    own["first_tile"] += pieces.number
-    own["out"]["address"] += (pieces.corner * own["out"]["strides"][:, :2]).sum(axis=1)
-    own["out"]["size"] = box.sizes(pieces.box)
-    return own, rows[pieces.owner]
+def _run_by_tile(kernel: Kernel, windows: np.ndarray, views: np.ndarray, tiles: TileBytes) -> np.ndarray:
+    pieces = _Pieces.of(windows["decoded"], windows["tile_size"][:, 0], windows["tile_count"])
+    own, places = windows[pieces.owner], views[pieces.owner]
+    own["decoded"], own["image_size"], own["tile_count"] = pieces.box, own["tile_size"], 1
+    places["address"] += (pieces.corner * places["strides"][:, :2]).sum(axis=1)
+    places["size"] += box.sizes(pieces.box) - box.sizes(windows["decoded"])[pieces.owner]
+    return pieces.owner[run_kernel(kernel, own, places, tiles)]
 
 
 def _libjpeg(windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
@@ -98,7 +86,7 @@ def _libjpeg(windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
 
 def _libjpeg_by_tile(windows: np.ndarray, tiles: TileBytes, out: Out) -> None:
     sizes = windows["tile_size"]
-    owner, _, boxes, corners = _Pieces.of(windows["decoded"], sizes[:, 0], windows["tile_count"])
+    owner, boxes, corners = _Pieces.of(windows["decoded"], sizes[:, 0], windows["tile_count"])
     splicer = Splicer(list(tiles), sizes[owner, 0], boxes, sizes[owner])
     pieces = np.column_stack([owner, windows["shrink"][owner], windows["orientation"][owner], corners])
     for i, (row, shrink, turn, y0, x0) in enumerate(pieces.tolist()):

@@ -1,7 +1,9 @@
 """From samples to rows of pixels: libjpeg's "fancy" chroma interpolation, and JFIF's conversion to RGB."""
 
-from tilestream._kernels.machine import I8, I16, I32, LANES, Memory, Value, instructions
+from tilestream._kernels.machine import GROUP, I8, I16, I32, I64, LANES, Memory, Value, instructions
 
+RUN = 2 * LANES
+"""The pixels that are converted at once."""
 _ONE = 1 << 16
 
 
@@ -25,19 +27,31 @@ def _times(x: Value, fraction: float) -> Value:
     return (doubled + 1) >> 1
 
 
+def _bytes(low: Value, high: Value) -> Value:
+    """Two vectors, one after the other, saturated."""
+    return low.packed_bytes(high).viewed(I64).picked([*range(0, 2 * GROUP, 2), *range(1, 2 * GROUP, 2)]).viewed(I8)
+
+
+def _rgb(y: Value, cb: Value, cr: Value) -> list[Value]:
+    low, high = (
+        (pairs.dot(round(-0.34414 * _ONE), round(0.28586 * _ONE)) + _ONE // 2) >> 16 for pairs in cb.zipped(cr)
+    )
+    return [y + _times(cr, 0.402) + cr, y + low.packed(high) - cr, y + _times(cb, -0.228) + cb + cb]
+
+
+def _halves(samples: Memory, at: Value) -> list[Value]:
+    return [samples.load(I16, at + x, LANES) for x in (0, LANES)]
+
+
 @instructions
 def to_rgb(
     samples: Memory, luma: Value, chroma: Memory, blue: Value, red: Value, out: Memory, to: Value, plane: Value
 ) -> None:
-    """LANES pixels, to three planes that are `plane` bytes apart."""
-    y = samples.load(I16, luma, LANES)
-    cb, cr = (chroma.load(I16, at, LANES) - 128 for at in (blue, red))
-    low, high = (
-        (pairs.dot(round(-0.34414 * _ONE), round(0.28586 * _ONE)) + _ONE // 2) >> 16 for pairs in cb.zipped(cr)
-    )
-    differences = _times(cr, 0.402) + cr, low.packed(high) - cr, _times(cb, -0.228) + cb + cb
-    for channel, difference in enumerate(differences):
-        out.store(to + plane * channel, (y + difference).clipped(0, 255).resized(I8))
+    """RUN pixels, to three planes that are `plane` bytes apart."""
+    halves = zip(_halves(samples, luma), _halves(chroma, blue), _halves(chroma, red), strict=True)
+    low, high = (_rgb(y, cb - 128, cr - 128) for y, cb, cr in halves)
+    for channel in range(3):
+        out.store(to + plane * channel, _bytes(low[channel], high[channel]))
 
 
 @instructions
@@ -46,9 +60,9 @@ def keep_rgb(
 ) -> None:
     """As `to_rgb`, for components that are R, G and B already."""
     for channel, (source, at) in enumerate([(samples, red), (chroma, green), (chroma, blue)]):
-        out.store(to + plane * channel, source.load(I16, at, LANES).resized(I8))
+        out.store(to + plane * channel, _bytes(*_halves(source, at)))
 
 
 @instructions
 def to_grey(samples: Memory, luma: Value, out: Memory, to: Value) -> None:
-    out.store(to, samples.load(I16, luma, LANES).resized(I8))
+    out.store(to, _bytes(*_halves(samples, luma)))

@@ -3,8 +3,7 @@
 A window is decoded in *strips* of up to STRIP columns, and a strip in *bands* of BAND rows.
 """
 
-from tilestream._codecs.jpeg.kernel.call import SCRATCH_BYTES
-
+SCRATCH_BYTES = 13 << 16
 STRIP, BAND = 512, 16
 WIDEST_SEGMENT = 128
 SMALLEST_TILE = 16

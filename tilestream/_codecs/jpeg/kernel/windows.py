@@ -1,17 +1,17 @@
 """The kernel's entry: for each window, band by band, from segments to coefficients to samples to pixels.
 
-The `WINDOW` records are the caller's own and are trusted. The tiles are not.
+The `TILED_WINDOW` and `VIEW` records are the caller's own and are trusted. The tiles are not.
 """
 
 from typing import NamedTuple
 
 from tilestream._codecs.jpeg.kernel import entropy, scratch
-from tilestream._codecs.jpeg.kernel.call import SCRATCH_BYTES, WINDOW
-from tilestream._codecs.jpeg.kernel.colour import interpolate, keep_rgb, to_grey, to_rgb
+from tilestream._codecs.jpeg.kernel.colour import RUN, interpolate, keep_rgb, to_grey, to_rgb
 from tilestream._codecs.jpeg.kernel.idct import inverse_dct
 from tilestream._codecs.jpeg.kernel.markers import Frame, read_directory, read_frame, segment_length
-from tilestream._codecs.jpeg.kernel.scratch import BAND, STAGED_PLANE, STRIDE, STRIP
+from tilestream._codecs.jpeg.kernel.scratch import BAND, SCRATCH_BYTES, STAGED_PLANE, STRIDE, STRIP
 from tilestream._codecs.jpeg.tile import MARGIN
+from tilestream._codecs.tiled_window import TILED_WINDOW
 from tilestream._kernels.machine import (
     GROUP,
     I16,
@@ -29,11 +29,12 @@ from tilestream._kernels.machine import (
     store64,
 )
 from tilestream._kernels.output import ALPHA, ByteImage, Planes, copy_planes, read_view
+from tilestream._kernels.views import VIEW
 
-_BOX, _IMAGE_SIZE, _TILE, _FIRST_TILE, _OUT, _DECODED = (
-    offset // 8 for _, offset, *_ in (WINDOW.fields or {}).values()
+_BOX, _IMAGE_SIZE, _TILE, _TILE_COUNT, _SHRINK, _ = (
+    offset // 8 for _, offset, *_ in (TILED_WINDOW.fields or {}).values()
 )
-_RECORD_BYTES = WINDOW.itemsize
+_RECORD_BYTES, _VIEW_BYTES = TILED_WINDOW.itemsize, VIEW.itemsize
 _PLANE = 32 * STRIDE
 _PAD = 32
 """Samples before a row's first, so that the one to the left of the image has a place."""
@@ -170,7 +171,7 @@ def _convert_rows(
     """From samples to the output's pixels."""
     samples, width = region(memory, scratch.SAMPLES), strip.right - strip.left
     offset, corner = strip.left - 8 * frame.h * strip.shown_mcu, out.corner + (top - strip.top) * out.row
-    direct = frame.components == out.channels == 3 and out.column == 1 and width >= LANES
+    direct = frame.components == out.channels == 3 and out.column == 1 and width >= RUN
     target, to, row, plane = out.buffer, corner, out.row, out.channel
     if not direct:
         target, to, row, plane = region(memory, scratch.STAGED), 0, STRIDE, STAGED_PLANE
@@ -185,8 +186,8 @@ def _convert_rows(
                 interpolate(samples, blue + x, far + x, frame.v, chroma, 2 * x)
                 interpolate(samples, red + x, far + _PLANE + x, frame.v, chroma, STRIDE + 2 * x)
             blue, red = offset & 1, STRIDE + (offset & 1)
-        for start in range(0, width, LANES):
-            x = min(start, width - LANES) if direct else start
+        for start in range(0, width, RUN):
+            x = min(start, width - RUN) if direct else start
             if frame.components == 1:
                 to_grey(samples, luma + x, target, to + x)
             elif frame.rgb:
@@ -230,14 +231,16 @@ def _decode_strip(memory: Buffer, image: Image, frame: Frame, strip: Strip, out:
 
 
 @compiled
-def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
+def _decode_window(memory: Buffer, record: Buffer, whole: ByteImage, tiles: Buffer, first_tile: int) -> bool:
     top, left = load64(record, _BOX), load64(record, _BOX + 1)
     bottom, right = load64(record, _BOX + 2), load64(record, _BOX + 3)
     height, width, tile = load64(record, _IMAGE_SIZE), load64(record, _IMAGE_SIZE + 1), load64(record, _TILE)
     tile_row, tile_column = max(top - MARGIN, 0) // tile, max(left - MARGIN, 0) // tile
     across = (min(right + MARGIN, width) - 1) // tile - tile_column + 1
-    image = Image(height, width, tile, tiles, load64(record, _FIRST_TILE) - tile_row * across - tile_column, across)
-    frame, whole = read_frame(memory, _tile(image, tile_row, tile_column)), read_view(record, _OUT)
+    image = Image(height, width, tile, tiles, first_tile - tile_row * across - tile_column, across)
+    if load64(record, _SHRINK) != 1 or whole.height != bottom - top or whole.width != right - left:
+        return False
+    frame = read_frame(memory, _tile(image, tile_row, tile_column))
     if not 0 < frame.components <= whole.channels <= 4 or tile % scratch.SMALLEST_TILE:
         return False
     if tile < width and tile % (8 * frame.h * frame.segment):  # a segment would start in a tile that is not given
@@ -254,15 +257,22 @@ def _decode_window(memory: Buffer, record: Buffer, tiles: Buffer) -> bool:
     return True
 
 
-def decode_windows(records: int, count: int, tiles: int, tile_count: int, working_memory: int) -> int:
+def decode_windows(
+    records: int, stride: int, count: int, views: int, tiles: int, tile_count: int, working_memory: int
+) -> int:
+    """Returns how many it left. Their numbers follow the `SCRATCH_BYTES` of working memory."""
     memory = (working_memory + (-working_memory & 63), SCRATCH_BYTES - 64)
     entropy.prepare(memory)
     for i in range(STAGED_PLANE):  # an output that has alpha is opaque
         store8(region(memory, scratch.STAGED), ALPHA * STAGED_PLANE + i, 255)
+    refused = first_tile = 0
     for number in range(count):
-        record = (records + number * _RECORD_BYTES, _RECORD_BYTES)
-        store64(record, _DECODED, _decode_window(memory, record, (tiles, 16 * tile_count)))
-    return 0
+        record, out = (records + number * stride, _RECORD_BYTES), (views + number * _VIEW_BYTES, _VIEW_BYTES)
+        if not _decode_window(memory, record, read_view(out, 0), (tiles, 16 * tile_count), first_tile):
+            store64((working_memory + SCRATCH_BYTES, 8 * count), refused, number)
+            refused += 1
+        first_tile += load64(record, _TILE_COUNT)
+    return refused
 
 
 ENTRIES = [decode_windows]
