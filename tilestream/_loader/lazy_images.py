@@ -28,6 +28,7 @@ from tilestream._transforms.lazy.specs import PROBE, spec_of
 
 _MOST_PIXELS_INDEXED = 1 << 26
 _PATCH, _PATCH_GRID = 128, 4
+_INSET = 4  # so that a patch and its margin lie in one tile
 _PATCH_RANKS = [3, 9, 14], [1, 5, 7, 11, 13, 15]  # by their bytes, which follow their detail
 _DOUBTFUL_DECIBELS = 6  # by so much the first patches can flatter an image
 
@@ -151,7 +152,10 @@ class LazyImages:
         steps = (np.arange(_PATCH_GRID) + 0.5) / _PATCH_GRID
         ys, xs = ((a + _PATCH + steps * (b - a - 2 * _PATCH)) // _PATCH * _PATCH for a, b in ((y0, y1), (x0, x1)))
         starts = product(ys.astype(int).tolist(), xs.astype(int).tolist())
-        patches = [Leaf(leaf.source, Region(box.Box(y, x, y + _PATCH, x + _PATCH)), None) for y, x in starts]
+        far = _PATCH - _INSET
+        patches = [
+            Leaf(leaf.source, Region(box.Box(y + _INSET, x + _INSET, y + far, x + far)), None) for y, x in starts
+        ]
         with timed("fetch"):
             planned = self._plan(patches)
         totals = np.append(0, (planned.tiles["end"] - planned.tiles["start"]).cumsum())

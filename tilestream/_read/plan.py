@@ -218,7 +218,8 @@ def merge(plans: Sequence[ReadPlan], gap: int = 0, rows_together: int | None = N
     With `rows_together`, no range serves two groups of that many rows.
     """
     if not any(len(plan.tiles) for plan in plans):
-        return Ranges([], *np.empty((3, 0), int), [np.empty((0, 3), np.int64) for _ in plans])
+        none = np.empty(0, int)
+        return Ranges([], none, none, none, [np.empty((0, 3), np.int64) for _ in plans])
     numbers: dict[tuple[int, str], int] = {}
     columns = []
     for plan in plans:

@@ -16,7 +16,7 @@ SMALL = 1 << 19
 
 _LEAST_PSNR = 35.5  # 35 dB, and room for the error of an estimate
 _WIDEST_FILTER = 5  # pixels to each side
-_LEAST_FILTERED_REDUCTION = 2.2  # from which a JPEG tile is decoded at half its size
+_LEAST_FILTERED_REDUCTION = 2.2  # below this the user's own function resizes
 _OVERVIEW_REDUCTION = 4.4  # from which an overview is read
 _LEAST_REDUCTION = {"nearest": 8, "nearest-floor": 8, UNFILTERED: _OVERVIEW_REDUCTION}
 _MILD = Cause("a resize to about a quarter of the size or more")
