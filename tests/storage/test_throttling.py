@@ -146,7 +146,7 @@ def test_an_error_that_a_lost_connection_leaves_behind_is_not_printed(caplog, er
     async def leave():
         asyncio.get_running_loop().create_future().set_exception(error())
 
-    loop.run(leave, Scope())
+    loop.Running(leave, Scope()).result()
     assert len(caplog.records) == shown
 
 

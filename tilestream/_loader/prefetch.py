@@ -13,7 +13,7 @@ The stage `Plan` gives *spans* of whole batches, within which neighbouring tiles
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,6 +32,7 @@ from tilestream._read.fetch import fill_caches
 from tilestream._read.plan import Ranges, merge
 from tilestream._sampling.order import Epoch
 from tilestream._storage import Store, read_from
+from tilestream._storage.background import BackgroundReads
 from tilestream._storage.scope import Scope, timed
 
 _READING_THREADS = 16
@@ -53,13 +54,19 @@ class _Request:
         self._lock = threading.Lock()
         self.done = self.slow = False
         self.error: BaseException | None = None
+        self._finish: Callable[[], list[bytes]] | None = None
+
+    def start(self, background: BackgroundReads) -> bool:
+        """Returns whether it is under way without a thread."""
+        self._finish = background.start(self._stores, self._ranges)
+        return self._finish is not None
 
     def read(self) -> None:
         with self._lock:
             if not self.done:
-                started = time.perf_counter()
+                started, finish, self._finish = time.perf_counter(), self._finish, None
                 try:
-                    self._buffers[self._some] = found = read_from(self._stores, self._ranges)
+                    self._buffers[self._some] = found = finish() if finish else read_from(self._stores, self._ranges)
                     on_a_fast_disk = len(found) * _SECONDS_A_RANGE + sum(map(len, found)) * _SECONDS_A_BYTE
                     self.slow = time.perf_counter() - started > on_a_fast_disk
                 except BaseException as error:
@@ -230,6 +237,7 @@ class Prefetch(Stage[PrefetchedBatch]):
         self.source, self._planner, self._ahead, self._scope = source, planner, ahead, scope
         self._queue: SimpleQueue[PrefetchedBatch | BaseException | None] = SimpleQueue()
         self._readers = ThreadPoolExecutor(_READING_THREADS, "tilestream-fetch")
+        self._background = BackgroundReads(_READING_THREADS)
         self._thread = threading.Thread(target=self._run, name="tilestream-plan", daemon=True)
         self._thread.start()
 
@@ -251,6 +259,7 @@ class Prefetch(Stage[PrefetchedBatch]):
         with self._ahead.changed:
             self._ahead.changed.notify()
         self._thread.join()
+        self._background.cancel()
         self._readers.shutdown()
         self.source.close()
         for batch in self._ahead.batches:  # tracebacks of cancelled reads would keep them until garbage is collected
@@ -271,7 +280,8 @@ class Prefetch(Stage[PrefetchedBatch]):
         for batch, new_bytes in self._batches(span):
             self._ahead.reserve(new_bytes)
             for request in batch.own_requests if self._ahead.slow else ():
-                self._readers.submit(self._read, request)
+                if not request.start(self._background):
+                    self._readers.submit(self._read, request)
             self._ahead.batches.append(batch)
             rows += len(batch)
             if span.last and rows == len(span.plan):  # first, since the pass ends with this batch

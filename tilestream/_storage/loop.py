@@ -4,7 +4,7 @@ Invariants:
 - Connections, clients and tasks hang off one `_Runtime`, and only its thread touches them. Stores hold none.
 - A runtime is never finalised. A forked child shares its sockets and its selector with the parent, so closing them
   would break the parent's reads; the child starts its own. At exit the system closes them, with no warnings.
-- When `run` raises, the work has been told to stop.
+- When `Running.result` raises, the work has been told to stop.
 """
 
 import asyncio
@@ -12,11 +12,11 @@ import ctypes
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.retry import Transient
-from tilestream._storage.scope import Scope
+from tilestream._storage.scope import Cancelled, Scope
 from tilestream.errors import TilestreamError
 
 T = TypeVar("T")
@@ -55,35 +55,49 @@ def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         loop.default_exception_handler(context)
 
 
-def run(work: Callable[[], Coroutine[Any, Any, T]], scope: Scope) -> T:
-    """Run `work` on the loop and wait for it, unless the scope is called off or Ctrl-C comes first."""
-    scope.check()
+class Running(Generic[T]):
+    """Work on the loop, which needs no thread to wait for it."""
 
-    loop, ended = _runtime.get().loop(), threading.Lock()
-    started: list[asyncio.Task[T]] = []
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, T]], scope: Scope) -> None:
+        scope.check()
+        self._loop, self._scope = _runtime.get().loop(), scope
+        self._tasks: dict[str, asyncio.Task[T]] = {}  # its one task, until `result` or `cancel` takes it
+        self._ended = threading.Lock()  # a future of `concurrent` costs as much as several reads
+        self._ended.acquire()
+        try:
+            self._loop.call_soon_threadsafe(self._start, work)
+        except BaseException:
+            self.cancel()
+            raise
 
-    def start() -> None:
-        started.append(task := spawn(work()))
-        task.add_done_callback(end)
+    def result(self) -> T:
+        """Wait for it, once, unless the scope is called off or Ctrl-C comes first."""
+        try:
+            while not self._ended.acquire(timeout=_POLL):
+                self._scope.check()
+        except BaseException:
+            self.cancel()
+            raise
+        if not (task := self._tasks.pop("task", None)):
+            raise Cancelled
+        try:
+            return task.result()
+        except TilestreamError as error:
+            error.__cause__ = error.__context__ = None  # a client's own errors can hold URLs and tokens
+            raise
 
-    def end(task: asyncio.Task[T]) -> None:
+    def cancel(self) -> None:
+        """Stop it, or drop its result."""
+        self._loop.call_soon_threadsafe(lambda: (task := self._tasks.pop("task", None)) and task.cancel())
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        self._tasks["task"] = task = spawn(work())
+        task.add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
         if not task.cancelled():
-            task.exception()  # or asyncio would log one that comes after the caller has left
-        ended.release()
-
-    ended.acquire()  # a bare lock, since a future of `concurrent` costs as much as several reads
-    try:
-        loop.call_soon_threadsafe(start)
-        while not ended.acquire(timeout=_POLL):
-            scope.check()
-    except BaseException:
-        loop.call_soon_threadsafe(lambda: [task.cancel() for task in started])
-        raise
-    try:
-        return started.pop().result()
-    except TilestreamError as error:
-        error.__cause__ = error.__context__ = None  # a client's own errors can hold URLs and tokens
-        raise
+            task.exception()  # or asyncio would log one that nobody waits for
+        self._ended.release()
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

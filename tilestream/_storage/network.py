@@ -55,15 +55,27 @@ class NetworkStore(Store, Generic[C]):
         return None
 
     def read_up_to(self, ranges: Sequence[Range]) -> list[bytes]:
-        return self._read([(key, (start, length)) for key, start, length in ranges])
+        return self._run(partial(self._read_up_to, ranges)) if ranges else []
+
+    def start_reading(self, ranges: Sequence[Range], turns: asyncio.Semaphore) -> loop.Running[list[bytes]]:
+        """`read_up_to`, once it has one of the `turns`."""
+
+        async def in_turn(client: C, scope: Scope) -> list[bytes]:
+            async with turns:
+                return await self._read_up_to(ranges, client, scope)
+
+        return self._start(in_turn)
 
     def read_objects(self, keys: Sequence[str]) -> list[bytes]:
-        return self._read([(key, None) for key in keys])
+        return self._run(partial(self._read_all, [(key, None) for key in keys])) if keys else []
 
-    def _read(self, wanted: Sequence[tuple[str, Span]]) -> list[bytes]:
-        asked = [(key, span) for key, span in wanted if span is None or span[1]]  # HTTP cannot ask for no bytes
-        found = iter(self._run(partial(self._read_all, asked)) if asked else ())
-        return [next(found) if span is None or span[1] else b"" for _, span in wanted]
+    async def _read_up_to(self, ranges: Sequence[Range], client: C, scope: Scope) -> list[bytes]:
+        wanted = [(key, (start, length)) for key, start, length in ranges if length]  # HTTP cannot ask for no bytes
+        found = await self._read_all(wanted, client, scope)
+        if len(wanted) < len(ranges):
+            rest = iter(found)
+            return [next(rest) if length else b"" for *_, length in ranges]
+        return found
 
     async def _read_all(self, wanted: Sequence[tuple[str, Span]], client: C, scope: Scope) -> list[bytes]:
         async def one(item: tuple[str, Span]) -> bytes:
@@ -74,17 +86,19 @@ class NetworkStore(Store, Generic[C]):
         return await loop.map_bounded(one, wanted, connection_limit())
 
     def _run(self, work: Callable[[C, Scope], Awaitable[T]]) -> T:
+        return self._start(work).result()
+
+    def _start(self, work: Callable[[C, Scope], Awaitable[T]]) -> loop.Running[T]:
         scope = current_scope()
         identity = self._identity.get()
         if not identity:
             described = repr((type(self), self._options, self._surroundings()))
             identity.append(hashlib.sha256(described.encode()).hexdigest())
+        return loop.Running(partial(self._leased, identity[0], work, scope), scope)
 
-        async def leased() -> T:
-            async with loop.singleton(Clients).lease(identity[0], self._new_client) as client:
-                return await work(client, scope)
-
-        return loop.run(leased, scope)
+    async def _leased(self, identity: str, work: Callable[[C, Scope], Awaitable[T]], scope: Scope) -> T:
+        async with loop.singleton(Clients).lease(identity, self._new_client) as client:
+            return await work(client, scope)
 
     def _request(self, key: str, attempt: Callable[[C, Scope, int], Awaitable[T]]) -> T:
         """Make one request from the calling thread, with retries."""

@@ -26,7 +26,8 @@ from tilestream._storage.scope import Scope
 
 _IDLE_SECONDS = 15  # S3 closes an idle connection after about 20
 _WATCH_SECONDS = 0.1
-_FULL_TURN, _GATHERING_SECONDS = 16, 0.0005
+_GATHERING_SECONDS = 40e-6  # for each request under way, about what the fastest server needs for it
+_LONGEST_GATHERING = 0.002
 
 
 class _Job:
@@ -74,8 +75,8 @@ class Pool:
 
     def _turn(self) -> None:
         ready = self._selector.select(0)
-        if len(ready) < min(len(self._busy) // 4, _FULL_TURN):  # a turn for each packet would cost several times more
-            time.sleep(_GATHERING_SECONDS)
+        if len(ready) < min(len(self._busy) // 2, 32):  # a turn for each packet would cost several times more
+            time.sleep(min(len(self._busy) * _GATHERING_SECONDS, _LONGEST_GATHERING))
             ready = self._selector.select(0)
         connections = []
         for key, _ in ready:

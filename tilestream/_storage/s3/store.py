@@ -183,7 +183,7 @@ class S3Store(NetworkStore[S3Client]):
             client.readers[self._bucket] = BucketReader(client, self._bucket)
         return client.readers[self._bucket]
 
-    def _run(self, work: Callable[[S3Client, Scope], Awaitable[T]]) -> T:
+    async def _leased(self, identity: str, work: Callable[[S3Client, Scope], Awaitable[T]], scope: Scope) -> T:
         async def retiring(client: S3Client, scope: Scope) -> T:
             try:
                 return await work(client, scope)
@@ -193,8 +193,8 @@ class S3Store(NetworkStore[S3Client]):
 
         # botocore reads the environment and the credentials file once. A new client sees what was renewed since.
         with suppress(BadCredentials):
-            return super()._run(retiring)
-        return super()._run(retiring)
+            return await super()._leased(identity, retiring, scope)
+        return await super()._leased(identity, retiring, scope)
 
     def _new_client(self) -> S3Client:
         return S3Client(self._options)
