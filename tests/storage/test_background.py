@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tilestream._storage import open_store
-from tilestream._storage.background import BackgroundReads
+from tilestream._storage.network import BackgroundReads
 from tilestream._storage.scope import Cancelled, Scope
 from tilestream.errors import CorruptError, MissingError
 

@@ -32,7 +32,7 @@ from tilestream._read.fetch import fill_caches
 from tilestream._read.plan import Ranges, merge
 from tilestream._sampling.order import Epoch
 from tilestream._storage import Store, read_from
-from tilestream._storage.background import BackgroundReads
+from tilestream._storage.network import BackgroundReads
 from tilestream._storage.scope import Scope, timed
 
 _READING_THREADS = 16

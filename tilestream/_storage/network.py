@@ -5,13 +5,15 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import count
 from time import monotonic
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from tilestream._common import clamp
 from tilestream._host import open_files
 from tilestream._storage import loop, retry
-from tilestream._storage.base import Range, Store
+from tilestream._storage.base import Range, Store, advising_to_reopen, read_from
 from tilestream._storage.clients import C, Clients
 from tilestream._storage.per_process import PerProcess
 from tilestream._storage.redact import redact_url
@@ -20,6 +22,7 @@ from tilestream._storage.scope import Scope, current_scope
 from tilestream._storage.throttle import Throttle
 
 T = TypeVar("T")
+_Ranges = Sequence[tuple[int, str, int, int]]
 
 
 def connection_limit() -> int:
@@ -132,3 +135,36 @@ class NetworkStore(Store, Generic[C]):
                     self._succeeded(1)
                     return result
                 await asyncio.sleep(pause)
+
+
+class BackgroundReads:
+    """Reads ahead without a thread for each, since waking one costs as much as several requests.
+
+    They start in order, `width` at a time, so that a retry or another read never queues behind all of them.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._turns = asyncio.Semaphore(width)
+        self._started: WeakValueDictionary[int, loop.Running[list[bytes]]] = WeakValueDictionary()
+        self._numbers = count()
+
+    def start(self, stores: Sequence[Store], ranges: _Ranges) -> Callable[[], list[bytes]] | None:
+        """Start `read_from`, and return the function that waits for its end, once. None if it takes a thread."""
+        numbers = {number for number, _, _, _ in ranges}
+        if len(numbers) != 1 or not isinstance(store := stores[numbers.pop()], NetworkStore):
+            return None
+        running = store.start_reading([wanted[1:] for wanted in ranges], self._turns)
+        self._started[next(self._numbers)] = running
+        return partial(_finish, running, stores, ranges)
+
+    def cancel(self) -> None:
+        """The latest first, or they would take the turns of the others."""
+        for running in reversed(list(self._started.values())):
+            running.cancel()
+
+
+def _finish(running: loop.Running[list[bytes]], stores: Sequence[Store], ranges: _Ranges) -> list[bytes]:
+    with advising_to_reopen():
+        found = running.result()
+    complete = sum(map(len, found)) == sum([length for _, _, _, length in ranges])
+    return found if complete else read_from(stores, ranges)  # which says what is truncated
