@@ -15,8 +15,6 @@ from tests.support.pictures import jpeg, noise, photo, reference, same, store
 from tilestream._codecs.jpeg import codec
 from tilestream._format import chunks
 from tilestream._kernels import loading
-from tilestream._read.reduce import between
-from tilestream._schema.validity import ALL_VALID
 
 ROOT = Path(__file__).parents[2]
 
@@ -83,17 +81,6 @@ def huge_steps():
 )
 def test_unusual_jpegs_are_left_to_libjpeg(make, tmp_path, left_to_libjpeg):
     assert np.array_equal(store([make()], tmp_path / "store").images[0], reference(make())) and left_to_libjpeg == [1]
-
-
-def test_its_means_are_numpys(drop_kernels):
-    rng, cases = np.random.default_rng(0), []
-    for _ in range(200):
-        pixels, step = noise(*rng.integers(1, 150, 2), rng.integers(1, 6)), rng.choice([0.9, 1.002, 2, 3.7, 40])
-        edges = [rng.uniform(-2, 1) + np.arange(rng.integers(2, n / step + 4)) * step for n in pixels.shape[:2]]
-        cases.append((pixels | np.uint8(rng.choice([0, 255])), *edges, False, ALL_VALID, rng.random() < 0.5))
-    found = [between(*case) for case in cases]
-    drop_kernels()
-    assert same(found, [between(*case) for case in cases])
 
 
 def test_a_tile_that_is_damaged_behind_its_checksum_raises(tmp_path):

@@ -5,10 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.kernels.resize_fuzz import cases, resized
 from tests.kernels.support import python
 from tests.support.compiled import BUILDS, checked_kernel
-from tests.support.pictures import noise, same
+from tests.support.pictures import noise
 from tests.support.rounds import FUZZ_ROUNDS
 from tilestream._read.filters import FILTERS, UNFILTERED
 from tilestream._read.resize import resample
@@ -38,13 +37,8 @@ def test_a_box_between_pixels_is_resized_as_pillow_does(method):
         assert error.max() <= 2 and error.mean() < 0.05
 
 
-def test_any_layout_gives_the_same_without_the_kernel(drop_kernels):
-    found = [resized(*case) for case in cases(FUZZ_ROUNDS // 4)]
-    drop_kernels()
-    assert same(found, [resized(*case) for case in cases(FUZZ_ROUNDS // 4)])
-
-
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("build", BUILDS)
-def test_the_kernel_keeps_inside_its_buffers(build):
-    assert int(python("-m", "tests.kernels.resize_fuzz", checked_kernel("resize", build), FUZZ_ROUNDS // 4))
+@pytest.mark.parametrize("name", ["resize", "means"])
+def test_a_kernel_equals_its_twin_in_any_layout_and_keeps_inside_its_buffers(name, build):
+    assert int(python("-m", "tests.kernels.resize_fuzz", name, checked_kernel(name, build), FUZZ_ROUNDS // 4))

@@ -14,7 +14,7 @@ if __name__ == "__main__":
 from tilestream._kernels import SOURCES, loading, objects, targets  # noqa: E402
 
 BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
-FUZZED = ["blosc", "sockets", "cutter", "jpeg", "resize"]
+FUZZED = ["blosc", "sockets", "cutter", "jpeg", "resize", "means"]
 
 
 def checked_kernel(name, build):

@@ -15,7 +15,7 @@ from tilestream._kernels.loading import kernels
 from tilestream._storage import Store, read_from
 from tilestream.errors import CorruptError
 
-_CACHE_BYTES = 64 << 20
+_CACHE_BYTES = 128 << 20  # for 16,000 photos of 12 MP
 _INDEXES_AT_ONCE = 256
 _ABSENT = -1
 """Zarr marks an absent chunk with 2**64 - 1, which is -1 when read as a signed number."""
@@ -83,7 +83,8 @@ class ShardIndex:
             missing = [at for at, index in enumerate(held) if index is None]
             ranges = [(*some[at], 0, parts[start + at].index_size) for at in missing]
             for at, (store, key, *span), data in zip(missing, ranges, read_from(self._stores, ranges), strict=True):
-                held[at] = np.frombuffer(chunks.unseal(self._stores[store], key, data, span), "<i8").reshape(-1, 2)
+                index = np.frombuffer(chunks.unseal(self._stores[store], key, data, span), "<i8").reshape(-1, 2)
+                held[at] = narrow if np.array_equal(narrow := index.astype(np.int32), index) else index
                 self._cache.put(some[at], held[at])
             yield from held
 

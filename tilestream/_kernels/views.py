@@ -22,7 +22,8 @@ class PackedImages(Sequence[np.ndarray]):
     def __init__(self, sizes: np.ndarray, channels: int, dtype: np.dtype) -> None:
         planes = sizes[:, 0] * sizes[:, 1] * dtype.itemsize
         ends = planes.cumsum() * channels
-        self._memory, self._dtype, self._starts = np.empty(ends[-1], np.uint8), dtype, ends - planes * channels
+        self.channels, self.dtype = channels, dtype
+        self._memory, self._starts = np.empty(ends[-1], np.uint8), ends - planes * channels
         self._replaced: dict[int, np.ndarray] = {}
         self.numbers = numbers = np.empty((len(sizes), VIEW.itemsize // 8), np.int64)
         """Each image's `VIEW`."""
@@ -38,7 +39,7 @@ class PackedImages(Sequence[np.ndarray]):
         if row in self._replaced:
             return self._replaced[row]
         _, *layout = self.numbers[row].tolist()
-        return np.ndarray(layout[:3], self._dtype, self._memory, self._starts[row], layout[3:])
+        return np.ndarray(layout[:3], self.dtype, self._memory, self._starts[row], layout[3:])
 
     def __setitem__(self, row: int, image: np.ndarray) -> None:
         self._replaced[row], self.numbers[row] = image, _view(image)

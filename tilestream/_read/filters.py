@@ -8,7 +8,7 @@ import numpy as np
 from tilestream._codecs.base import Out, stored_views
 from tilestream._kernels.loading import kernels
 from tilestream._kernels.views import views
-from tilestream._read.kernel.call import CUBIC, LINEAR, MOST_BITS, RESIZE, UNSTRETCHED
+from tilestream._read.kernel.records import CUBIC, LINEAR, MOST_BITS, RESIZE, UNSTRETCHED
 from tilestream._schema import orientation
 
 UNFILTERED = "bilinear without antialiasing"

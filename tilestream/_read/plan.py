@@ -15,7 +15,7 @@ from tilestream._format.part import FINEST_REDUCTION
 from tilestream._index.base import TILE, TileNumbers
 from tilestream._read.downsampling import choose_levels
 from tilestream._read.field import TiledField
-from tilestream._read.reduce import SHARP_RADIUS
+from tilestream._read.kernel.records import SHARP_RADIUS
 from tilestream._schema import box, orientation
 
 _OVERSAMPLING = 1.1

@@ -60,7 +60,7 @@ def _read_in_steps(
         _take_cached(field, field.cache, windows, pixels)
     rows = np.flatnonzero(_has_pixels(windows))
     validities = _validities(field, windows, rows)
-    reduce_windows(windows, pixels, rows, validities, field.mask)
+    pixels = reduce_windows(windows, pixels, rows, validities, field.mask)
     resize_into(out, field, windows, pixels, rows, validities, method)
 
 
@@ -70,7 +70,8 @@ def read_masks(field: TiledField, plan: ReadPlan, method: str = "bilinear") -> l
     pixels = PackedImages(np.zeros_like(windows["out_size"]), 1, np.dtype(np.uint8))
     for row, mask in masks.items():
         pixels[row] = mask
-    reduce_windows(windows, pixels, np.array(list(masks), int), dict.fromkeys(masks, OF_MASKS), field.mask)
+    rows = np.array(list(masks), int)
+    pixels = reduce_windows(windows, pixels, rows, dict.fromkeys(masks, OF_MASKS), field.mask)
     return [resized(field, windows[i], pixels[i], OF_MASKS, method) if i in masks else None for i in range(len(plan))]
 
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from tilestream._kernels.linking import Kernel
 from tilestream._kernels.loading import kernels
-from tilestream._kernels.views import PackedImages
-from tilestream._read.kernel.call import MEANS_RUN, compiled_means
+from tilestream._kernels.views import PackedImages, views
+from tilestream._read.kernel.records import MEANS, SHARES_A_PIXEL, SHARP_RADIUS
 from tilestream._read.resize import cast
+from tilestream._schema import box
 from tilestream._schema.validity import ALL_VALID, OF_MASKS, Validity
-
-SHARP_RADIUS = 5
-"""Sharp means take so many pixels past each side of their areas."""
 
 _VALUES_AT_ONCE = 1 << 20
 _ONE = 256
@@ -22,16 +21,39 @@ _ONE = 256
 
 def reduce_windows(
     windows: np.ndarray, pixels: PackedImages, rows: np.ndarray, validities: dict[int, Validity], mask: bool
-) -> None:
-    """Downsample those of some planned windows that have a `step`. `validities` are of the rows that may have gaps."""
-    for i in rows[windows["step"][rows] > 0].tolist():
+) -> PackedImages:
+    """Some planned windows' pixels, downsampled where they have a `step`. `validities`, of the rows that may have gaps,
+    are changed to match."""
+    if not np.count_nonzero(windows["step"]):
+        return pixels
+    together, kernel = np.zeros(len(windows), bool), kernels["means"] if pixels.dtype == np.uint8 and not mask else None
+    if kernel:
+        together[rows] = windows["step"][rows] > 0
+        together[list(validities)] = False
+    reduced = PackedImages(box.sizes(windows["means"]) * together[:, None], pixels.channels, pixels.dtype)
+    if kernel and len(own := np.flatnonzero(together)):
+        _take_means(kernel, windows[own], views(pixels, own), views(reduced, own))
+    for i in rows[~together[rows]].tolist():
         window, validity = windows[i], validities.get(i, ALL_VALID)
+        if not window["step"]:
+            reduced[i] = pixels[i]
+            continue
         (y0, x0, y1, x1), (y, x), step = window["means"].tolist(), window["origin"].tolist(), window["step"]
         ys = y + np.arange(y0, y1 + 1) * step - window["box"][0]
         xs = x + np.arange(x0, x1 + 1) * step - window["box"][1]
-        pixels[i] = between(pixels[i], ys, xs, mask, validity, bool(window["sharp"]))
+        reduced[i] = between(pixels[i], ys, xs, mask, validity, bool(window["sharp"]))
         if validity.mask is not None and window["out_size"][0]:
             validities[i] = validity._replace(mask=between(validity.mask.view(np.uint8), ys, xs, False, OF_MASKS) != 0)
+    return reduced
+
+
+def _take_means(kernel: Kernel, windows: np.ndarray, sources: np.ndarray, outs: np.ndarray) -> None:
+    records = np.empty(len(windows), MEANS)
+    records["source"], records["out"] = sources, outs
+    records["first"], records["corner"] = box.starts(windows["means"]), box.starts(windows["box"])
+    records[["origin", "step", "sharp"]] = windows[["origin", "step", "sharp"]]
+    if not kernel["take_means"](records.ctypes.data, len(records), _running_shares()[1].ctypes.data):
+        raise MemoryError("no memory is left for downsampling")
 
 
 def reduce(pixels: np.ndarray, factor: int, mask: bool, validity: Validity = ALL_VALID) -> np.ndarray:
@@ -59,8 +81,6 @@ def between(
         return pixels[_centres(ys, pixels.shape[0])][:, _centres(xs, pixels.shape[1])]
     areas = _Grid(_taps(ys, pixels.shape[0]), _taps(xs, pixels.shape[1]))
     wide = _Grid(_sharp_taps(ys, pixels.shape[0]), _sharp_taps(xs, pixels.shape[1])) if sharp else areas
-    if pixels.dtype == np.uint8 and validity.trivial and pixels.shape[1] >= MEANS_RUN and kernels["means"]:
-        return wide.means(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
     out = np.empty((pixels.shape[2], len(ys) - 1, len(xs) - 1), pixels.dtype)
     step = max(_VALUES_AT_ONCE // (pixels[0].size * len(areas.down.places)), 1)
     for start in range(0, len(ys) - 1, step):
@@ -136,7 +156,7 @@ def _sharp_taps(edges: np.ndarray, length: int) -> _Taps:
 @functools.cache
 def _running_shares() -> tuple[np.ndarray, np.ndarray]:
     """Distances from where a pixel starts, and how much of that pixel the running sum holds there."""
-    distances = np.arange(-SHARP_RADIUS, SHARP_RADIUS)[:, None] + np.arange(32) / 32
+    distances = np.arange(-SHARP_RADIUS, SHARP_RADIUS)[:, None] + np.arange(SHARES_A_PIXEL) / SHARES_A_PIXEL
     window = np.sinc(distances / SHARP_RADIUS).clip(0) ** 0.5  # Lanczos's own loses detail halfway between pixels
     held = (np.sinc(distances) * window).cumsum(axis=0)
     return distances.ravel() + 1, (held / held[-1]).ravel()
@@ -161,9 +181,7 @@ class _Grid(NamedTuple):
             with np.errstate(over="ignore"):  # sharp taps overshoot a no-data value at the dtype's limit
                 return cast(self.sums(planes), planes.dtype)
         fixed = np.dtype(np.int32)
-        if planes.shape[2] >= MEANS_RUN and (kernel := kernels["means"]):
-            return compiled_means(kernel, planes, *(np.array([taps.places, taps.weights(fixed)]) for taps in self))
-        rows = (_along_rows(planes, self.down, fixed) + 2) >> 2  # in fixed point, as the compiled code does it
+        rows = (_along_rows(planes, self.down, fixed) + 2) >> 2  # in fixed point, as the kernel does it
         sums = _along_rows(_turned(rows), self.across, fixed).swapaxes(1, 2)
         return ((sums + (1 << 13)) >> 14).clip(0, 255).astype(np.uint8)
 

@@ -7,6 +7,8 @@ from PIL import Image
 
 from tilestream._codecs.base import Out, copy_pixels
 from tilestream._format.part import FINEST_REDUCTION
+from tilestream._kernels.loading import kernels
+from tilestream._kernels.views import PackedImages
 from tilestream._read.field import TiledField
 from tilestream._read.filters import FILTERS, UNFILTERED, filter_into
 from tilestream._schema import nodata, orientation
@@ -19,7 +21,7 @@ def resize_into(
     out: Out,
     field: TiledField,
     windows: np.ndarray,
-    pixels: Sequence[np.ndarray],
+    pixels: PackedImages,
     rows: np.ndarray,
     validities: dict[int, Validity],
     method: str,
@@ -29,8 +31,10 @@ def resize_into(
     `validities` are those of the rows that may have gaps.
     """
     together = np.zeros(len(rows), bool)
-    if method in FILTERS and len(rows) and pixels[rows[0]].dtype == np.uint8:
+    if method in FILTERS and pixels.dtype == np.uint8:
         together = windows["out_size"][rows, 0] > 0
+        if kernels["resize"]:  # which also copies planes, such as means
+            together |= windows["step"][rows] > 0
         if validities:
             together &= ~np.isin(rows, list(validities))
         if len(own := rows[together]):

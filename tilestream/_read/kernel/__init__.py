@@ -1,1 +1,1 @@
-"""The kernels of reading's later steps. `call` is all that a reader imports."""
+"""The kernels of reading's later steps. `records` is all that a reader imports."""

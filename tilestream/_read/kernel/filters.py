@@ -12,42 +12,36 @@ from tilestream._kernels import output
 from tilestream._kernels.machine import (
     GROUP,
     I8,
-    I16,
-    I32,
-    I64,
     Buffer,
     Memory,
     Value,
     compiled,
     instructions,
-    libc,
-    load8,
     load32,
     load64,
     region,
-    store8,
     store16,
     store32,
     store64,
-    summed,
 )
 from tilestream._kernels.output import ByteImage, Planes, read_view
-from tilestream._read.kernel.call import CUBIC, MOST_BITS, RESIZE, UNSTRETCHED
+from tilestream._read.kernel.records import CUBIC, MOST_BITS, RESIZE, UNSTRETCHED
+from tilestream._read.kernel.separable import (
+    VECTOR,
+    Taps,
+    after,
+    allocate,
+    load_float,
+    padded,
+    release,
+    stacked,
+    turned,
+    weighed,
+)
 
 _SOURCE, _OUT, _BOX, _FILTER = (offset // 8 for _, offset, *_ in (RESIZE.fields or {}).values())
 _RECORD_BYTES = RESIZE.itemsize
-_VECTOR, _BLOCK = 16 * GROUP, 16
-_malloc, _free = libc("malloc", I64, I64), libc("free", I32, I64)
-
-
-@instructions
-def _allocate(size: Value) -> Value:
-    return _malloc(size)
-
-
-@instructions
-def _release(address: Value) -> None:
-    _free(address)
+_BLOCK = 16
 
 
 class _Axis(NamedTuple):
@@ -62,28 +56,17 @@ class _Axis(NamedTuple):
     """An even number, and no result has more."""
 
 
-class _Taps(NamedTuple):
-    first: Buffer
-    """Each result's first pixel."""
-    weights: Buffer
-    stride: int
-    """The pairs of weights that each result has room for."""
-    pairs: int
-    """And those that any result needs."""
-    bits: int
-
-
-@compiled
-def _float(buffer: Buffer, index: int) -> float:
-    return float(np.int64(load64(buffer, index)).view(np.float64))
-
-
 @compiled
 def _axis(record: Buffer, at: int, length: int, count: int) -> _Axis:
-    start, kind = _float(record, at), load64(record, _FILTER)
-    step = (_float(record, at + 2) - start) / count
+    start, kind = load_float(record, at), load64(record, _FILTER)
+    step = (load_float(record, at + 2) - start) / count
     stretch = 1.0 if kind == UNSTRETCHED else max(step, 1.0)
     return _Axis(length, count, start, step, kind, stretch, 2 * int(stretch * (2 if kind == CUBIC else 1)) + 4)
+
+
+@compiled
+def _is_whole(axis: _Axis) -> bool:
+    return axis.start == 0 and axis.step == 1 and axis.length == axis.results
 
 
 @compiled
@@ -101,7 +84,7 @@ def _taps_bytes(axis: _Axis) -> int:
 
 
 @compiled
-def _make_taps(memory: Buffer, axis: _Axis) -> _Taps:
+def _make_taps(memory: Buffer, axis: _Axis) -> Taps:
     items = axis.results * axis.taps
     exact, weights = region(memory, (0, 8 * items)), region(memory, (8 * items, 2 * items))
     first = region(memory, (10 * items, 4 * axis.results))
@@ -124,9 +107,9 @@ def _make_taps(memory: Buffer, axis: _Axis) -> _Taps:
     while bits < MOST_BITS and int(0.5 + largest * (2 << bits)) < 1 << 15:
         bits += 1
     for item in range(items):
-        scaled = _float(exact, item) * (1 << bits)
+        scaled = load_float(exact, item) * (1 << bits)
         store16(weights, item, int(scaled - 0.5 if scaled < 0 else scaled + 0.5))
-    return _Taps(first, weights, axis.taps // 2, (most + 1) // 2, bits)
+    return Taps(first, weights, axis.taps // 2, (most + 1) // 2, bits)
 
 
 @instructions
@@ -141,24 +124,15 @@ def _weigh(
     out: Memory,
     to: Value,
 ) -> None:
-    """A vector of results, from rows that are `pitch` apart and the weights from pair `n` on."""
-
-    def terms(pair: Value) -> list[Value]:
-        upper, lower = (rows.load(I8, at + pitch * (pair * 2 + y), _VECTOR) for y in range(2))
-        factors = weights.load(I32, n + pair, 1).picked([0] * (_VECTOR // 4)).viewed(I16)
-        return [part.viewed(I16).products(factors) for half in upper.zipped(lower) for part in half.zipped(half * 0)]
-
-    shift = bits.spread(I32, _VECTOR // 4)
-    half = (shift * 0 + 1) << (shift - 1)
-    a, b, c, d = (total >> shift for total in summed(half, terms, pairs))
-    out.store(to, a.packed(b).packed_bytes(c.packed(d)))
+    low, high = weighed(rows, at, pitch, weights, n, pairs, bits)
+    out.store(to, low.packed_bytes(high))
 
 
 @compiled
-def _filter(rows: Buffer, at: int, pitch: int, taps: _Taps, i: int, out: Buffer, to: int, width: int) -> None:
+def _filter(rows: Buffer, at: int, pitch: int, taps: Taps, i: int, out: Buffer, to: int, width: int) -> None:
     """The row of result `i`. The usual numbers of taps get code of their own, with no inner loop."""
     at, own = at + pitch * load32(taps.first, i), i * taps.stride
-    for x in range(0, width, _VECTOR):
+    for x in range(0, width, VECTOR):
         if taps.pairs == 1:
             _weigh(rows, at + x, pitch, taps.weights, own, 1, taps.bits, out, to + x)
         elif taps.pairs == 2:
@@ -167,103 +141,73 @@ def _filter(rows: Buffer, at: int, pitch: int, taps: _Taps, i: int, out: Buffer,
             _weigh(rows, at + x, pitch, taps.weights, own, taps.pairs, taps.bits, out, to + x)
 
 
-def _turned(rows: list[Value]) -> list[Value]:
-    """16 vectors, with each 128-bit piece transposed as a block of its own."""
-    for _ in range(4):
-        rows = [half for y in range(8) for half in rows[y].zipped(rows[y + 8])]
-    return rows
-
-
 @instructions
 def _to_columns(source: Memory, at: Value, pitch: Value, columns: Memory, x: Value) -> None:
     """It also asks for a quarter of the next band's rows, since a cache line holds four blocks."""
-    rows = []
-    for y in range(_VECTOR // 4):
-        source.prefetch(at + pitch * (((x >> 4) - (x >> 6) * 4) * (_VECTOR // 4) + _VECTOR + y))
-    for y in range(_BLOCK):
-        pieces = [source.load(I8, at + pitch * (y + _BLOCK * n), _BLOCK) for n in range(GROUP)]
-        while len(pieces) > 1:
-            pieces = [a.joined(b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
-        rows += pieces
-    for number, column in enumerate(_turned(rows)):
-        columns.store((x + number) * _VECTOR, column)
+    for y in range(VECTOR // 4):
+        source.prefetch(at + pitch * (((x >> 4) - (x >> 6) * 4) * (VECTOR // 4) + VECTOR + y))
+    for number, column in enumerate(turned(stacked(source, I8, at, pitch, _BLOCK))):
+        columns.store((x + number) * VECTOR, column)
 
 
 @instructions
 def _to_rows(columns: Memory, x: Value, rows: Memory, to: Value, pitch: Value) -> None:
-    for y, row in enumerate(_turned([columns.load(I8, (x + n) * _VECTOR, _VECTOR) for n in range(_BLOCK)])):
+    for y, row in enumerate(turned([columns.load(I8, (x + n) * VECTOR, VECTOR) for n in range(_BLOCK)])):
         for n in range(GROUP):
             rows.store(to + pitch * (y + _BLOCK * n), row.picked(range(_BLOCK * n, _BLOCK * (n + 1))))
 
 
 @compiled
-def _padded(memory: Buffer, source: ByteImage) -> ByteImage:
-    """A planar copy with room for whole blocks."""
-    pitch, plane = max(source.width, _BLOCK), max(source.width, _BLOCK) * max(source.height, _VECTOR)
-    for channel in range(source.channels):
-        for y in range(source.height):
-            at = source.corner + channel * source.channel + y * source.row
-            for x in range(source.width):
-                store8(memory, channel * plane + y * pitch + x, load8(source.buffer, at + x * source.column))
-    return ByteImage(memory, 0, max(source.height, _VECTOR), pitch, source.channels, pitch, 1, plane)
-
-
-@compiled
-def _filter_across(source: ByteImage, taps: _Taps, count: int, columns: Buffer, results: Buffer, rows: Planes) -> None:
+def _filter_across(source: ByteImage, taps: Taps, count: int, columns: Buffer, results: Buffer, rows: Planes) -> None:
     """An interleaved band is turned once for all its channels. A last band or block overlaps the one before."""
     interleaved = source.column > 1
     length = source.width * source.column
-    for start in range(0, source.height, _VECTOR):
-        y = min(start, source.height - _VECTOR)
+    for start in range(0, source.height, VECTOR):
+        y = min(start, source.height - VECTOR)
         for channel in range(source.channels):
             at = source.corner + y * source.row + channel * source.channel
             for left in range(0, 0 if interleaved and channel else length, _BLOCK):
                 x = min(left, length - _BLOCK)
                 _to_columns(source.buffer, at + x, source.row, columns, x)
             for x in range(count):
-                first = _VECTOR * channel * interleaved
-                _filter(columns, first, _VECTOR * source.column, taps, x, results, x * _VECTOR, 1)
+                first = VECTOR * channel * interleaved
+                _filter(columns, first, VECTOR * source.column, taps, x, results, x * VECTOR, 1)
             for x in range(0, count, _BLOCK):
                 _to_rows(results, x, rows.buffer, channel * rows.plane + y * rows.pitch + x, rows.pitch)
-
-
-@compiled
-def _after(previous: Buffer, size: int) -> Buffer:
-    end = previous[0] + previous[1]
-    return end + (-end & 63), size
 
 
 @compiled
 def _resize(record: Buffer) -> bool:
     source, out = read_view(record, _SOURCE), read_view(record, _OUT)
     down, across = _axis(record, _BOX, source.height, out.height), _axis(record, _BOX + 1, source.width, out.width)
-    height, width, channels = max(source.height, _VECTOR), max(source.width, _BLOCK), source.channels
+    if source.column == 1 and source.corner == 0 and _is_whole(down) and _is_whole(across):
+        planes = Planes(source.buffer, source.row, source.channel)
+        output.copy_planes(planes, source.channels, out, out.corner, out.height, out.width)
+        return True
+    height, width, channels = max(source.height, VECTOR), max(source.width, _BLOCK), source.channels
     usual = source.column == 1 or (source.column == channels and source.channel == 1)
     usual = usual and height == source.height and width == source.width
-    pitch = out.width + -out.width % _VECTOR
+    pitch = out.width + -out.width % VECTOR
     plane = (height + down.taps) * pitch
     sizes = (
         _taps_bytes(down),
         _taps_bytes(across),
-        (width + across.taps) * channels * _VECTOR,
-        pitch * _VECTOR,
+        (width + across.taps) * channels * VECTOR,
+        pitch * VECTOR,
         channels * plane,
         channels * out.height * pitch,
         0 if usual else channels * height * width,
     )
-    total = 0
-    for size in sizes:
-        total += size + 64
-    memory = _allocate(total)
+    memory = allocate(sizes)
     if not memory:
         return False
-    for_down = _after((memory, 0), sizes[0])
-    for_across = _after(for_down, sizes[1])
-    columns = _after(for_across, sizes[2])
-    results = _after(columns, sizes[3])
-    rows = Planes(_after(results, sizes[4]), pitch, plane)
-    done = Planes(_after(rows.buffer, sizes[5]), pitch, out.height * pitch)
-    source = source if usual else _padded(_after(done.buffer, sizes[6]), source)
+    for_down = after((memory, 0), sizes[0])
+    for_across = after(for_down, sizes[1])
+    columns = after(for_across, sizes[2])
+    results = after(columns, sizes[3])
+    rows = Planes(after(results, sizes[4]), pitch, plane)
+    done = Planes(after(rows.buffer, sizes[5]), pitch, out.height * pitch)
+    source = source if usual else padded(after(done.buffer, sizes[6]), source, height, width)
 
     _filter_across(source, _make_taps(for_across, across), out.width, columns, results, rows)
     taps = _make_taps(for_down, down)
@@ -271,7 +215,7 @@ def _resize(record: Buffer) -> bool:
         for y in range(out.height):
             _filter(rows.buffer, channel * plane, pitch, taps, y, done.buffer, channel * done.plane + y * pitch, pitch)
     output.copy_planes(done, channels, out, out.corner, out.height, out.width)
-    _release(memory)
+    release(memory)
     return True
 
 
