@@ -169,7 +169,7 @@ def _check_images(catalog: Catalog, name: str, samples: np.ndarray, damage: _Dam
 def _check_shard(
     store: Store, level: Part, key: str, entries: np.ndarray, owners: np.ndarray, damage: _Damage, read_tiles: bool
 ) -> None:
-    spans = next(ShardIndex([store], [(0, level)]).indexes([(0, key)], [level]))[entries]
+    spans = next(ShardIndex([store], [(0, level)]).indexes([(0, key)], [level]))[entries].astype(np.int64)
     if (lost := absent(spans)).any():
         damage.add(f"{store.describe(key)} is corrupt: it lacks {counted(lost.sum(), 'tile')}", owners[lost])
     if not read_tiles or lost.all():
