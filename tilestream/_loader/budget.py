@@ -6,6 +6,7 @@ from typing import Any
 from tilestream._common import MB, ceil_div, clamp
 from tilestream._host import open_files
 from tilestream._loader.stats import midway_wait
+from tilestream._read.read import WORKING_BYTES
 from tilestream._storage.scope import Scope
 from tilestream._transforms.collate import tensor_bytes
 from tilestream._transforms.workers import WorkerPool
@@ -13,6 +14,7 @@ from tilestream._transforms.workers import WorkerPool
 _FREE_BATCHES = 4
 _HUGE_BATCH = 64 * MB
 _COPIES_IN_A_PROCESS = 6  # of its slice: as tiles, decoded, transformed, and what its allocator keeps
+_COPIES_TO_REDUCE = 3  # of its slice, in a thread
 _USABLE_SHARE = 0.85  # of the buffer; the allocator takes the rest
 _FORK_SHARE = 0.2  # for the pages that are copied once this process and its forks write to them
 _PROCESS_BYTES, _MOST_PROCESSES = 12 * MB, 64
@@ -38,6 +40,8 @@ class Budget:
     splittable: bool
     most_workers: int = 0
     """If above `workers`, processes are added up to this while they wait for their own reads."""
+    reduces: bool = False
+    """Whether pixels are decoded at a larger size than they are delivered at."""
 
     def __post_init__(self) -> None:
         self.threads = max(self.workers, self.most_workers, 1) + _SPARE_THREADS * self.processes
@@ -53,6 +57,8 @@ class Budget:
         self.slices = ceil_div(max(workers, 1), self.ahead)
         """In which each is made, so that every worker has one."""
         taken = (self.ahead - free + copies * workers / self.slices) * batch
+        if self.reduces and not self.processes:
+            taken += workers * min(_COPIES_TO_REDUCE * batch / self.slices, WORKING_BYTES)
         self.prefetched_bytes = max(buffer * (_USABLE_SHARE - _FORK_SHARE * self.processes) - taken, buffer / 5)
 
 

@@ -198,6 +198,7 @@ class Loader:
             remote=planner.remote,
             splittable=builder.collate_fn is None,
             most_workers=most_processes(self._buffer_bytes) if grows else 0,
+            reduces=planner.resizes or planner.view.catalog.downsampled,
         )
 
     def _count_workers(self) -> int:
