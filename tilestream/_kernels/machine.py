@@ -5,7 +5,8 @@ Every number is a 64-bit integer. A *buffer* is an address and a size in bytes, 
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +123,23 @@ class Value:
         numbers = ir.VectorType(I32, len(lanes))(list(lanes))
         return self._new(self.builder.shuffle_vector(self.llvm, (self if other is None else other).llvm, numbers))
 
+    def looked_up(self, lanes: "Value") -> "Value":
+        """Within each 128-bit piece, the bytes that `lanes` number. A negative number gives 0."""
+        if "ssse3" in FEATURES:
+            name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[len(self)]
+            return self._x86(name, lanes, self.llvm.type)
+        builder, kind = self.builder, self.llvm.type
+        if "neon" in FEATURES:
+            signature = ir.FunctionType(kind, [kind, kind])
+            table = builder.module.declare_intrinsic("llvm.aarch64.neon.tbl1.v16i8", fnty=signature)
+            return self._new(builder.call(table, [self.llvm, lanes.llvm]))
+        result, inside = self.llvm, builder.and_(lanes.llvm, lanes._operand(15))
+        for lane in map(I32, range(len(self))):
+            item = builder.extract_element(self.llvm, builder.extract_element(inside, lane))
+            result = builder.insert_element(result, item, lane)
+        zeros = self._operand(0)
+        return self._new(builder.select(builder.icmp_signed("<", lanes.llvm, zeros), zeros, result))
+
     def joined(self, other: "Value") -> "Value":
         return self.picked(range(2 * len(self)), other)
 
@@ -195,12 +213,19 @@ class Memory:
         return builder.bitcast(builder.gep(start, [index.llvm]), ir.VectorType(item, lanes).as_pointer())
 
 
+@contextmanager
+def repeated(count: Value) -> Iterator[Value]:
+    """What is emitted inside runs for each number below `count`."""
+    with cgutils.for_range(count.builder, count.llvm) as loop:
+        yield Value(count.builder, loop.index)
+
+
 def summed(start: Value, terms: Callable[[Value], list[Value]], count: Value) -> list[Value]:
     """A loop that adds up the vectors that `terms` gives for each number below `count`, each sum from `start`."""
     builder = start.builder
     totals = [cgutils.alloca_once_value(builder, start.llvm) for _ in terms(count * 0)]
-    with cgutils.for_range(builder, count.llvm) as loop:
-        for total, term in zip(totals, terms(Value(builder, loop.index)), strict=True):
+    with repeated(count) as number:
+        for total, term in zip(totals, terms(number), strict=True):
             builder.store(builder.add(builder.load(total), term.llvm), total)
     return [Value(builder, builder.load(total)) for total in totals]
 

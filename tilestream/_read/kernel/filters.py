@@ -1,7 +1,8 @@
 """Resizing 8-bit images by a separable filter. The weights and integers are those of `_read/filters.py`.
 
 Vectors run along the axis that is not filtered. So a band of rows is turned, filtered across and turned back; once all
-bands are done, their rows are filtered down. The records are the caller's own and are trusted.
+bands are done, their rows are filtered down. `shuffled.py` spares the turns where it can.
+The records are the caller's own and are trusted.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from tilestream._kernels.machine import (
     store64,
 )
 from tilestream._kernels.output import ByteImage, Planes, read_view
+from tilestream._read.kernel import shuffled
 from tilestream._read.kernel.records import CUBIC, MOST_BITS, RESIZE, UNSTRETCHED
 from tilestream._read.kernel.separable import (
     VECTOR,
@@ -196,6 +198,7 @@ def _resize(record: Buffer) -> bool:
         pitch * VECTOR,
         channels * plane,
         channels * out.height * pitch,
+        shuffled.table_bytes(pitch),
         0 if usual else channels * height * width,
     )
     memory = allocate(sizes)
@@ -207,9 +210,14 @@ def _resize(record: Buffer) -> bool:
     results = after(columns, sizes[3])
     rows = Planes(after(results, sizes[4]), pitch, plane)
     done = Planes(after(rows.buffer, sizes[5]), pitch, out.height * pitch)
-    source = source if usual else padded(after(done.buffer, sizes[6]), source, height, width)
+    table = after(done.buffer, sizes[6])
+    source = source if usual else padded(after(table, sizes[7]), source, height, width)
 
-    _filter_across(source, _make_taps(for_across, across), out.width, columns, results, rows)
+    taps = _make_taps(for_across, across)
+    if source.column == 1 and shuffled.make_table(table, taps, out.width, source.width):
+        shuffled.filter_across(source, table, taps, rows)
+    else:
+        _filter_across(source, taps, out.width, columns, results, rows)
     taps = _make_taps(for_down, down)
     for channel in range(channels):
         for y in range(out.height):

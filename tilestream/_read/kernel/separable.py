@@ -112,10 +112,11 @@ def turned(rows: list[Value]) -> list[Value]:
 
 def stacked(source: Memory, item: object, at: Value, pitch: Value, side: int) -> list[Value]:
     """A block of `side` rows and columns in each piece, the pieces' blocks lying one below the other."""
-    rows = []
-    for y in range(side):
-        pieces = [source.load(item, at + pitch * (y + side * n), side) for n in range(GROUP)]
-        while len(pieces) > 1:
-            pieces = [a.joined(b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
-        rows += pieces
-    return rows
+    lines = ([at + pitch * (y + side * n) for n in range(GROUP)] for y in range(side))
+    return [side_by_side([source.load(item, start, side) for start in own]) for own in lines]
+
+
+def side_by_side(pieces: list[Value]) -> Value:
+    while len(pieces) > 1:
+        pieces = [a.joined(b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]

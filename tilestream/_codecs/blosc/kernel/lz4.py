@@ -7,7 +7,6 @@ from llvmlite import ir
 
 from tilestream._codecs.blosc.kernel.vectors import copy16, copy32, copy_bytes, tail
 from tilestream._kernels.machine import (
-    FEATURES,
     I8,
     I32,
     Buffer,
@@ -35,22 +34,10 @@ def _periodic_lanes(period: Value) -> Value:
     return Value(builder, builder.load(builder.gep(table, [I32(0), period.llvm]), align=1))
 
 
-def _looked_up(vector: Value, lanes: Value) -> Value:
-    builder, kind = vector.builder, vector.llvm.type
-    if name := "x86.ssse3.pshuf.b.128" if "ssse3" in FEATURES else "aarch64.neon.tbl1.v16i8" * ("neon" in FEATURES):
-        function = builder.module.declare_intrinsic(f"llvm.{name}", fnty=ir.FunctionType(kind, [kind, kind]))
-        return Value(builder, builder.call(function, [vector.llvm, lanes.llvm]))
-    result = vector.llvm
-    for lane in map(I32, range(_VECTOR)):
-        item = builder.extract_element(vector.llvm, builder.extract_element(lanes.llvm, lane))
-        result = builder.insert_element(result, item, lane)
-    return Value(builder, result)
-
-
 @instructions
 def _repeat(out: Memory, at: Value, period: Value, to: Value) -> None:
     """A vector of the `period` bytes from `at` on, over and over."""
-    out.store(to, _looked_up(out.load(I8, at, _VECTOR), _periodic_lanes(period)))
+    out.store(to, out.load(I8, at, _VECTOR).looked_up(_periodic_lanes(period)))
 
 
 @compiled
