@@ -50,8 +50,9 @@ def views(images: np.ndarray | Sequence[np.ndarray], rows: np.ndarray | None = N
     if isinstance(images, PackedImages):
         numbers = images.numbers.copy()
     elif isinstance(images, np.ndarray):
-        numbers = np.array([_view(images)]).repeat(len(images), axis=0)
-        numbers[:, 0] += np.arange(len(images)) * images.strides[0]
+        (address, *layout), step = _view(images), images.strides[0]
+        numbers = np.empty((len(images), VIEW.itemsize // 8), np.int64)
+        numbers[:, 0], numbers[:, 1:] = [address + step * n for n in range(len(images))], layout
     else:
         numbers = np.array(list(map(_view, images)), np.int64)
     return (numbers if rows is None else numbers[rows]).view(VIEW).ravel()

@@ -22,7 +22,6 @@ _LEVEL = np.dtype([
     ("margin", np.int64),
     ("max_shrink", np.int64),
     ("same_index", np.int64),  # the first level with its index
-    ("same_codec", np.int64),  # and the first with its codec as well
 ])  # fmt: skip
 
 
@@ -50,6 +49,9 @@ class TiledField:
         """Numbered through all parts."""
         self.level_table = _tabulate(self.levels, [part.valid is not None for _, part in parts for _ in part.levels])
         """For looking up many at once."""
+        first: dict[object, int] = {}
+        self.same_codec = [first.setdefault((own.part.container, own.codec), n) for n, own in enumerate(self.levels)]
+        """For each level, the first with its index and its codec."""
         self.nodata = [nodata.value(own.nodata, own.dtype) for _, own in arrays]
         self.level_counts = counts = np.array([len(part.levels) for _, part in parts])
         self.first_level = counts.cumsum() - counts
@@ -67,6 +69,8 @@ class TiledField:
             missing is None and not self.resizes_by_alpha(level) for level, missing in enumerate(self.nodata)
         ]
         """For each level, whether a resize takes all of its pixels as valid."""
+        self.has_gaps = self.alpha or not self.gapless.all()
+        self.pixel_bytes = channels * dtype.itemsize
         self.cache: PixelCache | None = None
 
     def part(self, number: int) -> Part:
@@ -82,11 +86,11 @@ class TiledField:
 
 
 def _tabulate(levels: list[Level], masked: list[bool]) -> np.ndarray:
-    first: dict[object, int] = {}
+    first: dict[str, int] = {}
     rows = []
     for number, (level, has_mask) in enumerate(zip(levels, masked, strict=True)):
         part, codec = level.part, level.codec
         max_shrink = 1 if has_mask or part.nodata is not None else codec.max_shrink  # it would blend the gaps in
-        alike = first.setdefault(part.container, number), first.setdefault((part.container, codec), number)
-        rows.append((part.reduction, (part.tile, part.tile), codec.margin, max_shrink, *alike))
+        same_index = first.setdefault(part.container, number)
+        rows.append((part.reduction, (part.tile, part.tile), codec.margin, max_shrink, same_index))
     return np.array(rows, _LEVEL)

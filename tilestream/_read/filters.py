@@ -15,16 +15,20 @@ UNFILTERED = "bilinear without antialiasing"
 FILTERS = {"bilinear": LINEAR, "bicubic": CUBIC, UNFILTERED: UNSTRETCHED}
 
 
-def filter_into(out: Out, pixels: Out, rows: np.ndarray, boxes: np.ndarray, turns: np.ndarray, method: str) -> None:
-    """For each of some rows, resize a box of stored pixels to fill an upright output."""
+def filter_into(
+    out: Out, pixels: Out, rows: np.ndarray | None, boxes: np.ndarray, turns: np.ndarray, method: str
+) -> None:
+    """For each of some rows, or of all, resize a box of stored pixels to fill an upright output."""
     if kernel := kernels["resize"]:
-        records = np.empty(len(rows), RESIZE)
+        records = np.empty(len(boxes), RESIZE)
         records["source"], records["out"] = views(pixels, rows), stored_views(out, turns, rows)
         records["box"], records["filter"] = boxes, FILTERS[method]
-        if not kernel["resize"](records.ctypes.data, len(rows)):
+        if not kernel["resize"](records.ctypes.data, len(boxes)):
             raise MemoryError("no memory is left for a resize")
         return
-    for row, (y0, x0, y1, x1), turn in zip(rows.tolist(), boxes.tolist(), turns.tolist(), strict=True):
+    for row, (y0, x0, y1, x1), turn in zip(
+        range(len(boxes)) if rows is None else rows, boxes.tolist(), turns.tolist(), strict=True
+    ):
         target = orientation.stored(out[row], turn)
         across = _filtered(pixels[row].transpose(1, 2, 0), x0, x1, target.shape[1], FILTERS[method])
         target[...] = _filtered(across.transpose(2, 1, 0), y0, y1, target.shape[0], FILTERS[method]).swapaxes(1, 2)

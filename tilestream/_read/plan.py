@@ -28,6 +28,7 @@ _LONGEST_READ = 4 << 20
 
 WINDOW = np.dtype([
     *TILED_WINDOW.descr,  # what is `decoded` is `box`, the whole image for the cache, or nothing
+    ("decoded_size", np.int64, 2),  # once it has shrunk
     ("sample", np.int64),
     ("level", np.int64),
     ("row", np.int64),  # in the level
@@ -187,6 +188,7 @@ def locate(field: TiledField, windows: np.ndarray, margins: bool = True) -> Read
     corner = np.maximum(near - margin, 0) // tile
     grid = ((np.minimum(far + margin, windows["image_size"]) - 1) // tile - corner + 1) * (far > near)
     windows["tile_size"], windows["tile_count"] = tile, grid[:, 0] * grid[:, 1]
+    windows["decoded_size"] = -((near - far) // np.maximum(windows["shrink"], 1)[:, None])
     owner, number, first_tile = expand(windows["tile_count"])
     y, x = corner[owner].T + np.divmod(number, grid[owner, 1])
     wanted = np.array([owner, windows["level"][owner], windows["row"][owner], y, x])

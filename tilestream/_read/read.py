@@ -1,4 +1,8 @@
-"""A plan's finished pixels: decoded or taken from the pixel cache, then reduced, then resized."""
+"""A plan's finished pixels: decoded or taken from the pixel cache, then reduced, then resized.
+
+This runs between kernels, which leave no NumPy code in the processor's cache. So a question about a batch is asked of
+a list, where that is ten times as quick.
+"""
 
 import struct
 
@@ -38,15 +42,17 @@ def read_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out, met
     """Write each window to its place in `out`."""
     windows = plan.windows
     with timed("decode"):
-        if not any(np.count_nonzero(windows[name]) for name in ("cached", "step", "out_size")):
+        if not any(any(column.tolist()) for column in (windows["cached"], windows["step"], windows["out_size"][:, 0])):
             _decode_into(field, plan, tiles, out)
             return
-        sizes = _decoded_sizes(windows) * (1 - windows["cached"][:, None])
-        waiting = sizes[:, 0] * sizes[:, 1] * field.channels * field.dtype.itemsize
-        if waiting.sum() <= WORKING_BYTES:
+        sizes = windows["decoded_size"]
+        if field.cache is not None:
+            sizes = sizes * (1 - windows["cached"][:, None])
+        waiting = [height * width * field.pixel_bytes for height, width in sizes.tolist()]
+        if sum(waiting) <= WORKING_BYTES:
             _read_in_steps(field, plan, tiles, out, method, sizes)
             return
-        for rows in runs(waiting, WORKING_BYTES):
+        for rows in runs(np.array(waiting), WORKING_BYTES):
             _read_in_steps(field, plan[rows], tiles[plan.tiles_of(rows)], out[rows], method, sizes[rows])
 
 
@@ -58,7 +64,7 @@ def _read_in_steps(
         if field.cache.copy_alike(windows, out):
             return
         _take_cached(field, field.cache, windows, pixels)
-    rows = np.flatnonzero(_has_pixels(windows))
+    rows = np.arange(len(plan)) if all(windows["tile_count"].tolist()) else np.flatnonzero(_has_pixels(windows))
     validities = _validities(field, windows, rows)
     pixels = reduce_windows(windows, pixels, rows, validities, field.mask)
     resize_into(out, field, windows, pixels, rows, validities, method)
@@ -81,9 +87,9 @@ def _has_pixels(windows: np.ndarray) -> np.ndarray:
 
 def _validities(field: TiledField, windows: np.ndarray, rows: np.ndarray) -> dict[int, Validity]:
     """Of those rows that may have gaps. Means follow any alpha, and a resize only a scene's."""
-    gaps = ~field.gapless[windows["level"]] | (field.alpha & (windows["step"] > 0))
-    if not gaps.any():
+    if not field.has_gaps:
         return {}
+    gaps = ~field.gapless[windows["level"]] | (field.alpha & (windows["step"] > 0))
     blended = ((windows["step"] > 0) | (windows["out_size"][:, 0] > 0)) & (not field.mask)
     masks = _stored_masks(field, windows, blended)
     return {i: field.validity(windows["level"][i], masks.get(i)) for i in rows[gaps[rows]].tolist()}
@@ -91,17 +97,16 @@ def _validities(field: TiledField, windows: np.ndarray, rows: np.ndarray) -> dic
 
 def _decode_into(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out) -> None:
     """Write each window's `decoded` box to its place in `out`, with one call for those that are stored alike."""
-    counts = plan.windows["tile_count"]
-    kinds = np.where(counts, field.level_table["same_codec"][plan.windows["level"]], -1)
-    distinct = set(kinds.tolist())
-    for kind in sorted(distinct - {-1}):
-        if len(distinct) == 1:
-            _decode_alike(field, plan, tiles, out)
-        else:
-            chosen = kinds == kind
-            windows, own, targets = select(plan.windows, tiles, out, chosen)
-            ranges, first_tile = plan.tiles[chosen.repeat(counts)], np.append(0, counts[chosen].cumsum())
-            _decode_alike(field, ReadPlan(windows, ranges, first_tile, plan.files), own, targets)
+    windows, counts = plan.windows, plan.windows["tile_count"]
+    if all(counts.tolist()) and len({field.same_codec[level] for level in windows["level"].tolist()}) == 1:
+        _decode_alike(field, plan, tiles, out)
+        return
+    kinds = np.where(counts, np.array(field.same_codec)[windows["level"]], -1)
+    for kind in sorted(set(kinds.tolist()) - {-1}):
+        chosen = kinds == kind
+        some, own, targets = select(windows, tiles, out, chosen)
+        ranges, first_tile = plan.tiles[chosen.repeat(counts)], np.append(0, counts[chosen].cumsum())
+        _decode_alike(field, ReadPlan(some, ranges, first_tile, plan.files), own, targets)
 
 
 def _decode_alike(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out) -> None:
@@ -117,14 +122,12 @@ def _decode_alike(field: TiledField, plan: ReadPlan, tiles: TileBytes, out: Out)
         raise CorruptError(f"{field.stores[store].describe(key)} is corrupt: {error}; {level.index.repair}") from error
 
 
-def _decoded_sizes(windows: np.ndarray) -> np.ndarray:
-    return -(-box.sizes(windows["decoded"]) // windows["shrink"][:, None])
-
-
 def _decode_as_stored(field: TiledField, plan: ReadPlan, tiles: TileBytes, sizes: np.ndarray) -> PackedImages:
     """The `box` of each window that has tiles, at these sizes and not turned upright. Whole images go to the cache."""
-    windows, cache, pixels = plan.windows.copy(), field.cache, PackedImages(sizes, field.channels, field.dtype)
-    windows["orientation"] = 1
+    windows, cache, pixels = plan.windows, field.cache, PackedImages(sizes, field.channels, field.dtype)
+    if max(windows["orientation"].tolist()) > 1:
+        windows = windows.copy()
+        windows["orientation"] = 1
     arriving = np.flatnonzero(windows["cached"] * windows["tile_count"]).tolist() if cache is not None else []
     for i in arriving:
         assert cache is not None
@@ -142,7 +145,7 @@ def _take_cached(field: TiledField, cache: PixelCache, windows: np.ndarray, pixe
         own = windows.copy()
         own["cached"], own["decoded"] = 0, own["box"] * late[:, None]
         plan = locate(field, own)
-        decoded = _decode_as_stored(field, plan, fetch(field, plan), _decoded_sizes(own))
+        decoded = _decode_as_stored(field, plan, fetch(field, plan), own["decoded_size"])
         for i in np.flatnonzero(late).tolist():
             pixels[i] = decoded[i]
     for i in np.flatnonzero(cached & ~late).tolist():
@@ -158,6 +161,6 @@ def _stored_masks(field: TiledField, windows: np.ndarray, wanted: np.ndarray | b
     own = windows[rows]
     own["level"], own["decoded"], own["orientation"] = levels[rows], own["box"], 1
     plan, parts = locate(field, own), [field.levels[level].part for level in own["level"]]
-    out = [np.empty((*size, part.channels), part.dtype) for size, part in zip(_decoded_sizes(own), parts, strict=True)]
+    out = [np.empty((*size, part.channels), part.dtype) for size, part in zip(own["decoded_size"], parts, strict=True)]
     _decode_into(field, plan, fetch(field, plan), out)
     return {row: (last[..., -1:] != 0).view(np.uint8) for row, last in zip(rows.tolist(), out, strict=True)}

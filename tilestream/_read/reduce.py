@@ -24,7 +24,7 @@ def reduce_windows(
 ) -> PackedImages:
     """Some planned windows' pixels, downsampled where they have a `step`. `validities`, of the rows that may have gaps,
     are changed to match."""
-    if not np.count_nonzero(windows["step"]):
+    if not any(windows["step"].tolist()):
         return pixels
     together, kernel = np.zeros(len(windows), bool), kernels["means"] if pixels.dtype == np.uint8 and not mask else None
     if kernel:

@@ -30,16 +30,18 @@ def resize_into(
 
     `validities` are those of the rows that may have gaps.
     """
-    together = np.zeros(len(rows), bool)
+    alone = rows.tolist()
     if method in FILTERS and pixels.dtype == np.uint8:
-        together = windows["out_size"][rows, 0] > 0
-        if kernels["resize"]:  # which also copies planes, such as means
-            together |= windows["step"][rows] > 0
-        if validities:
-            together &= ~np.isin(rows, list(validities))
-        if len(own := rows[together]):
+        heights, steps = windows["out_size"][:, 0].tolist(), windows["step"].tolist()
+        copies = kernels["resize"] is not None  # planes, such as means
+        together = [i for i in alone if (heights[i] or (copies and steps[i])) and i not in validities]
+        if len(together) == len(windows):
+            filter_into(out, pixels, None, windows["inner"], windows["orientation"], method)
+        elif together:
+            own = np.array(together)
             filter_into(out, pixels, own, windows["inner"][own], windows["orientation"][own], method)
-    for i in rows[~together].tolist():
+        alone = sorted(set(alone).difference(together))
+    for i in alone:
         copy_pixels(resized(field, windows[i], pixels[i], validities.get(i, ALL_VALID), method), out[i])
 
 
@@ -67,7 +69,7 @@ def resample(pixels: np.ndarray, box: Sequence[float], size: Sequence[int], meth
         return pixels[rows][:, columns]
     if pixels.dtype == np.uint8 and method in FILTERS:
         out = np.empty((1, height, width, pixels.shape[2]), np.uint8)
-        filter_into(out, pixels[None], np.zeros(1, int), np.array([box]), np.ones(1, int), method)
+        filter_into(out, pixels[None], None, np.array([box]), np.ones(1, int), method)
         return out[0]
 
     def by_pillow(plane: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-import imagecodecs
 import numpy as np
 
 from tilestream._codecs.base import Out, copy_pixels, select, stored_views
@@ -68,6 +67,8 @@ class BloscCodec:
 
 
 def _decompress(chunk: bytes, out: memoryview) -> None:
+    import imagecodecs
+
     if len(chunk) < _SIZES.size or _SIZES.unpack_from(chunk) != (len(out), len(chunk)):  # c-blosc trusts the second
         raise ValueError("a chunk of another size than its array's")
     try:
@@ -95,5 +96,7 @@ def encode_blosc(pixels: np.ndarray, side: int) -> list[bytes]:
 
 def _compress(items: Any) -> bytes:
     """An array, in one block if c-blosc lets it, which is up to a megabyte."""
+    import imagecodecs
+
     options: Any = {"compressor": BLOSC_COMPRESSOR, "shuffle": "shuffle", "blocksize": items.nbytes, "numthreads": 1}
     return bytes(imagecodecs.blosc_encode(items, BLOSC_LEVEL, **options))
