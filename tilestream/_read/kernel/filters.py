@@ -96,13 +96,15 @@ def _make_taps(memory: Buffer, axis: _Axis) -> Taps:
         low = min(max(int(centre - support + 0.5), 0), axis.length - 1)
         used = max(min(int(centre + support + 0.5), axis.length) - low, 1)
         for j in range(used):
-            total += _weight(axis.kind, abs((j + low - centre + 0.5) * inverse))
-        for j in range(axis.taps):
-            share = 0.0
-            if j < used:
-                share = _weight(axis.kind, abs((j + low - centre + 0.5) * inverse)) / total if total else 1.0
-            store64(exact, i * axis.taps + j, np.float64(share).view(np.int64))
+            weight = _weight(axis.kind, abs((j + low - centre + 0.5) * inverse))
+            store64(exact, i * axis.taps + j, np.float64(weight).view(np.int64))
+            total += weight
+        for item in range(i * axis.taps, i * axis.taps + used):
+            share = load_float(exact, item) / total if total else 1.0
+            store64(exact, item, np.float64(share).view(np.int64))
             largest = max(largest, share)
+        for item in range(i * axis.taps + used, (i + 1) * axis.taps):
+            store64(exact, item, 0)
         store32(first, i, low)
         most = max(most, used)
     bits = 1
@@ -134,7 +136,8 @@ def _weigh(
 def _filter(rows: Buffer, at: int, pitch: int, taps: Taps, i: int, out: Buffer, to: int, width: int) -> None:
     """The row of result `i`. The usual numbers of taps get code of their own, with no inner loop."""
     at, own = at + pitch * load32(taps.first, i), i * taps.stride
-    for x in range(0, width, VECTOR):
+    for start in range(0, width, VECTOR):
+        x = min(start, width - VECTOR)
         if taps.pairs == 1:
             _weigh(rows, at + x, pitch, taps.weights, own, 1, taps.bits, out, to + x)
         elif taps.pairs == 2:
@@ -173,7 +176,7 @@ def _filter_across(source: ByteImage, taps: Taps, count: int, columns: Buffer, r
                 _to_columns(source.buffer, at + x, source.row, columns, x)
             for x in range(count):
                 first = VECTOR * channel * interleaved
-                _filter(columns, first, VECTOR * source.column, taps, x, results, x * VECTOR, 1)
+                _filter(columns, first, VECTOR * source.column, taps, x, results, x * VECTOR, VECTOR)
             for x in range(0, count, _BLOCK):
                 _to_rows(results, x, rows.buffer, channel * rows.plane + y * rows.pitch + x, rows.pitch)
 
@@ -219,10 +222,14 @@ def _resize(record: Buffer) -> bool:
     else:
         _filter_across(source, taps, out.width, columns, results, rows)
     taps = _make_taps(for_down, down)
+    direct = out.column == 1 and out.width >= VECTOR
+    target, corner = (Planes(out.buffer, out.row, out.channel), out.corner) if direct else (done, 0)
     for channel in range(channels):
         for y in range(out.height):
-            _filter(rows.buffer, channel * plane, pitch, taps, y, done.buffer, channel * done.plane + y * pitch, pitch)
-    output.copy_planes(done, channels, out, out.corner, out.height, out.width)
+            to = corner + channel * target.plane + y * target.pitch
+            _filter(rows.buffer, channel * plane, pitch, taps, y, target.buffer, to, max(out.width, VECTOR))
+    if not direct:
+        output.copy_planes(done, channels, out, out.corner, out.height, out.width)
     release(memory)
     return True
 

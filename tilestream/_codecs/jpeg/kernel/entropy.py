@@ -53,6 +53,7 @@ _IDLE_TABLE = 4
 _END_OF_BLOCK = 63
 _SYMBOLS_A_LOAD = 56 // FAST_BITS
 _VECTOR = 32
+_AHEAD = 768  # bytes to about the next band of a tile
 _LOW_HALF = 0xFFFFFFFF  # a sum that is cut to it takes one instruction with its load
 
 
@@ -152,6 +153,7 @@ def _copy_vector(source: Memory, at: Value, target: Memory, to: Value) -> Value:
     """Returns a bit for each byte that is 0xFF."""
     vector = source.load(I8, at, _VECTOR)
     target.store(to, vector)
+    source.prefetch(at + _AHEAD)
     return vector.where("==", -1)
 
 
@@ -240,6 +242,15 @@ def _target(memory: Buffer, lane: _Lane) -> int:
 
 
 @compiled
+def _step_and_store(memory: Buffer, lane: _Lane, entry: int) -> tuple[_Lane, int]:
+    """A value is stored one step late: some processors start no load until they know where every earlier store goes."""
+    to = _target(memory, lane)
+    stepped = _step(memory, lane)
+    store16(region(memory, scratch.COEFFICIENTS), to, entry >> 16)
+    return stepped
+
+
+@compiled
 def _next(memory: Buffer, lane: _Lane, taken: int, count: int) -> tuple[_Lane, int]:
     """A lane that has finished takes the next segment, if there is one."""
     if lane.position > lane.end:
@@ -268,14 +279,16 @@ def decode_queue(memory: Buffer, count: int, segment_blocks: int) -> bool:
             c, taken = _next(memory, c, taken, count)
             if min(a.place, b.place, c.place) >= finished:
                 return load64(region(memory, scratch.INVALID), 0) == 0
-        for _ in range(_SYMBOLS_A_LOAD):
-            # The stores come last: some processors start no load until they know where every earlier store goes.
-            (a, entry_a), (b, entry_b), (c, entry_c) = _step(memory, a), _step(memory, b), _step(memory, c)
-            to_a, to_b, to_c = _target(memory, a), _target(memory, b), _target(memory, c)
-            store16(coefficients, to_a, entry_a >> 16)
-            store16(coefficients, to_b, entry_b >> 16)
-            store16(coefficients, to_c, entry_c >> 16)
+        (a, entry_a), (b, entry_b), (c, entry_c) = _step(memory, a), _step(memory, b), _step(memory, c)
+        for _ in range(_SYMBOLS_A_LOAD - 1):
+            a, entry_a = _step_and_store(memory, a, entry_a)
+            b, entry_b = _step_and_store(memory, b, entry_b)
+            c, entry_c = _step_and_store(memory, c, entry_c)
+        to_a, to_b, to_c = _target(memory, a), _target(memory, b), _target(memory, c)
         a, b, c = _refilled(memory, a), _refilled(memory, b), _refilled(memory, c)
+        store16(coefficients, to_a, entry_a >> 16)
+        store16(coefficients, to_b, entry_b >> 16)
+        store16(coefficients, to_c, entry_c >> 16)
 
 
 @compiled

@@ -4,7 +4,10 @@ That is Loeffler, Ligtenberg and Moschytz's factorisation with 13-bit constants,
 rows. Only the end of each pass rounds, so a pass is a product with an integer matrix, which is how it is done here.
 """
 
+from functools import reduce
 from itertools import product
+from operator import or_
+from typing import Any
 
 import numpy as np
 
@@ -43,16 +46,20 @@ def _matrix() -> np.ndarray:
 _MATRIX = _matrix().tolist()
 
 
-def _pass(x: list[Value], shift: int, offset: int) -> list[Value]:
-    """Transform the 8 values that each lane has in `x`."""
-    halves = []
-    for x04, x26, x13, x57 in zip(*(x[a].zipped(x[b]) for a, b in ((0, 4), (2, 6), (1, 3), (5, 7))), strict=True):
-        level = [x04.dot(row[0], row[4]) + ((1 << shift - 1) + (offset << shift)) for row in _MATRIX[:2]]
-        turn = [x26.dot(row[2], row[6]) for row in _MATRIX[:2]]
-        even = [level[0] + turn[0], level[1] + turn[1], level[1] - turn[1], level[0] - turn[0]]
-        odd = [x13.dot(row[1], row[3]) + x57.dot(row[5], row[7]) for row in _MATRIX]
-        halves.append([even[i] + odd[i] for i in range(4)] + [even[i] - odd[i] for i in reversed(range(4))])
-    return [(low >> shift).packed(high >> shift) for low, high in zip(*halves, strict=True)]
+def _pass(x: list[Value], shift: int, offset: int, halves: int = 2) -> list[Value]:
+    """Transform the 8 values that each lane has in `x`, or 4 that zeros follow. One of the `halves` may be left out."""
+    pairs = ((0, 4), (2, 6), (1, 3), (5, 7)) if len(x) == 8 else ((0, 2), (1, 3))
+    rounding, results = (1 << shift - 1) + (offset << shift), []
+    for zipped in list(zip(*(x[a].zipped(x[b]) for a, b in pairs), strict=True))[:halves]:
+        terms = [[own.dot(row[a], row[b]) for row in _MATRIX] for own, (a, b) in zip(zipped, pairs, strict=True)]
+        if len(x) == 8:
+            level, turn = [term + rounding for term in terms[0][:2]], terms[1]
+            even = [level[0] + turn[0], level[1] + turn[1], level[1] - turn[1], level[0] - turn[0]]
+            odd = [first + second for first, second in zip(terms[2], terms[3], strict=True)]
+        else:
+            even, odd = [term + rounding for term in terms[0]], terms[1]
+        results.append([even[i] + odd[i] for i in range(4)] + [even[i] - odd[i] for i in reversed(range(4))])
+    return [(low >> shift).packed(high >> shift) for low, high in zip(results[0], results[-1], strict=True)]
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
@@ -62,20 +69,14 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return [row.viewed(I16) for row in rows]
 
 
-@instructions
-def inverse_dct(
-    coefficients: Memory, at: Value, quantisation: Memory, table: Value, samples: Memory, to: Value, pitch: Value
-) -> Value:
-    """GROUP blocks that lie side by side, to samples `pitch` apart. Not 0 if the result might differ from libjpeg's."""
-    steps = [quantisation.load(I16, table * 64 + 8 * y, 8).picked([*range(8)] * GROUP) for y in range(8)]
-    rows = [coefficients.load(I16, at + y * STRIDE, LANES) * steps[y] for y in range(8)]
-    rows = _pass(rows, _CONSTANT_BITS - _EXTRA_BITS, 0)
-    outside = rows[0] + _LIMIT
-    for row in rows[1:]:
-        outside |= row + _LIMIT
-    rows = _transposed(_pass(_transposed(rows), _CONSTANT_BITS + _EXTRA_BITS + 3, 128))
-    rows = [row.clipped(0, 255) for row in rows]
-    with at.builder.if_else(at.builder.icmp_signed("==", pitch.llvm, I64(8))) as (side_by_side, apart):
+def _transform(rows: list[Value], samples: Memory, to: Value, pitch: Value) -> Value:
+    """Of 8 rows of coefficients, or of 4 rows and columns. Not 0 if the result might differ from libjpeg's."""
+    builder, size = to.builder, len(rows)
+    rows = _pass(rows, _CONSTANT_BITS - _EXTRA_BITS, 0, size // 4)
+    columns = _transposed(rows)[:size]
+    outside = reduce(or_, (column + _LIMIT for column in columns))
+    rows = [row.clipped(0, 255) for row in _transposed(_pass(columns, _CONSTANT_BITS + _EXTRA_BITS + 3, 128))]
+    with builder.if_else(builder.icmp_signed("==", pitch.llvm, I64(8))) as (side_by_side, apart):
         with side_by_side:
             for y, row in enumerate(rows):
                 samples.store(to + y * STRIDE, row)
@@ -83,3 +84,26 @@ def inverse_dct(
             for (y, row), block in product(enumerate(rows), range(GROUP)):
                 samples.store(to + pitch * block + y * STRIDE, row.picked(range(8 * block, 8 * block + 8)))
     return outside.where("<", 0)
+
+
+def _inverse_dct(size: int) -> Any:
+    def inverse_dct(
+        coefficients: Memory, at: Value, quantisation: Memory, table: Value, samples: Memory, to: Value, pitch: Value
+    ) -> Value:
+        steps = [quantisation.load(I16, table * 64 + 8 * y, 8).picked([*range(8)] * GROUP) for y in range(size)]
+        rows = [coefficients.load(I16, at + y * STRIDE, LANES) * step for y, step in enumerate(steps)]
+        return _transform(rows, samples, to, pitch)
+
+    return instructions(inverse_dct)
+
+
+inverse_dct, smooth_inverse_dct = _inverse_dct(8), _inverse_dct(4)
+"""GROUP blocks that lie side by side, to samples `pitch` apart. The second is for those that have no `detail`."""
+
+
+@instructions
+def detail(coefficients: Memory, at: Value) -> Value:
+    """0 if GROUP blocks have nothing outside their first 4 rows and columns, as most of chroma's have not."""
+    rows = [coefficients.load(I16, at + y * STRIDE, LANES) for y in range(8)]
+    upper, lower = reduce(or_, rows[:4]).viewed(I64), reduce(or_, rows[4:]).viewed(I64)
+    return (upper.picked([lane | 1 for lane in range(2 * GROUP)]) | lower).where("!=", 0)

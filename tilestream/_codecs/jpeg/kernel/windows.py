@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilestream._codecs.jpeg.kernel import entropy, scratch
 from tilestream._codecs.jpeg.kernel.colour import RUN, interpolate, keep_rgb, to_grey, to_rgb
-from tilestream._codecs.jpeg.kernel.idct import inverse_dct
+from tilestream._codecs.jpeg.kernel.idct import detail, inverse_dct, smooth_inverse_dct
 from tilestream._codecs.jpeg.kernel.markers import Frame, read_directory, read_frame, segment_length
 from tilestream._codecs.jpeg.kernel.scratch import BAND, SCRATCH_BYTES, STAGED_PLANE, STRIDE, STRIP
 from tilestream._codecs.jpeg.tile import MARGIN
@@ -138,7 +138,7 @@ def _sample_row(frame: Frame, component: int, y: int) -> int:
 def _transform_row(memory: Buffer, image: Image, frame: Frame, strip: Strip, mcu_row: int, corner: int) -> bool:
     """From an MCU row's coefficients, which start at `corner`, to its samples."""
     coefficients, samples = region(memory, scratch.COEFFICIENTS), region(memory, scratch.SAMPLES)
-    luma_blocks, overflow = frame.h * frame.v, 0
+    steps, luma_blocks, overflow = region(memory, scratch.QUANTISATION), frame.h * frame.v, 0
     entropy.add_predictions(
         memory, corner, strip.stop_mcu - strip.first_mcu, frame.segment, luma_blocks, _blocks(frame)
     )
@@ -151,7 +151,10 @@ def _transform_row(memory: Buffer, image: Image, frame: Frame, strip: Strip, mcu
             to, pitch = _sample_row(frame, 0, 8 * (mcu_row * frame.v + y)) + 8 * x, 8 * frame.h
         at, table = corner + 8 * (block * STRIDE + strip.shown_mcu - strip.first_mcu), frame.slots >> 8 * component & 3
         for _ in range(-(-(strip.stop_mcu - strip.shown_mcu) // GROUP)):
-            overflow |= inverse_dct(coefficients, at, region(memory, scratch.QUANTISATION), table, samples, to, pitch)
+            if component and not detail(coefficients, at):
+                overflow |= smooth_inverse_dct(coefficients, at, steps, table, samples, to, 8)
+            else:
+                overflow |= inverse_dct(coefficients, at, steps, table, samples, to, pitch)
             at, to = at + LANES, to + GROUP * pitch
         if component and frame.h == 2:  # beyond the image's sides, its outermost chroma is repeated
             last = (image.width - 1) // 2 - 8 * strip.shown_mcu
