@@ -13,7 +13,7 @@ if __name__ == "__main__":
 
 from tilestream._kernels import SOURCES, loading, objects, targets  # noqa: E402
 
-BUILDS = os.environ.get("KERNEL_BUILDS", "native portable").split()
+BUILDS = os.environ.get("KERNEL_BUILDS", "native portable wide").split()
 FUZZED = ["blosc", "sockets", "cutter", "jpeg", "resize", "means"]
 
 

@@ -1,9 +1,10 @@
 """Compiling a kernel to an object file. Run it as a program, so that numba stays out of readers.
 
-    python -m tilestream._kernels.build NAME [checked] [LEVEL | host] [portable] > kernel.o
+    python -m tilestream._kernels.build NAME [checked] [LEVEL | host] [portable | wide] > kernel.o
 
 A LEVEL is one of `targets.LEVELS`, by default the best that runs here. For tests: a `checked` kernel stops its process
 at any access outside a buffer, and a `portable` one has the code for processors without special instructions.
+A `wide` one has that for AVX-512, but runs with AVX2.
 """
 
 import gc

@@ -23,9 +23,15 @@ TRIPLE = _TARGET.triple
 """Such as "x86_64-unknown-linux-gnu" or "aarch64-apple-darwin24.0.0". The architecture may not be the compiler's."""
 FEATURES: frozenset[str] = frozenset() if "portable" in sys.argv else _TARGET.features
 """What the code may use, such as "sse4.2" and "avx2", or "crc" on ARM. Never ask the processor that compiles."""
-_X86 = "avx512" if "avx512bw" in FEATURES else "avx2" if "avx2" in FEATURES else None
+_X86 = "avx2" in FEATURES
+_INSTRUCTIONS = {
+    "looked_up": {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"},
+    "products": {256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"},
+    "packed": {256: "avx2.packssdw", 512: "avx512.packssdw.512"},
+    "packed_bytes": {256: "avx2.packuswb", 512: "avx512.packuswb.512"},
+}
 
-GROUP = {"avx512": 4, "avx2": 2, None: 1}[_X86]
+GROUP = 1 if not _X86 else 4 if "avx512bw" in FEATURES or "wide" in sys.argv else 2
 """The 128-bit pieces of a register. Each holds a row of one block."""
 LANES = 8 * GROUP
 
@@ -126,8 +132,7 @@ class Value:
     def looked_up(self, lanes: "Value") -> "Value":
         """Within each 128-bit piece, the bytes that `lanes` number. A negative number gives 0."""
         if "ssse3" in FEATURES:
-            name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[len(self)]
-            return self._x86(name, lanes, self.llvm.type)
+            return self._x86("looked_up", lanes, I8)
         builder, kind = self.builder, self.llvm.type
         if "neon" in FEATURES:
             signature = ir.FunctionType(kind, [kind, kind])
@@ -156,28 +161,33 @@ class Value:
     def products(self, factors: "Value") -> "Value":
         """16-bit lanes times those of another vector, with each pair summed in 32 bits."""
         if _X86:
-            name = {"avx512": "avx512.pmaddw.d.512", "avx2": "avx2.pmadd.wd"}[_X86]
-            return self._x86(name, factors, ir.VectorType(I32, len(self) // 2))
+            return self._x86("products", factors, I32)
         products = self.resized(I32) * factors.resized(I32)
         return products.picked(range(0, len(self), 2)) + products.picked(range(1, len(self), 2))
 
     def packed(self, high: "Value") -> "Value":
         """32-bit lanes saturated to 16 bits, in the order that they had before `zipped`."""
         if _X86:
-            name = {"avx512": "avx512.packssdw.512", "avx2": "avx2.packssdw"}[_X86]
-            return self._x86(name, high, ir.VectorType(I16, 2 * len(self)))
+            return self._x86("packed", high, I16)
         return self.joined(high).clipped(-(1 << 15), (1 << 15) - 1).resized(I16)
 
     def packed_bytes(self, high: "Value") -> "Value":
         """As `packed`, from 16 bits to the range from 0 to 255."""
         if _X86:
-            name = {"avx512": "avx512.packuswb.512", "avx2": "avx2.packuswb"}[_X86]
-            return self._x86(name, high, ir.VectorType(I8, 2 * len(self)))
+            return self._x86("packed_bytes", high, I8)
         return self.joined(high).clipped(0, 255).resized(I8)
 
-    def _x86(self, name: str, other: "Value", result: ir.Type) -> "Value":
-        signature = ir.FunctionType(result, [self.llvm.type] * 2)
-        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.x86.{name}")
+    def _x86(self, name: str, other: "Value", item: ir.IntType) -> "Value":
+        """An instruction that works on each 128-bit piece alone, and gives lanes of `item`."""
+        bits, half = len(self) * self.llvm.type.element.width, len(self) // 2
+        if bits == 512 and "avx512bw" not in FEATURES:
+            halves = range(half), range(half, len(self))
+            low, high = (self.picked(lanes)._x86(name, other.picked(lanes), item) for lanes in halves)
+            return low.joined(high)
+        signature = ir.FunctionType(ir.VectorType(item, bits // item.width), [self.llvm.type] * 2)
+        function = cgutils.get_or_insert_function(
+            self.builder.module, signature, f"llvm.x86.{_INSTRUCTIONS[name][bits]}"
+        )
         return self._new(self.builder.call(function, [self.llvm, other.llvm]))
 
 
