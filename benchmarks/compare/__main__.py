@@ -18,7 +18,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +107,8 @@ def report(tables: list[Table], options: argparse.Namespace) -> None:
         sep="\n\n",
     )
     if options.write:
+        peers = (replace(one, rows=[row for row in one.rows if row.name != BASELINE.name]) for one in tables)
+        sections = {one.workload.name: summary(one) for one in peers if one.workload.name in sections}
         write_sections(ROOT / "docs" / "performance.md", {"machine": host, **sections})
 
 

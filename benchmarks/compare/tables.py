@@ -86,12 +86,11 @@ def _shown(value: float | None, template: str, scale: float = 1) -> str:
 
 
 def write_sections(page: Path, sections: dict[str, str]) -> None:
-    """Replace what lies between each section's marker comments. One that the page lacks is added at its end."""
-    text = page.read_text() if page.exists() else "# Performance\n"
+    """Replace what lies between each section's marker comments, if the page has them."""
+    text = page.read_text()
     for name, content in sections.items():
         start, end = f"<!-- compare:{name} -->", f"<!-- /compare:{name} -->"
-        if start not in text:
-            text += f"\n{start}{end}\n"
-        before, rest = text.split(start, 1)
-        text = f"{before}{start}\n{content}\n\n{rest[rest.index(end) :]}"
+        if start in text:
+            before, rest = text.split(start, 1)
+            text = f"{before}{start}\n{content}\n\n{rest[rest.index(end) :]}"
     page.write_text(text)
