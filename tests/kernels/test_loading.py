@@ -75,6 +75,26 @@ def test_a_failing_compiler_stops_an_ingest_and_no_file_is_blamed(without_cutter
         ts.ingest([jpeg(photo(40, 70))], tmp_path / "store", on_error="skip", progress=False)
 
 
+def test_a_read_goes_on_where_no_thread_can_start(tmp_path, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    ds = store([jpeg(photo(40, 70))], tmp_path / "store")
+    expected = ds.images[0].numpy()
+    monkeypatch.setattr(loading.threading.Timer, "start", refuse)
+    monkeypatch.setattr(loading, "_asked", set())
+    monkeypatch.delitem(loading.kernels, "jpeg")
+    assert (ds.images[0].numpy() == expected).all()
+
+
+def test_forked_workers_find_the_kernels_linked(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading.multiprocessing, "get_start_method", lambda allow_none: "fork")
+    ds = store([photo(40, 70)], tmp_path / "store")
+    monkeypatch.delitem(loading.kernels, "means")
+    with ds.pytorch(transform=lambda _: {"linked": "means" in loading.kernels}, num_workers=1) as loader:
+        assert [batch["linked"].tolist() for batch in loader] == [[True]]
+
+
 INSTALLED = """
 import sys, time, tilestream as ts
 from tilestream._kernels import SOURCES, compiling, loading

@@ -94,6 +94,24 @@ def test_a_shipped_kernel_serves_only_whole_and_for_its_sources_level_and_system
     assert objects.shipped("own", V3) is None
 
 
+def test_without_sources_the_one_shipped_kernel_of_a_level_and_system_serves(package, monkeypatch):
+    (path := package / objects.shipped_path("own", V3)).parent.mkdir()
+    path.write_bytes(objects.sealed(b"code"))
+    (package / "own.py").unlink()
+    assert objects.shipped("own", V3) == b"code" and objects.shipped("own", V2) is None
+    monkeypatch.setattr(sys, "platform", "another")
+    assert objects.shipped("own", V3) is None
+
+
+def test_a_failing_compiler_stops_only_a_build_whose_levels_were_chosen(package, tmp_path, monkeypatch):
+    monkeypatch.setattr(shipping, "SOURCES", ["own"])
+    monkeypatch.setattr(compiling, "_COMPILER", "raise SystemExit('no numba')")
+    with pytest.warns(UserWarning, match="no numba.*first use"):
+        assert shipping.write(tmp_path, "") == []
+    with pytest.raises(WorkerError, match="no numba"):
+        shipping.write(tmp_path, "all")
+
+
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_kernel_imports_only_its_sources_and_what_a_wheels_build_has(name):
     found = sources.of(name)

@@ -7,6 +7,8 @@ import logging
 import multiprocessing
 import os
 import threading
+from collections.abc import Sequence
+from contextlib import suppress
 
 from tilestream._kernels import SOURCES, compiling, objects, targets
 from tilestream._kernels.linking import Kernel, link
@@ -24,7 +26,8 @@ class _Kernels(dict[str, Kernel | None]):
             # Once llvmlite is imported, linking takes a few milliseconds.
             timer = threading.Timer(0 if self else _DELAY_SECONDS, _load_or_log, [name])
             timer.daemon = True
-            timer.start()
+            with suppress(RuntimeError):  # there are no threads at exit, and the twin serves
+                timer.start()
 
 
 kernels = _Kernels()
@@ -44,13 +47,25 @@ def load(*names: str) -> None:
         _load(name, without_cache=True)
 
 
+def share_with_forks() -> None:
+    """Link the kernels that need no compiling. A process that links for itself takes 10 MB more."""
+    with compiling.busy, suppress(Exception):  # a reader that misses one says why
+        levels = targets.supported()
+        for name in SOURCES.keys() - kernels.keys():
+            if code := _shipped(name, levels) or objects.cached(objects.cache_path(name, levels[0])):
+                kernels[name] = link(code)
+
+
+def _shipped(name: str, levels: Sequence[targets.Processor]) -> bytes | None:
+    return next(filter(None, (objects.shipped(name, level) for level in levels)), None)
+
+
 def _load(name: str, without_cache: bool) -> None:
     with _turns.setdefault((os.getpid(), name), threading.Lock()):
         if name in kernels:
             return
         with compiling.busy:
             levels = targets.supported()
-        code = next(filter(None, (objects.shipped(name, level) for level in levels)), None)
-        if code := code or compiling.obtain(name, levels[0], without_cache=without_cache):
+        if code := _shipped(name, levels) or compiling.obtain(name, levels[0], without_cache=without_cache):
             with compiling.busy:
                 kernels[name] = link(code)

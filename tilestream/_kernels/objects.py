@@ -15,16 +15,22 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
+def _shipped_stem(name: str, target: Processor) -> str:
+    return f"_kernels/shipped/{name}-{sys.platform}-{target.name}"
+
+
 def shipped_path(name: str, target: Processor) -> str:
     """Within the package. It leaves out the compiler's version, since an object file links without its compiler."""
     texts = {module: hashlib.sha256(text).digest() for module, text in sources.of(name).items()}
-    return f"_kernels/shipped/{name}-{target.name}-{_digest(texts, sys.platform, target.cpu, target.flags)}.o"
+    return f"{_shipped_stem(name, target)}-{_digest(texts, target.cpu, target.flags)}.o"
 
 
 def shipped(name: str, target: Processor) -> bytes | None:
-    with suppress(OSError):
+    try:
         return unsealed(sources.read(shipped_path(name, target)) or b"")
-    return None
+    except OSError:  # only bytecode is installed, as in a frozen program, so no source can have been edited
+        found = list(sources.PACKAGE.glob(f"{_shipped_stem(name, target)}-*.o"))
+        return cached(found[0]) if len(found) == 1 else None
 
 
 def _compiler_versions() -> list[bytes]:

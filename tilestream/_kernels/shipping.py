@@ -1,12 +1,14 @@
 """Compiling the kernels for a wheel. This goes through the ordinary cache, and needs only numba."""
 
 import re
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tilestream._host import cores
 from tilestream._kernels import SOURCES, compiling, objects, sources, targets
 from tilestream._kernels.targets import LEVELS, Processor
+from tilestream.errors import WorkerError
 
 _COMMON = {"x86_64": "x86-64-v3", "aarch64": "armv8-crc"}
 """What nearly every processor of an architecture runs."""
@@ -35,8 +37,14 @@ def levels_for(kernel: str, choice: str) -> list[Processor]:
 def write(package: Path, choice: str) -> list[str]:
     """Write the kernels where `objects.shipped` looks for them, if this is the package's folder. Returns the paths."""
 
-    def write_one(name: str, level: Processor) -> str:
-        code, path = compiling.obtain(name, level), objects.shipped_path(name, level)
+    def write_one(name: str, level: Processor) -> str | None:
+        try:
+            code, path = compiling.obtain(name, level), objects.shipped_path(name, level)
+        except WorkerError as error:
+            if choice:
+                raise
+            warnings.warn(f"{error}; it is left to be compiled at first use", stacklevel=1)
+            return None
         assert code
         (package / path).parent.mkdir(parents=True, exist_ok=True)
         (package / path).write_bytes(objects.sealed(code))
@@ -45,4 +53,4 @@ def write(package: Path, choice: str) -> list[str]:
     longest_first = sorted(SOURCES, key=lambda name: -sum(map(len, sources.of(name).values())))
     jobs = [(name, level) for name in longest_first for level in levels_for(name, choice)]
     with ThreadPoolExecutor(cores()) as pool:  # each job is a process
-        return list(pool.map(lambda job: write_one(*job), jobs))
+        return list(filter(None, pool.map(lambda job: write_one(*job), jobs)))

@@ -28,6 +28,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from tilestream._kernels.loading import share_with_forks
 from tilestream._storage.scope import Scope, current_scope
 from tilestream._transforms import channel
 from tilestream.errors import WorkerError
@@ -59,6 +60,8 @@ class WorkerPool:
         # The program's choice or the platform's default, without fixing that for the program.
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         context: Any = multiprocessing.get_context(method)
+        if method == "fork" and len(self) < size:
+            share_with_forks()
         while len(self) < size:
             ours, theirs = channel.pair()
             shipment = _Shipment(self._function)
