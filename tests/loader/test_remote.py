@@ -9,6 +9,13 @@ import tilestream as ts
 from tests.support.pictures import jpeg, noise, photo, same, store
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A busy server's silence would have a request made again, and counted twice."""
+    for name in ("SHORTEST", "FIRST"):
+        monkeypatch.setattr(f"tilestream._storage.responses.Patience.{name}", 15)
+
+
 def reopen(place, **options):
     ds = ts.open(place.url, storage_options=place.options, **options)
     if place.proxy:
