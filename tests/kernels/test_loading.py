@@ -26,7 +26,7 @@ assert (ds.images[0] == before).all() and "numba" not in sys.modules
 
 
 def quick_compiler(tmp_path):
-    """The real one but for its slow step, whose results this session has. It notes each run in `runs`."""
+    """The real one but for its slow step, whose results are at hand. It notes each run in `runs`."""
     for name in SOURCES:
         (tmp_path / f"{name}.o").write_bytes(compiling.obtain(name, LEVEL))
     build = f"""os.mkdir(f"{tmp_path}/runs/{{name}}-{{os.getpid()}}")
