@@ -2,7 +2,19 @@
 
 from llvmlite import ir
 
-from tilestream._kernels.machine import FEATURES, I8, I32, I64, Buffer, Value, compiled, instructions, load8, load64
+from tilestream._kernels.machine import (
+    FEATURES,
+    I8,
+    I32,
+    I64,
+    Buffer,
+    Value,
+    compiled,
+    instructions,
+    load8,
+    load64,
+    span,
+)
 
 _X86 = "sse4.2" in FEATURES
 _HAS_INSTRUCTION = _X86 or "crc" in FEATURES
@@ -31,12 +43,6 @@ def _call(name: str, state: ir.IntType, crc: Value, item: ir.IntType, data: Valu
 
 
 @compiled
-def _tile(spans: Buffer, number: int) -> Buffer:
-    start = load64(spans, 2 * number)
-    return start, load64(spans, 2 * number + 1) - start
-
-
-@compiled
 def _finished(crc: int, tile: Buffer, words: int) -> int:
     for i in range(words, tile[1] >> 3):
         crc = _add_word(crc, load64(tile, i))
@@ -49,7 +55,7 @@ def all_leave(residue: int, addresses: int, count: int) -> int:
     """1 if that is the CRC of the bytes between each pair of addresses. 0 if not, or without the instruction."""
     spans, differences = (addresses, 16 * count), 0
     for first in range(0, count, 3):
-        a, b, c = _tile(spans, first), _tile(spans, min(first + 1, count - 1)), _tile(spans, min(first + 2, count - 1))
+        a, b, c = span(spans, first), span(spans, min(first + 1, count - 1)), span(spans, min(first + 2, count - 1))
         words, x, y, z = min(a[1], b[1], c[1]) >> 3, _ONES, _ONES, _ONES
         for i in range(words):
             x, y, z = _add_word(x, load64(a, i)), _add_word(y, load64(b, i)), _add_word(z, load64(c, i))

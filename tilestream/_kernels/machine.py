@@ -264,15 +264,27 @@ def instructions(emit: Callable[..., Value | None]) -> Any:
     return intrinsic(typed)
 
 
+def c_function(result: ir.IntType | None, *parameters: ir.IntType) -> Callable[..., Value]:
+    """For `instructions` to call, with its address and then its arguments as numbers. Without a result it gives 0."""
+    pointer = ir.FunctionType(result or ir.VoidType(), parameters).as_pointer()
+
+    def call(address: Value, *arguments: Value) -> Value:
+        builder = address.builder
+        narrowed = [builder.trunc(value.llvm, kind) for value, kind in zip(arguments, parameters, strict=True)]
+        returned = builder.call(builder.inttoptr(address.llvm, pointer), narrowed)
+        return Value(builder, builder.sext(returned, I64) if result else I64(0))
+
+    return call
+
+
 def libc(name: str, result: ir.IntType, *parameters: ir.IntType) -> Callable[..., Value]:
-    """A function of the C library, for `instructions` to call. It takes addresses as numbers."""
+    """A `c_function` of the C library, whose address the linker finds."""
     LIBC.add(name)
 
     def call(*arguments: Value) -> Value:
         builder = arguments[0].builder
         function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, parameters), name)
-        narrowed = [builder.trunc(value.llvm, kind) for value, kind in zip(arguments, parameters, strict=True)]
-        return Value(builder, builder.sext(builder.call(function, narrowed), I64))
+        return c_function(result, *parameters)(Value(builder, builder.ptrtoint(function, I64)), *arguments)
 
     return call
 
@@ -326,3 +338,10 @@ def rarely(condition: Value) -> Value:
 def region(buffer: Buffer, extent: tuple[int, int]) -> Buffer:
     """The buffer for a start and a size inside another."""
     return buffer[0] + extent[0], extent[1]
+
+
+@compiled
+def span(spans: Buffer, number: int) -> Buffer:
+    """One of the buffers that rows of a start and an end address stand for."""
+    start = load64(spans, 2 * number)
+    return start, load64(spans, 2 * number + 1) - start

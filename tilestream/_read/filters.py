@@ -26,9 +26,8 @@ def filter_into(
         if not kernel["resize"](records.ctypes.data, len(boxes)):
             raise MemoryError("no memory is left for a resize")
         return
-    for row, (y0, x0, y1, x1), turn in zip(
-        range(len(boxes)) if rows is None else rows, boxes.tolist(), turns.tolist(), strict=True
-    ):
+    chosen = range(len(boxes)) if rows is None else rows.tolist()
+    for row, (y0, x0, y1, x1), turn in zip(chosen, boxes.tolist(), turns.tolist(), strict=True):
         target = orientation.stored(out[row], turn)
         across = _filtered(pixels[row].transpose(1, 2, 0), x0, x1, target.shape[1], FILTERS[method])
         target[...] = _filtered(across.transpose(2, 1, 0), y0, y1, target.shape[0], FILTERS[method]).swapaxes(1, 2)

@@ -1,7 +1,6 @@
 """A plan's finished pixels: decoded or taken from the pixel cache, then reduced, then resized.
 
-This runs between kernels, which leave no NumPy code in the processor's cache. So a question about a batch is asked of
-a list, where that is ten times as quick.
+Small questions about a batch are asked of lists, since NumPy's code leaves the processor's cache while a kernel runs.
 """
 
 import struct
@@ -128,10 +127,11 @@ def _decode_as_stored(field: TiledField, plan: ReadPlan, tiles: TileBytes, sizes
     if max(windows["orientation"].tolist()) > 1:
         windows = windows.copy()
         windows["orientation"] = 1
-    arriving = np.flatnonzero(windows["cached"] * windows["tile_count"]).tolist() if cache is not None else []
-    for i in arriving:
-        assert cache is not None
-        pixels[i] = cache.image(windows["sample"][i])
+    arriving = []
+    if cache is not None:
+        arriving = np.flatnonzero(windows["cached"] * windows["tile_count"]).tolist()
+        for i in arriving:
+            pixels[i] = cache.image(windows["sample"][i])
     _decode_into(field, ReadPlan(windows, plan.tiles, plan.first_tile, plan.files), tiles, pixels)
     if cache is not None:
         cache.held[windows["sample"][arriving]] = True

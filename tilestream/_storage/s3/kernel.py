@@ -13,6 +13,7 @@ from tilestream._kernels.machine import (
     Buffer,
     Memory,
     Value,
+    c_function,
     compiled,
     instructions,
     libc,
@@ -20,7 +21,6 @@ from tilestream._kernels.machine import (
     load64,
     store64,
 )
-from tilestream._kernels.pointers import c_function
 from tilestream._storage.s3.columns import SocketColumn
 
 _SSL_ERROR_WANT_READ = 2

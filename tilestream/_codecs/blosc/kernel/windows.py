@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tilestream._codecs.blosc.kernel import chunk
 from tilestream._codecs.blosc.kernel.call import BLOSC_WINDOW
 from tilestream._codecs.blosc.kernel.output import Strided, copy
-from tilestream._kernels.machine import Buffer, compiled, load64, store64
+from tilestream._kernels.machine import Buffer, compiled, load64, span, store64
 
 _BOX, _FIRST_TILE, _OUT, _STRIDES, _DECODED = (offset // 8 for _, offset, *_ in (BLOSC_WINDOW.fields or {}).values())
 _RECORD_BYTES = BLOSC_WINDOW.itemsize
@@ -42,8 +42,7 @@ def _decode_window(window: Buffer, tiles: _Tiles, scratch: int) -> bool:
             height, width = min(y1, y + side) - top, min(x1, x + side) - left
             start = (top - y) * row + (left - x) * column
             stop = start + (height - 1) * row + (width - 1) * column + (channels - 1) * channel + item
-            address, end = load64(tiles.spans, 2 * number), load64(tiles.spans, 2 * number + 1)
-            pixels = chunk.decode((address, end - address), size, item, start, stop, scratch)
+            pixels = chunk.decode(span(tiles.spans, number), size, item, start, stop, scratch)
             if not pixels:
                 return False
             corner = out.corner + (top - y0) * out.row + (left - x0) * out.column

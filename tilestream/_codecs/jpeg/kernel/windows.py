@@ -24,6 +24,7 @@ from tilestream._kernels.machine import (
     load16,
     load64,
     region,
+    span,
     store8,
     store16,
     store64,
@@ -67,9 +68,7 @@ class Strip(NamedTuple):
 
 @compiled
 def _tile(image: Image, row: int, column: int) -> Buffer:
-    number = image.origin + row * image.across + column
-    start = load64(image.tiles, 2 * number)
-    return start, load64(image.tiles, 2 * number + 1) - start
+    return span(image.tiles, image.origin + row * image.across + column)
 
 
 @compiled
