@@ -38,7 +38,6 @@ from tilestream._storage.scope import Scope, timed
 _READING_THREADS = 16
 _FEW_RANGES, _MANY_RANGES, _REQUEST_BYTES = 16, 64, 4 << 20
 _UNREAD_SHARE, _LONGEST_UNREAD_SPAN = 1 / 32, 512  # of its tiles' bytes that a plan takes, and samples
-_KEPT_WHEN_SLOW = 0.9  # of the batches that are read ahead, before more are
 _SPAN_SHARE = 0.55  # of the budget
 _SMALL_SAMPLE = 32 << 10  # below this, merging reads matters more than anything else
 _SMALL_GROWTH = 8  # a span costs something for each shard, which tells where samples cost little
@@ -146,9 +145,8 @@ class ReadAhead:
         with self.changed:
             while not self._has_room(size):
                 self._scope.check()
-                # Waking costs as much as several batches' plans, so it waits for room for several.
-                kept = _KEPT_WHEN_SLOW if self.slow else 0.5
-                self._wake_at = max(int(len(self.batches) * kept), self.budget.ahead + 2)
+                # Waking costs as much as several batches' plans, which is spared where nothing is read ahead.
+                self._wake_at = len(self.batches) if self.slow else max(len(self.batches) // 2, self.budget.ahead + 2)
                 self.changed.wait()
             self._bytes += size
         self._scope.check()
